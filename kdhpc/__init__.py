@@ -1,0 +1,17 @@
+"""Distil large language models on SLURM clusters."""
+
+from importlib import import_module
+from typing import Any
+
+# Resolved on first use, so that the command line starts without torch.
+_PUBLIC = {
+    "open_cache": "kdhpc.cache.dataset",
+    "collate": "kdhpc.cache.dataset",
+}
+__all__ = list(_PUBLIC)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _PUBLIC:
+        raise AttributeError(f"module 'kdhpc' has no attribute {name!r}")
+    return getattr(import_module(_PUBLIC[name]), name)

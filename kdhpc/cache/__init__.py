@@ -1,0 +1,1 @@
+"""What the teacher leaves behind: format, writer, reader."""

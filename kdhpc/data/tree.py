@@ -1,0 +1,105 @@
+"""A conversation as a token tree, and the merge of token paths at their common prefixes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import xxhash
+
+CONTEXT, PROSE, TOOL_CALL = 0, 1, 2  # a node's kind; all but CONTEXT are supervised
+
+
+@dataclass(frozen=True)
+class Tree:
+    """Nodes in depth-first order. A node sees its ancestors, and a supervised one is predicted by its parent."""
+
+    tokens: np.ndarray  # int32 [nodes]
+    kinds: np.ndarray  # uint8 [nodes]
+    depth: np.ndarray  # int32 [nodes]: the token's position in its path
+
+    @classmethod
+    def from_paths(cls, paths: Sequence[tuple[np.ndarray, np.ndarray]]) -> "Tree":
+        """From (tokens, kinds) pairs. A node is supervised if any path supervises it."""
+        tokens, depth, nodes_of = merge_paths([tokens for tokens, _ in paths])
+        kinds = np.zeros(len(tokens), np.uint8)
+        for nodes, (_, path_kinds) in zip(nodes_of, paths, strict=True):
+            kinds[nodes] = np.maximum(kinds[nodes], path_kinds)
+        kinds[depth == 0] = CONTEXT  # nothing predicts a first token
+        return cls(tokens, kinds, depth)
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    @property
+    def targets(self) -> np.ndarray:
+        """The supervised nodes. Everything that is stored for each target is in this order."""
+        return np.flatnonzero(self.kinds)
+
+    @property
+    def branch_starts(self) -> np.ndarray:
+        """The nodes that are not a child of the node before: one for each path."""
+        return np.flatnonzero(np.diff(self.depth, prepend=-2) != 1)
+
+    def paths(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        """(nodes, loss mask) from the root to each leaf. A target that paths share is marked in the first alone."""
+        starts = self.branch_starts.tolist()
+        paths, nodes = [], np.empty(0, np.int64)
+        for start, stop in zip(starts, [*starts[1:], len(self)], strict=False):
+            nodes = np.concatenate([nodes[: self.depth[start]], np.arange(start, stop)])
+            paths.append((nodes, (self.kinds[nodes] != CONTEXT) & (nodes >= start)))
+        return paths
+
+    def parents(self) -> np.ndarray:
+        """Each node's parent; -1 for a root."""
+        parents = np.arange(len(self)) - 1
+        for start, (nodes, _) in zip(self.branch_starts, self.paths(), strict=True):
+            parents[start] = nodes[self.depth[start] - 1] if self.depth[start] else -1
+        return parents
+
+    def cut(self, max_tokens: int) -> tuple["Tree", np.ndarray]:
+        """The tree of the targets before position `max_tokens`, and which of this tree's targets those are."""
+        keep = np.zeros(len(self), bool)
+        for nodes, _ in self.paths():
+            supervised = np.flatnonzero(self.kinds[nodes[:max_tokens]])
+            keep[nodes[: supervised[-1] + 1 if len(supervised) else 0]] = True
+        return Tree(self.tokens[keep], self.kinds[keep], self.depth[keep]), keep[self.targets]
+
+    def digest(self) -> bytes:
+        """16 bytes that cover all that the teacher's targets depend on."""
+        digest = xxhash.xxh3_128(self.tokens.astype("<i4").tobytes())
+        digest.update(self.depth.astype("<i4").tobytes())
+        digest.update((self.kinds != CONTEXT).tobytes())
+        return digest.digest()
+
+
+def common_prefix(first: np.ndarray, second: np.ndarray) -> int:
+    length = min(len(first), len(second))
+    differs = first[:length] != second[:length]
+    return int(differs.argmax()) if differs.any() else length
+
+
+def prefix_order(paths: Sequence[np.ndarray]) -> list[int]:
+    """An order in which paths with a common prefix are neighbours."""
+    return sorted(range(len(paths)), key=lambda index: paths[index].astype(">i4").tobytes())
+
+
+def merge_paths(paths: Sequence[np.ndarray], align: int = 1) -> tuple[np.ndarray, np.ndarray, list[np.ndarray]]:
+    """The forest of `paths` as (tokens, depth), and each path's nodes in it.
+
+    With `align`, paths share whole blocks of that size, and each branch is padded to whole blocks with token 0.
+    """
+    tokens, depth = [np.empty(0, np.int32)], [np.empty(0, np.int32)]
+    nodes_of: list[np.ndarray] = [np.empty(0, np.int64)] * len(paths)
+    previous, nodes, size = tokens[0], np.empty(0, np.int64), 0
+    for index in prefix_order(paths):
+        path = paths[index]
+        shared = common_prefix(previous, path)
+        if shared < len(path):
+            shared -= shared % align
+            padding = -len(path) % align
+            tokens += [path[shared:], np.zeros(padding, np.int32)]
+            depth.append(np.arange(shared, len(path) + padding, dtype=np.int32))
+            nodes = np.concatenate([nodes[:shared], np.arange(size, size + len(path) - shared)])
+            previous, size = path, size + len(depth[-1])
+        nodes_of[index] = nodes[: len(path)]
+    return np.concatenate(tokens).astype(np.int32), np.concatenate(depth), nodes_of

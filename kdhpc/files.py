@@ -1,0 +1,119 @@
+"""Files and folders that appear whole or not at all, without locks, as Lustre and NFS need."""
+
+import errno
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from kdhpc.errors import KdhpcError
+
+MANIFEST = "manifest.json"
+TEMPORARY_PREFIX = ".tmp-"
+
+
+def key_of(*values: Any) -> str:
+    """A short, stable name for JSON-like values."""
+    return xxhash.xxh3_128_hexdigest(json.dumps(values, sort_keys=True).encode())[:16]
+
+
+def file_digest(path: Path) -> str:
+    digest = xxhash.xxh3_128()
+    with path.open("rb") as file:
+        while block := file.read(1 << 22):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def temporary_beside(path: Path) -> Path:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path.with_name(f"{TEMPORARY_PREFIX}{uuid.uuid4().hex[:12]}-{path.name}")
+
+
+def flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def new_file(path: Path, durable: bool = True) -> Iterator[Path]:
+    """Yields a temporary path, which replaces `path` when the block succeeds."""
+    temporary = temporary_beside(path)
+    try:
+        yield temporary
+        if durable:
+            flush(temporary)
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def publish_folder(temporary: Path, path: Path) -> None:
+    """Flushes a finished folder and renames it. Where several processes race, the first one's stays."""
+    for entry in [*temporary.rglob("*"), temporary]:
+        flush(entry)
+    try:
+        temporary.rename(path)
+    except OSError as error:
+        if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+            raise
+        shutil.rmtree(temporary)
+    flush(path.parent)
+
+
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """Yields a temporary folder, which is published as `path` when the block succeeds."""
+    temporary = temporary_beside(path)
+    temporary.mkdir()
+    try:
+        yield temporary
+        publish_folder(temporary, path)
+    finally:
+        shutil.rmtree(temporary, ignore_errors=True)
+
+
+def write_json(path: Path, value: Any, durable: bool = True) -> None:
+    with new_file(path, durable) as temporary:
+        temporary.write_text(json.dumps(value, indent=1) + "\n", encoding="utf-8")
+
+
+def read_json(path: Path) -> Any:
+    return json.loads(path.read_bytes())
+
+
+def read_manifest(folder: Path, kind: str, version: int) -> dict[str, Any]:
+    """The manifest of a finished folder, whose `format` is `kind` and whose `format_version` this code reads."""
+    try:
+        manifest = read_json(folder / MANIFEST)
+    except (FileNotFoundError, NotADirectoryError):
+        raise KdhpcError(f"{folder} is not a finished {kind}: it has no {MANIFEST}.") from None
+    except ValueError as error:
+        raise KdhpcError(f"{folder / MANIFEST} is damaged: {error}") from None
+    if not isinstance(manifest, dict) or manifest.get("format") != kind:
+        raise KdhpcError(f"{folder} is not a {kind}.")
+    if manifest.get("format_version") != version:
+        found = manifest.get("format_version")
+        raise KdhpcError(f"{folder} has format version {found}, and this kdhpc reads {version}. Upgrade kdhpc.")
+    return manifest
+
+
+def point(link: Path, target: Path) -> None:
+    """Makes `link` a relative symbolic link to `target`, so that the output folder can be moved."""
+    relative = os.path.relpath(target, link.parent)
+    if link.is_symlink() and os.readlink(link) == relative:
+        return
+    if link.exists() and not link.is_symlink():
+        raise KdhpcError(f"{link} is in the way: kdhpc keeps a link there. Move it, or choose another `output`.")
+    temporary = temporary_beside(link)
+    temporary.symlink_to(relative)
+    temporary.replace(link)

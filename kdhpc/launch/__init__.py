@@ -1,0 +1,1 @@
+"""Starts stages: local ranks, SLURM jobs, containers."""

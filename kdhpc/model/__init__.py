@@ -1,0 +1,1 @@
+"""Loading, sharding and running stock transformers models on packs."""

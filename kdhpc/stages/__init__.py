@@ -1,0 +1,1 @@
+"""The stages, each a plain function of paths and settings."""
