@@ -1,0 +1,118 @@
+"""The ranks of one stage as processes on this machine."""
+
+import glob
+import multiprocessing
+import multiprocessing.connection
+import os
+import signal
+import socket
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Self
+
+from kdhpc.stopping import EXIT_INTERRUPTED, watch_for_stop
+
+SECONDS_TO_REPORT = 2  # after one rank's failure, for the others to write their own
+
+
+def gpu_count() -> int:
+    """The GPUs that this process may use, counted without loading CUDA."""
+    present = len(glob.glob("/dev/nvidia[0-9]*"))
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is None:
+        return present
+    return min(present, len([name for name in visible.split(",") if name not in ("", "-1")]))
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+def _process_context() -> Any:
+    if gpu_count():
+        return multiprocessing.get_context("spawn")  # the libraries touch CUDA on import, which a fork cannot keep
+    # Ranks are forked from a server that imports the libraries once for all stages.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["kdhpc.launch.preload"])
+    return context
+
+
+def _end_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def _rank_main(function: Callable[..., int], arguments: tuple, environment: dict[str, str], log: Path) -> None:
+    watch_for_stop()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent turns Ctrl-C into a request to stop
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    os.environ.clear()
+    os.environ.update(environment)
+    if "torch" in sys.modules:
+        sys.modules["torch"].set_num_threads(int(environment["OMP_NUM_THREADS"]))
+    descriptor = os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+    for stream in (1, 2):
+        os.dup2(descriptor, stream)
+    try:
+        code = function(*arguments)
+    except BaseException:
+        traceback.print_exc()
+        code = 1
+    leave(code)
+
+
+def leave(code: int) -> None:
+    """Ends a rank at once. Its outputs are flushed, and the teardown of process groups can abort or hang."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(code)
+
+
+class LocalRanks:
+    """Runs `function(*arguments)` in `size` processes, which write to `log` and never outlive this one."""
+
+    def __init__(self, function: Callable[..., int], arguments: tuple, size: int, log: Path) -> None:
+        log.parent.mkdir(parents=True, exist_ok=True)
+        threads = max(1, len(os.sched_getaffinity(0)) // size)
+        group = {"WORLD_SIZE": str(size), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+        context = _process_context()
+        self._processes = []
+        for rank in range(size):
+            place = {"RANK": str(rank), "LOCAL_RANK": str(rank), "LOCAL_WORLD_SIZE": str(size)}
+            environment = {"OMP_NUM_THREADS": str(threads), **os.environ, **group, **place}
+            self._processes.append(context.Process(target=_rank_main, args=(function, arguments, environment, log)))
+            self._processes[-1].start()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.send(signal.SIGKILL)
+        for process in self._processes:
+            process.join()
+
+    def send(self, number: int) -> None:
+        for process in self._processes:
+            if process.is_alive():
+                os.kill(process.pid, number)
+
+    def wait(self, seconds: float) -> int | None:
+        """The exit code once all ranks have ended or one has failed; None if `seconds` pass with no rank ending."""
+        while True:
+            codes = [process.exitcode for process in self._processes]
+            if failures := [code for code in codes if code not in (None, 0, EXIT_INTERRUPTED)]:
+                for process in self._processes:
+                    process.join(SECONDS_TO_REPORT / len(codes))
+                return min(failures)  # a signal explains more than the errors that it causes in other ranks
+            running = [process.sentinel for process, code in zip(self._processes, codes, strict=True) if code is None]
+            if not running:
+                return max(codes)
+            if not multiprocessing.connection.wait(running, seconds):
+                return None
