@@ -1,0 +1,72 @@
+"""Reads a process's place from the launcher that started it: torchrun, srun, or a job array."""
+
+import os
+import re
+
+from kdhpc.errors import KdhpcError
+
+RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+PORTS = range(20000, 32000)  # below those that Linux hands out by itself
+
+
+def adopt_launcher() -> bool:
+    """Whether this process is one rank of a group that torchrun or srun started. If so, RANK_VARIABLES are set.
+
+    A shell, a batch script and an srun of one task are no group: there the command starts a rank for each GPU.
+    """
+    if all(name in os.environ for name in RANK_VARIABLES):
+        return True
+    if int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) == 1 or _typed_at_a_prompt():
+        return False
+    adopt_step()
+    return True
+
+
+def adopt_step() -> None:
+    """Makes the tasks of this srun step the ranks of one group."""
+    job, step = int(os.environ["SLURM_JOB_ID"]), int(os.environ["SLURM_STEP_ID"])
+    os.environ["RANK"] = os.environ["SLURM_PROCID"]
+    os.environ["LOCAL_RANK"] = os.environ["SLURM_LOCALID"]
+    os.environ["WORLD_SIZE"] = os.environ["SLURM_STEP_NUM_TASKS"]
+    os.environ.setdefault("MASTER_ADDR", first_host(os.environ["SLURM_STEP_NODELIST"]))
+    # Jobs and steps that share a node need ports of their own.
+    os.environ.setdefault("MASTER_PORT", str(PORTS[(job * 61 + step) % len(PORTS)]))
+
+
+def first_host(hosts: str) -> str:
+    """`gpu03` of `gpu[03-05,09],fat1`. An image has no scontrol to ask."""
+    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", hosts).split(",")[0]
+
+
+def _typed_at_a_prompt() -> bool:
+    """Under `srun --ntasks=4 --pty bash` the other three tasks run no kdhpc, and would be waited for in vain.
+
+    The variables cannot tell, since an srun typed at that prompt inherits them. The terminal is not inherited, and
+    only an interactive shell gives its commands process groups of their own.
+    """
+    try:
+        os.close(os.open("/dev/tty", os.O_RDONLY))
+    except OSError:
+        return False
+    return "SLURM_PTY_PORT" in os.environ and os.getpgrp() != os.getsid(0)
+
+
+def array_place() -> tuple[int, int]:
+    """This task's position in its job array, and the array's size. Outside an array, (0, 1).
+
+    The tasks of any array cover all the work between them, so `--array=1-16` serves as well as `--array=0-15`, and a
+    second, smaller array such as `--array=3,7` finishes whatever the first one left.
+    """
+    if "SLURM_ARRAY_TASK_ID" not in os.environ:
+        return 0, 1
+    index, low, high, count, step = (
+        int(os.environ[f"SLURM_ARRAY_TASK_{name}"]) for name in ("ID", "MIN", "MAX", "COUNT", "STEP")
+    )
+    if high - low == step * (count - 1):
+        return (index - low) // step, count
+    if count <= 3:
+        return (0 if index == low else count - 1 if index == high else 1), count
+    raise KdhpcError(
+        f"SLURM does not tell a task its position in an array with gaps. Use --array=0-{count - 1}, which teaches only "
+        "what is missing, or pass --task $SLURM_ARRAY_TASK_ID --tasks N with the size of the first array."
+    )
