@@ -1,0 +1,52 @@
+"""The memory of a rank's device: how much is free, moving arrays there, and running out of it."""
+
+import gc
+import os
+from pathlib import Path
+
+import numpy as np
+import psutil
+import torch
+
+# The CPU allocator and CUDA's libraries raise a plain RuntimeError.
+OUT_OF_MEMORY_WORDS = ("can't allocate memory", "out of memory", "ALLOC_FAILED", "ALLOCATION_FAILED", "bad_alloc")
+
+
+def free_bytes(device: torch.device) -> int:
+    """What this rank may still allocate. On a CPU, that is its share of what the node or the job has left."""
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    return min([psutil.virtual_memory().available, *_left_in_control_groups()]) // neighbours
+
+
+def _left_in_control_groups() -> list[int]:
+    """SLURM and containers limit memory through control groups, and kill a process that goes beyond."""
+    membership = Path("/proc/self/cgroup")
+    names = [line[4:] for line in membership.read_text().splitlines() if line.startswith("0::/")]
+    left = []
+    for name in names:
+        for group in (Path("/sys/fs/cgroup", part) for part in (Path(name), *Path(name).parents)):
+            if (group / "memory.max").exists() and (limit := (group / "memory.max").read_text().strip()) != "max":
+                usage = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+                left.append(max(0, int(limit) - int(usage["anon"])))
+    return left
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    return isinstance(error, RuntimeError) and any(words in str(error) for words in OUT_OF_MEMORY_WORDS)
+
+
+def release_memory() -> None:
+    """Frees what a failed attempt left. Call it after the `except` block, whose traceback holds the tensors."""
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def to_device(array: np.ndarray | torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A copy that does not make the host wait for the GPU."""
+    tensor = torch.as_tensor(array)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
