@@ -117,3 +117,9 @@ def point(link: Path, target: Path) -> None:
     temporary = temporary_beside(link)
     temporary.symlink_to(relative)
     temporary.replace(link)
+
+
+def discard(folder: Path) -> None:
+    """Removes a folder, if it is there, without ever leaving half of it under its name."""
+    if folder.exists():
+        shutil.rmtree(folder.rename(temporary_beside(folder)), ignore_errors=True)

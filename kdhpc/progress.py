@@ -27,6 +27,8 @@ class StageState:
     detail: str = ""
     notes: list[str] = field(default_factory=list)
     error: str = ""
+    ranks: int = 1
+    gpus: int = 0
 
     @property
     def seconds_left(self) -> float | None:
@@ -45,14 +47,20 @@ _path: Path | None = None
 _lock = threading.Lock()
 
 
-def report_to(path: Path) -> None:
+def report_to(path: Path, ranks: int) -> None:
     global _path, _state
-    _path, _state = path, StageState()
+    _path, _state = path, StageState(ranks=ranks)
     _write()
 
 
-def report_end(state: str, error: str = "") -> None:
-    _state.state, _state.error = state, error
+def report_gpus(gpus: int) -> None:
+    _state.gpus = gpus
+
+
+def report_end(state: str, error: str = "", path: Path | None = None) -> None:
+    """`path` is for a rank that has reported nothing so far."""
+    global _path
+    _path, _state.state, _state.error = path or _path, state, error
     _write()
 
 

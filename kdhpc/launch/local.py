@@ -104,15 +104,14 @@ class LocalRanks:
                 os.kill(process.pid, number)
 
     def wait(self, seconds: float) -> int | None:
-        """The exit code once all ranks have ended or one has failed; None if `seconds` pass with no rank ending."""
-        while True:
-            codes = [process.exitcode for process in self._processes]
-            if failures := [code for code in codes if code not in (None, 0, EXIT_INTERRUPTED)]:
+        """The exit code once all ranks have ended or one has ended badly; None if `seconds` pass first."""
+        while running := [process.sentinel for process in self._processes if process.exitcode is None]:
+            if any(process.exitcode for process in self._processes):
                 for process in self._processes:
-                    process.join(SECONDS_TO_REPORT / len(codes))
-                return min(failures)  # a signal explains more than the errors that it causes in other ranks
-            running = [process.sentinel for process, code in zip(self._processes, codes, strict=True) if code is None]
-            if not running:
-                return max(codes)
+                    process.join(SECONDS_TO_REPORT / len(running))
+                break
             if not multiprocessing.connection.wait(running, seconds):
                 return None
+        # A request to be run again, or a signal, explains the errors that it causes in the other ranks.
+        codes = [process.exitcode for process in self._processes if process.exitcode]
+        return EXIT_INTERRUPTED if EXIT_INTERRUPTED in codes else min(codes, default=0)

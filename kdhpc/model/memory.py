@@ -2,6 +2,7 @@
 
 import gc
 import os
+import resource
 from pathlib import Path
 
 import numpy as np
@@ -50,3 +51,17 @@ def to_device(array: np.ndarray | torch.Tensor, device: torch.device) -> torch.T
     """A copy that does not make the host wait for the GPU."""
     tensor = torch.as_tensor(array)
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+def total_bytes(device: torch.device) -> int:
+    """This rank's whole share, which unlike the free part is the same in every run."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return psutil.virtual_memory().total // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+
+
+def peak_bytes(device: torch.device) -> int:
+    """The most that this rank has held so far."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024

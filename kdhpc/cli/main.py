@@ -1,0 +1,41 @@
+"""The `kdhpc` command. Each command imports what it needs when it is called, so that `--help` is quick."""
+
+import os
+import sys
+from collections.abc import Sequence
+
+import typer
+
+from kdhpc.cli import stages
+from kdhpc.errors import KdhpcError
+from kdhpc.stopping import EXIT_INTERRUPTED, Interrupted
+
+app = typer.Typer(
+    help="Distil large language models: cache the teacher once, then train and compare many students.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,  # they would print local variables, which may hold secrets
+    rich_markup_mode=None,
+)
+for command in (
+    stages.run,
+    stages.prepare,
+    stages.teach,
+    stages.finalize,
+    stages.train,
+    stages.evaluate,
+    stages.report,
+):
+    app.command()(command)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    try:
+        app(arguments, prog_name="kdhpc")
+    except Interrupted as stop:
+        print(stop, file=sys.stderr)
+        sys.exit(EXIT_INTERRUPTED)
+    except (KdhpcError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(1)

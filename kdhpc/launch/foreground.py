@@ -1,0 +1,108 @@
+"""Runs stages on this machine, and shows their progress while their output goes to the log."""
+
+import signal
+import time
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+from kdhpc.errors import KdhpcError
+from kdhpc.launch.local import LocalRanks
+from kdhpc.pipeline.execute import execute
+from kdhpc.pipeline.graph import Stage
+from kdhpc.pipeline.run import Run
+from kdhpc.pipeline.state import states_in
+from kdhpc.progress import SECONDS_BETWEEN_LINES, StageState
+from kdhpc.stopping import EXIT_INTERRUPTED, STOP_SIGNALS, Interrupted
+
+SECONDS_BETWEEN_LOOKS = 0.25
+
+
+def _one_rank(frozen: Path, stage: Stage, task: int, tasks: int) -> int:
+    return execute(Run.open(frozen), stage, task, tasks)
+
+
+class Foreground:
+    """While it is open, Ctrl-C and the stop signals ask the running stage to save and stop. A second Ctrl-C kills."""
+
+    def __init__(self, run: Run, ranks: int) -> None:
+        self.run, self.ranks = run, ranks
+        self._frozen = run.freeze()
+        self._console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
+        self._signals: list[int] = []
+
+    def __enter__(self) -> "Foreground":
+        numbers = (signal.SIGINT, *STOP_SIGNALS)
+        self._handlers = {n: signal.signal(n, lambda number, _: self._signals.append(number)) for n in numbers}
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._handlers.items():
+            signal.signal(number, handler)
+
+    def finish_all(self) -> list[str]:
+        """Every unfinished stage that can run. Returns the failures."""
+        failed: dict[str, str] = {}
+        for stage in self.run.stages():
+            if blocked := [name for name in stage.needs if name in failed]:
+                failed[stage.name] = ""
+                self._console.print(f"{stage.name}: not run, as it needs {blocked[0]}")
+            elif stage.kind != "report" and self.run.is_done(stage):
+                self._console.print(f"{stage.name}: already done")
+            else:
+                try:
+                    self.finish(stage)
+                except KdhpcError as error:
+                    if stage.arm is None:
+                        raise
+                    failed[stage.name] = str(error)
+                    self._console.print(f"{stage.name}: failed")
+        return [message for message in failed.values() if message]
+
+    def finish(self, stage: Stage, task: int = 0, tasks: int = 1) -> None:
+        began, log = time.time(), self.run.log_file(stage, task)
+        code, state = EXIT_INTERRUPTED, StageState()
+        while code == EXIT_INTERRUPTED:  # unasked, a stage stops only to start again with smaller packs
+            if self._signals:
+                raise Interrupted(f"{stage.name} stopped{state.error and ': '}{state.error}. The same command goes on.")
+            if state.error:
+                self._console.print(f"{stage.name}: {state.error}")
+            code, state = self._attempt(stage, task, tasks, log)
+        if code != 0:
+            killed = f"killed by {signal.Signals(-code).name}" if code < 0 else f"exit code {code}"
+            hint = ", as when the machine runs out of memory" if code == -signal.SIGKILL else ""
+            cause = killed + hint if code < 0 or not state.error else state.error
+            raise KdhpcError(f"{stage.name}: {cause}\nIts log is {log}")
+        self._console.print(f"{stage.name}: done in {time.time() - began:.0f} s")
+
+    def _attempt(self, stage: Stage, task: int, tasks: int, log: Path) -> tuple[int, StageState]:
+        folder, state = self.run.state_folder(stage), StageState()
+        began = printed = time.time()
+        shown_notes = passed_signals = 0
+        columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), BarColumn(20), TimeElapsedColumn()
+        summary = TextColumn("{task.fields[summary]}", markup=False)
+        bars = Progress(*columns, summary, console=self._console, transient=True, disable=not self._console.is_terminal)
+        bar = bars.add_task(stage.name, total=None, summary="starting")
+        size = self.ranks if stage.gpu else 1
+        with LocalRanks(_one_rank, (self._frozen, stage, task, tasks), size, log) as ranks, bars.live:
+            while True:
+                code = ranks.wait(SECONDS_BETWEEN_LOOKS)
+                if (found := states_in(folder).get(task)) and found.started >= began:
+                    state = found
+                for note in state.notes[shown_notes:]:
+                    self._console.print(f"{stage.name}: {note}")
+                shown_notes = len(state.notes)
+                if code is not None:
+                    return code, state
+                if state.unit:
+                    bars.update(bar, total=state.total or None, completed=state.done, summary=state.summary())
+                    if bars.disable and time.time() - printed >= SECONDS_BETWEEN_LINES:
+                        printed = time.time()
+                        self._console.print(f"{stage.name}: {state.summary()}")
+                if len(self._signals) > passed_signals:
+                    passed_signals = len(self._signals)
+                    if self._signals.count(signal.SIGINT) > 1:
+                        raise Interrupted(f"{stage.name} was killed. The same command goes on from its last save.")
+                    self._console.print(f"{stage.name}: saving, then stopping. Press Ctrl-C again to kill it.")
+                    ranks.send(signal.SIGTERM)

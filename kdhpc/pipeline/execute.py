@@ -1,0 +1,91 @@
+"""Runs one stage in this process, as one of its ranks."""
+
+import os
+import sys
+import traceback
+
+from kdhpc import progress
+from kdhpc.errors import KdhpcError
+from kdhpc.pipeline import checks
+from kdhpc.pipeline.graph import Stage
+from kdhpc.pipeline.run import Run
+from kdhpc.pipeline.state import begin_attempt, state_file
+from kdhpc.stopping import EXIT_INTERRUPTED, Interrupted, watch_for_stop
+
+
+def execute(run: Run, stage: Stage, task: int = 0, tasks: int = 1) -> int:
+    """The exit code. A rank that fails returns at once, without waiting for the others."""
+    watch_for_stop()
+    rank, folder = int(os.environ.get("RANK", 0)), run.state_folder(stage)
+    if rank == 0:
+        begin_attempt(folder, task)
+        progress.report_to(state_file(folder, task, rank), ranks=int(os.environ.get("WORLD_SIZE", 1)))
+    try:
+        if stage.gpu:
+            _on_ranks(run, stage, task, tasks)
+        elif rank == 0:
+            _on_host(run, stage)
+    except Interrupted as reason:
+        code, state, message = EXIT_INTERRUPTED, "interrupted", str(reason)
+    except KdhpcError as error:
+        code, state, message = 1, "failed", str(error)
+    except Exception as error:
+        traceback.print_exc()
+        code, state, message = 1, "failed", f"{type(error).__name__}: {error}".strip()
+    else:
+        progress.report_end("done")
+        return 0
+    print(f"{stage.name} {state}: {message}", file=sys.stderr, flush=True)
+    progress.report_end(state, message, state_file(folder, task, rank))
+    return code
+
+
+def _prepare(run: Run) -> None:
+    from kdhpc.stages.prepare import prepare
+
+    data, teacher = run.job.data, run.job.teacher
+    if data is None or teacher is None or run.is_done(run.stage("prepare")):
+        return
+    checks.require_unchanged(run, Stage("prepare"))
+    tokenizer = run.inputs.model_folder(run.outputs.untrained(teacher))
+    prepare(run.inputs.data(data), tokenizer, run.outputs.corpus, trust_remote_code=teacher.trust_remote_code)
+
+
+def _on_host(run: Run, stage: Stage) -> None:
+    if stage.kind == "prepare":
+        _prepare(run)
+        checks.require_rows_fit(run)
+    elif stage.kind == "finalize":
+        from kdhpc.stages.finalize import finalize
+
+        checks.require_done(run, ["prepare"])
+        finalize(run.outputs.cache_setup())
+    else:
+        from kdhpc.pipeline.reporting import write_report
+
+        write_report(run)
+
+
+def _on_ranks(run: Run, stage: Stage, task: int, tasks: int) -> None:
+    from kdhpc.model.ranks import join_ranks
+
+    with join_ranks() as ranks:
+        progress.report_gpus(ranks.size if ranks.device.type == "cuda" else 0)
+        if ranks.is_first:
+            _prepare(run)  # so that a bare array of `kdhpc teach` works
+            checks.require_done(run, stage.needs)
+            checks.require_rows_fit(run)
+            checks.require_unchanged(run, stage)
+        ranks.barrier()
+        if stage.kind == "teach":
+            from kdhpc.stages.teach import teach
+
+            teach(run.outputs.cache_setup(), ranks, task, tasks)
+        elif stage.arm is not None:
+            from kdhpc.stages.train import train
+
+            train(run.outputs.arm_setup(stage.arm), ranks)
+        else:
+            from kdhpc.stages.evaluate import evaluate
+
+            evaluate(run.outputs.scorings(), ranks)

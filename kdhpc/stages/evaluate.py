@@ -1,0 +1,25 @@
+"""evaluate: held-out scores for each finished arm and untrained student that has none yet."""
+
+from collections.abc import Sequence
+
+import torch
+
+from kdhpc.model.ranks import Ranks
+from kdhpc.plugins import load_plugin
+from kdhpc.progress import Progress
+from kdhpc.stopping import Interrupted, stop_requested
+from kdhpc.tasks.setup import Scoring
+
+
+def evaluate(scorings: Sequence[Scoring], ranks: Ranks) -> None:
+    distinct = {scoring.destination: scoring for scoring in scorings}.values()
+    missing = ranks.from_first([s for s in distinct if s.is_ready and not s.destination.exists()])
+    progress = Progress(len(missing), "models") if ranks.is_first else None
+    for scoring in missing:
+        if ranks.any(stop_requested()):
+            raise Interrupted(f"stopped before {scoring.row}")
+        with torch.no_grad():
+            scores = load_plugin(scoring.scorer)(scoring, ranks)
+        if progress:
+            scores.write(scoring.destination)
+            progress.advance(1, scoring.row)

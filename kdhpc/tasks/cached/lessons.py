@@ -1,0 +1,103 @@
+"""Conversations with their cached targets, as packs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from kdhpc.cache.reader import Cache
+from kdhpc.data.corpus import Corpus
+from kdhpc.data.packs import Pack, share_trees, split_into_packs
+from kdhpc.data.tree import Tree
+from kdhpc.model.head import Head
+from kdhpc.model.packed import PackedModel
+from kdhpc.model.ranks import Ranks
+from kdhpc.spec.cache import Contents
+from kdhpc.training.targets import SparseTargets, Targets, join_sparse
+from kdhpc.training.task import Work
+
+
+@dataclass(frozen=True)
+class Lesson:
+    row: int
+    tree: Tree
+    kept: np.ndarray | None  # which of the row's targets a shorter `max_tokens` left
+
+    def __len__(self) -> int:
+        return len(self.tree)
+
+
+class Lessons:
+    """Reads what `needs` names; sparse targets only at `temperatures`. With no cache, the labels alone."""
+
+    def __init__(
+        self, corpus: Path, cache: Path | None, needs: Contents, temperatures: Sequence[float], max_tokens: int | None
+    ) -> None:
+        self.corpus, self.cache = Corpus(corpus), None if cache is None else Cache(cache)
+        self.needs, self.temperatures, self.max_tokens = needs, temperatures, max_tokens
+
+    def lesson(self, row: int) -> Lesson:
+        tree = self.corpus.tree(row)
+        if self.max_tokens is None or self.corpus.rows["longest"][row] <= self.max_tokens:
+            return Lesson(row, tree, None)
+        return Lesson(row, *tree.cut(self.max_tokens))
+
+    def share(self, rows: Sequence[int], ranks: Ranks, attention_weight: float) -> list[Lesson]:
+        """This rank's part of `rows`."""
+        lessons = [lesson for lesson in map(self.lesson, rows) if len(lesson)]
+        shares = share_trees([lesson.tree for lesson in lessons], ranks.size, attention_weight)
+        return [lessons[index] for index in shares[ranks.rank]]
+
+    def groups(self, lessons: Sequence[Lesson], tokens: int) -> list[list[Lesson]]:
+        return [[lessons[i] for i in group] for group in split_into_packs([one.tree for one in lessons], tokens)]
+
+    def work(self, lessons: list[Lesson], student: PackedModel, device: torch.device) -> Work:
+        """Its inputs are the pack and the targets, still on the host."""
+        pack = student.pack([lesson.tree for lesson in lessons])
+        targets = self._targets(lessons, pack)
+        pinned = targets.map(torch.Tensor.pin_memory) if device.type == "cuda" else targets
+        return Work(lessons, len(pack.tokens), len(pack.labels), (pack, pinned))
+
+    def _targets(self, lessons: list[Lesson], pack: Pack) -> Targets:
+        targets, cache = Targets(torch.from_numpy(pack.labels).long()), self.cache
+        if cache is None:
+            return targets
+
+        def kept(lesson: Lesson, stored: torch.Tensor) -> torch.Tensor:
+            return stored if lesson.kept is None else stored[torch.from_numpy(lesson.kept)]
+
+        targets.normalised = cache.normalised
+        for temperature in self.temperatures:
+            stored = [cache.sparse(one.row, temperature, self.needs.top_k, self.needs.min_p) for one in lessons]
+            pieces = [[kept(one, tensor) for tensor in sparse] for one, sparse in zip(lessons, stored, strict=True)]
+            targets.sparse[temperature] = join_sparse(pieces)
+        if self.needs.last_hidden:
+            targets.last_hidden = torch.cat([kept(one, cache.last_hidden(one.row)) for one in lessons])
+        for layer in self.needs.layers:
+            targets.layers[layer] = torch.cat([kept(one, cache.layer(one.row, layer)) for one in lessons])
+        return targets
+
+    def made_up(self, pack: Pack) -> Targets:
+        """Targets of the right shapes for an idle pack, without a read."""
+        rows, width = len(pack.labels), self.teacher_width
+        halves = torch.full((rows,), 0.5).log()
+        sparse = SparseTargets(torch.zeros(rows, 1, dtype=torch.int32), halves[:, None], halves)
+        states = torch.ones(rows, width, dtype=torch.bfloat16)
+        return Targets(
+            torch.from_numpy(pack.labels).long(),
+            dict.fromkeys(self.temperatures, sparse),
+            states if self.needs.last_hidden else None,
+            dict.fromkeys(self.needs.layers, states),
+        )
+
+    @property
+    def teacher_width(self) -> int:
+        return self.cache.manifest["hidden_size"] if self.cache and (self.needs.layers or self.needs.last_hidden) else 0
+
+    def teacher_head(self, device: torch.device) -> Head | None:
+        if self.cache is None or not self.needs.last_hidden:
+            return None
+        head = self.cache.head()
+        return replace(head, weight=head.weight.to(device), bias=None if head.bias is None else head.bias.to(device))

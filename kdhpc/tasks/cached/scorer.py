@@ -1,0 +1,94 @@
+"""Held-out cross-entropy, KL to the teacher and top-1 agreement, over all supervised tokens and by their kind."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from kdhpc.cache.reader import Cache
+from kdhpc.data.corpus import EVAL
+from kdhpc.data.tree import PROSE, TOOL_CALL
+from kdhpc.model.head import Head
+from kdhpc.model.loading import load_model
+from kdhpc.model.packed import PackedModel
+from kdhpc.model.ranks import Ranks
+from kdhpc.model.sizes import model_sizes
+from kdhpc.tasks.cached.lessons import Lesson, Lessons
+from kdhpc.tasks.scores import Scores
+from kdhpc.tasks.setup import Scoring
+from kdhpc.training.divergence import divergence
+from kdhpc.training.losses import chunks_of, cross_entropy
+from kdhpc.training.targets import Chunk, Targets
+
+METRICS = ("ce", "kl", "agreement")
+PACK_TOKENS = 32768
+FURTHEST_TURNS, CONTEXT_TOKENS, SHOWN_TOKENS = 5, 120, 400
+
+
+def _per_target(targets: Targets, teacher_head: Head | None, hidden: torch.Tensor, head: Head) -> torch.Tensor:
+    """[targets, METRICS]"""
+    values, exact = [], teacher_head is not None
+    for rows, some in chunks_of(hidden, head, targets):
+        chunk = Chunk(head.logits(hidden[rows]), some, teacher_head)
+        agrees = chunk.logits.argmax(-1) == chunk.teacher_choice(exact)
+        values.append(
+            torch.stack([cross_entropy(chunk), divergence("forward_kl", *chunk.outcomes(1.0, exact)), agrees], 1)
+        )
+    return torch.cat(values)
+
+
+def _metrics(lesson: Lesson, values: np.ndarray) -> dict[str, tuple[float, float]]:
+    kinds = lesson.tree.kinds[lesson.tree.targets]
+    parts = {"": values, "/prose": values[kinds == PROSE], "/tool_calls": values[kinds == TOOL_CALL]}
+    return {
+        name + suffix: (part[:, column].sum(dtype=np.float64), len(part))
+        for suffix, part in parts.items()
+        for column, name in enumerate(METRICS)
+    }
+
+
+def _furthest_turn(lesson: Lesson, kl: np.ndarray) -> dict[str, Any]:
+    tree, of_node = lesson.tree, np.zeros(len(lesson.tree))
+    of_node[tree.targets] = kl
+    turns = []
+    for nodes, mask in tree.paths():
+        for start, stop in np.flatnonzero(np.diff(mask, prepend=False, append=False)).reshape(-1, 2):
+            turns.append((of_node[nodes[start:stop]].mean(), nodes[:start][-CONTEXT_TOKENS:], nodes[start:stop]))
+    mean, context, turn = max(turns, key=lambda found: found[0])
+    return {
+        "row": lesson.row,
+        "mean_kl": float(mean),
+        "context": tree.tokens[context].tolist(),
+        "tokens": tree.tokens[turn[:SHOWN_TOKENS]].tolist(),
+        "kl": of_node[turn[:SHOWN_TOKENS]].round(4).tolist(),
+    }
+
+
+def score(scoring: Scoring, ranks: Ranks) -> Scores:
+    setup, folder = scoring.setup, scoring.model_folder
+    assert setup.cache is not None
+    cache = Cache(setup.cache)
+    exact = setup.contents.last_hidden and cache.has_head
+    needs = setup.contents.model_copy(update={"layers": (), "last_hidden": exact})
+    lessons = Lessons(setup.corpus, setup.cache, needs, [] if exact else [1.0], None)
+    dtype = getattr(torch, setup.arm.train.dtype)
+    student = PackedModel(load_model(folder, setup.arm.student, dtype, ranks, partitioned=False), ranks).eval()
+    student.to(ranks.device).verify()
+    teacher_head = lessons.teacher_head(ranks.device)
+    rows = lessons.corpus.supervised_rows(EVAL).tolist()
+    mine = lessons.share(rows, ranks, model_sizes(folder, setup.arm.student.config).attention_weight)
+    results, turns = {}, []
+    for group in lessons.groups(mine, PACK_TOKENS):
+        pack, targets = lessons.work(group, student, ranks.device).inputs
+        values = student.with_head(student(pack).last, partial(_per_target, targets.to(ranks.device), teacher_head))
+        for lesson, own in zip(group, values.cpu().split(pack.target_counts), strict=True):
+            results[lesson.row] = _metrics(lesson, own.numpy())
+            turns.append(_furthest_turn(lesson, own[:, METRICS.index("kl")].numpy()))
+    results = {row: metrics for found in ranks.gather(results) for row, metrics in found.items()}
+    turns = sorted((turn for found in ranks.gather(turns) for turn in found), key=lambda turn: -turn["mean_kl"])
+    kl = "exact" if exact else "lower bound" if cache.normalised else "over the stored entries"
+    scores = Scores(extras={"kl": kl, "furthest": turns[:FURTHEST_TURNS]})
+    for row in rows:
+        scores.add(str(lessons.corpus.record(row)["group"]), results[row])
+    return scores

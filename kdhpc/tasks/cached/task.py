@@ -1,0 +1,65 @@
+"""Trains on the corpus's recorded answers, against their tokens and the teacher's cached targets."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from kdhpc.data.corpus import EVAL, TRAIN
+from kdhpc.errors import KdhpcError
+from kdhpc.model.ranks import Ranks
+from kdhpc.progress import say
+from kdhpc.tasks.cached.lessons import Lessons
+from kdhpc.tasks.setup import ArmSetup
+from kdhpc.training.objective import Objective
+from kdhpc.training.student import Student
+from kdhpc.training.task import Task, Work
+
+
+class CachedTask(Task):
+    def __init__(self, setup: ArmSetup, ranks: Ranks) -> None:
+        super().__init__()
+        arm, self.ranks = setup.arm, ranks
+        cache = setup.cache if arm.reads_cache else None
+        self.lessons = Lessons(setup.corpus, cache, setup.needs, arm.temperatures, arm.train.max_tokens)
+        corpus = self.lessons.corpus
+        self._rows = corpus.supervised_rows(TRAIN)
+        if not len(self._rows):
+            raise KdhpcError("The corpus has no training conversation with an answer to learn from.")
+        if arm.train.max_tokens and ranks.is_first:
+            self._count_cuts(arm.train.max_tokens)
+        self.training_examples = len(self._rows)
+        self.typical_tokens = int(min(np.median(corpus.rows["nodes"][self._rows]), arm.train.max_tokens or np.inf))
+        self.student = Student(setup.student_folder, arm, corpus, ranks)
+        self.objective = Objective(arm.loss, (self.student.sizes.hidden, self.lessons.teacher_width), ranks.device)
+        self._teacher_head = self.lessons.teacher_head(ranks.device)
+        self.reserved_bytes = self._teacher_head.weight.nbytes if self._teacher_head else 0
+
+    def _count_cuts(self, max_tokens: int) -> None:
+        corpus = self.lessons.corpus
+        long = self._rows[corpus.rows["longest"][self._rows] > max_tokens]
+        emptied = [row for row in long if not len(self.lessons.lesson(row))]
+        if len(emptied) == len(self._rows):
+            raise KdhpcError(f"train.max_tokens: no conversation has a supervised token within {max_tokens} tokens.")
+        first = f", the first at {corpus.record(emptied[0]).get('source')}" if emptied else ""
+        say(f"train.max_tokens cuts {len(long)} conversations, and leaves {len(emptied)} with no target{first}.")
+
+    def share(self, step: int, numbers: Sequence[int]) -> list[Any]:
+        return self.lessons.share(self._rows[list(numbers)].tolist(), self.ranks, self.student.sizes.attention_weight)
+
+    def held_out(self, step: int) -> list[Any]:
+        rows = self.lessons.corpus.supervised_rows(EVAL).tolist()
+        return self.lessons.share(rows, self.ranks, self.student.sizes.attention_weight)
+
+    def split(self, examples: list[Any], tokens: int) -> list[Work]:
+        groups = self.lessons.groups(examples, tokens)
+        return [self.lessons.work(group, self.student.packed, self.ranks.device) for group in groups]
+
+    def idle(self) -> Work:
+        pack = self.student.packed.idle_pack()
+        return Work([], len(pack.tokens), 0, (pack, self.lessons.made_up(pack)))
+
+    def losses(self, work: Work) -> dict[str, torch.Tensor]:
+        pack, targets = work.inputs
+        return self.objective(self.student.packed, pack, targets.to(self.ranks.device), self._teacher_head)

@@ -1,0 +1,66 @@
+"""How large a micro-batch fits beside a student's state. Importable without torch, for `plan`."""
+
+from dataclasses import dataclass
+
+from kdhpc.model.sizes import ModelSizes
+from kdhpc.spec.train import TrainSettings
+
+USABLE_SHARE = 0.85  # the rest is for the CUDA context, NCCL's buffers and fragmentation
+LARGEST_PACK, SMALLEST_PACK = 65536, 512  # larger ones are no faster
+SHRINK = 0.7
+BUCKET_VALUES = 100_000_000  # gradients reduced at a time
+
+
+@dataclass(frozen=True)
+class Budget:
+    tokens: int  # in one pack; a longer conversation goes alone
+    checkpoint_above: int | None  # packs with more tokens recompute their activations
+
+    def checkpoints(self, tokens: int) -> bool:
+        return self.checkpoint_above is not None and tokens > self.checkpoint_above
+
+    def below(self, tokens: int, checkpointed: bool) -> "Budget":
+        """The budget after a pack of this size did not fit."""
+        smaller = int(tokens * SHRINK)
+        above = self.checkpoint_above
+        return Budget(min(self.tokens, smaller), above if checkpointed or above is None else min(above, smaller))
+
+    def __str__(self) -> str:
+        above = self.checkpoint_above
+        checkpointing = "" if above is None else f", checkpointing above {above:,}" if above else ", checkpointing"
+        return f"packs of {self.tokens:,} tokens{checkpointing}"
+
+
+def _value_bytes(settings: TrainSettings) -> int:
+    return 4 if settings.dtype == "float32" else 2
+
+
+def state_bytes(sizes: ModelSizes, settings: TrainSettings, trained: int, ranks: int) -> int:
+    """What one rank holds during a backward pass, activations aside. `trained` counts parameters."""
+    value, head = _value_bytes(settings), sizes.vocabulary * sizes.hidden
+    weights = sizes.parameters * value
+    if settings.zero == 3:
+        weights = weights // ranks + (head + 3 * sizes.layer_parameters) * value
+    if settings.zero == 1:
+        gradients = trained * 4
+    else:
+        gradients = (0 if settings.offload else trained * 4 // ranks) + 2 * min(trained, BUCKET_VALUES) * value
+    optimizer = 0 if settings.offload else trained * 12 // ranks
+    loss = head * (4 + 2 * value) + min(4096 * sizes.vocabulary, 2**29) * 8  # the head's gradient, a chunk of logits
+    return weights + gradients + optimizer + loss
+
+
+def bytes_per_token(sizes: ModelSizes, settings: TrainSettings, checkpointed: bool) -> int:
+    return (sizes.checkpointed_bytes if checkpointed else sizes.training_bytes) * _value_bytes(settings) // 2
+
+
+def choose_budget(
+    sizes: ModelSizes, settings: TrainSettings, trained: int, ranks: int, memory: int, typical_tokens: int
+) -> Budget:
+    """`memory` is a rank's whole share, not what is free now, so that a resumed run packs as the first did."""
+    room = int(memory * USABLE_SHARE) - state_bytes(sizes, settings, trained, ranks)
+    plain, checkpointed = (max(SMALLEST_PACK, room // bytes_per_token(sizes, settings, on)) for on in (False, True))
+    # Where most conversations need checkpointing anyway, its larger packs share more prefixes.
+    if settings.checkpointing or (settings.checkpointing is None and plain < typical_tokens):
+        return Budget(settings.pack_tokens or min(checkpointed, LARGEST_PACK), 0)
+    return Budget(settings.pack_tokens or min(plain, LARGEST_PACK), None if settings.checkpointing is False else plain)

@@ -1,0 +1,134 @@
+"""Checkpoints: whole float32 tensors in safetensors files, so that any ranks at any ZeRO stage can go on from them."""
+
+import shutil
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+
+from kdhpc.errors import KdhpcError
+from kdhpc.files import (
+    MANIFEST,
+    discard,
+    file_digest,
+    flush,
+    key_of,
+    publish_folder,
+    read_json,
+    read_manifest,
+    temporary_beside,
+    write_json,
+)
+from kdhpc.model.ranks import Ranks
+from kdhpc.progress import say
+from kdhpc.provenance import provenance
+from kdhpc.training.engine import Engine
+from kdhpc.training.layout import LOGS, ArmFolder
+
+FORMAT, FORMAT_VERSION = "kdhpc checkpoint", 1
+FILE_BYTES = 2 << 30  # the most that a rank holds on the host while saving
+
+
+class _Files:
+    """One rank's files of a checkpoint. A failure is kept for later, as the rank must stay in the gathers."""
+
+    def __init__(self, folder: Path, rank: int) -> None:
+        self.folder, self.rank = folder, rank
+        self.digests: dict[str, str] = {}
+        self.error = ""
+        self._tensors: dict[str, torch.Tensor] = {}
+
+    def add(self, name: str, tensor: torch.Tensor) -> None:
+        self._tensors[name] = tensor.cpu()
+        if sum(held.nbytes for held in self._tensors.values()) >= FILE_BYTES:
+            self.write()
+
+    def write(self) -> None:
+        tensors, self._tensors = self._tensors, {}
+        if tensors and not self.error:
+            path = self.folder / f"state-{self.rank}-{len(self.digests)}.safetensors"
+            try:
+                self.folder.mkdir(parents=True, exist_ok=True)
+                save_file(tensors, path)
+                flush(path)
+                self.digests[path.name] = file_digest(path)
+            except (OSError, SafetensorError) as error:
+                self.error = str(error)
+
+
+def save(arm: ArmFolder, step: int, engine: Engine, ranks: Ranks) -> None:
+    """Each rank writes a share of the tensors. The folder appears when all have, and older ones go after that."""
+    temporary = ranks.from_first(temporary_beside(arm.checkpoint(step)))
+    files, loads = _Files(temporary, ranks.rank), [0] * ranks.size
+    for name, kind, tensor in engine.whole():
+        writer = loads.index(min(loads))
+        loads[writer] += tensor.numel()
+        if writer == ranks.rank:
+            files.add(f"{kind}/{name}", tensor)
+    files.write()
+    results = ranks.gather((files.digests, files.error))
+    error = next((error for _, error in results if error), "")
+    if ranks.is_first:
+        try:
+            if not error:
+                digests = {name: digest for written, _ in results for name, digest in written.items()}
+                _finish(arm, step, temporary, {"counters": engine.counters(), "files": digests})
+                for old in list(arm.checkpoints().values())[: -engine.settings.keep_checkpoints]:
+                    discard(old)
+        except OSError as failure:
+            error = str(failure)
+        shutil.rmtree(temporary, ignore_errors=True)
+    if error := ranks.from_first(error):
+        raise KdhpcError(
+            f"Cannot write the checkpoint of step {step} in {arm.path}: {error}. "
+            "The earlier ones are whole: make room, and run the same command again."
+        )
+
+
+def _finish(arm: ArmFolder, step: int, temporary: Path, facts: dict[str, Any]) -> None:
+    for name in LOGS:
+        facts["files"][name] = file_digest(Path(shutil.copyfile(arm.path / name, temporary / name)))
+    facts = {"format": FORMAT, "format_version": FORMAT_VERSION, "step": step, **facts, "made": provenance()}
+    write_json(temporary / MANIFEST, facts | {"checksum": key_of(facts)})
+    publish_folder(temporary, arm.checkpoint(step))
+
+
+def _damage(folder: Path, ranks: Ranks) -> str:
+    """What this rank finds wrong in its share of the files."""
+    try:
+        manifest = read_json(folder / MANIFEST)
+        if manifest.pop("checksum") != key_of(manifest):
+            return f"{MANIFEST} has changed"
+        for name, digest in list(manifest["files"].items())[ranks.rank :: ranks.size]:
+            if file_digest(folder / name) != digest:
+                return f"{name} has changed"
+    except (FileNotFoundError, ValueError, KeyError) as error:  # not other OSErrors, which may pass
+        return str(error)
+    return ""
+
+
+def newest_sound(arms: Sequence[ArmFolder], ranks: Ranks) -> tuple[int, ArmFolder] | None:
+    """The step and owner of the newest checkpoint whose checksums hold. Damaged ones are set aside."""
+    found = ranks.from_first([(step, arm) for arm in arms for step in arm.checkpoints()])
+    for step, arm in sorted(found, key=lambda pair: -pair[0]):
+        folder = arm.checkpoint(step)
+        damage = next(filter(None, ranks.gather(_damage(folder, ranks))), "")
+        if not damage:
+            return step, arm
+        if ranks.is_first:
+            say(f"The checkpoint of step {step} is damaged ({damage}); going back to the one before it.")
+            discard(aside := folder.with_name(f"damaged-{folder.name}"))
+            folder.rename(aside)
+    return None
+
+
+def restore(folder: Path, engine: Engine) -> None:
+    manifest = read_manifest(folder, FORMAT, FORMAT_VERSION)
+    with ExitStack() as stack:
+        opened = [stack.enter_context(safe_open(folder / n, "pt")) for n in manifest["files"] if n not in LOGS]
+        holder = {key: file for file in opened for key in file.keys()}  # noqa: SIM118 (not a dict)
+        engine.restore(lambda name, kind: holder[f"{kind}/{name}"].get_tensor(f"{kind}/{name}"), manifest["counters"])

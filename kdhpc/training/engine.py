@@ -1,0 +1,139 @@
+"""DeepSpeed around a task, and the optimizer's state in a form that no rank count or ZeRO stage shapes."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+
+from kdhpc.model.loading import shard_by_layer
+from kdhpc.model.ranks import Ranks, import_deepspeed
+from kdhpc.spec.train import TrainSettings
+from kdhpc.training.budget import BUCKET_VALUES
+from kdhpc.training.task import Task
+
+T = TypeVar("T")
+WEIGHT = "weight"
+KINDS = (WEIGHT, "exp_avg", "exp_avg_sq")
+SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
+
+
+def _deepspeed_config(settings: TrainSettings, ranks: Ranks, parameters: int) -> dict[str, Any]:
+    on_gpu = ranks.device.type == "cuda"
+    bucket = min(
+        parameters, BUCKET_VALUES if on_gpu else BUCKET_VALUES // 10
+    )  # the default allocates 500M values each pass
+    zero: dict[str, Any] = {
+        "stage": settings.zero,
+        "overlap_comm": on_gpu and settings.zero == 2 and ranks.size > 1,  # stages 1 and 3 refuse it in this mode
+        "reduce_bucket_size": bucket,
+    }
+    if settings.offload:
+        zero["offload_optimizer"] = {"device": "cpu", "pin_memory": on_gpu}
+    return {
+        # A step has as many micro-batches as it needs, and their gradients add up in float32.
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_accumulation_steps": 1,
+        "managed_gradient_accumulation": False,
+        "data_types": {"grad_accum_dtype": "fp32"},
+        "gradient_clipping": settings.clip,
+        "bf16": {"enabled": settings.dtype == "bfloat16"},
+        "fp16": {"enabled": settings.dtype == "float16", "hysteresis": 1},
+        "zero_optimization": zero,
+        "zero_force_ds_cpu_optimizer": False,  # torch's own needs no compiler
+    }
+
+
+class Engine:
+    def __init__(self, task: Task, settings: TrainSettings, ranks: Ranks) -> None:
+        self.task, self.settings, self.ranks = task, settings, ranks
+        self.parameters = {name: p for name, p in task.named_parameters() if p.requires_grad}
+        self.updates = 0
+        own = {id(p) for p in task.student.network.parameters()}
+        groups: dict[tuple[float, float], list[torch.nn.Parameter]] = {}
+        for p in self.parameters.values():
+            decay = settings.weight_decay if len(self.shape(p)) > 1 else 0.0
+            groups.setdefault((settings.lr if id(p) in own else settings.new_lr, decay), []).append(p)
+        self._peaks = [peak for peak, _ in groups]
+        self._adam = torch.optim.AdamW(
+            [{"params": members, "lr": peak, "weight_decay": decay} for (peak, decay), members in groups.items()],
+            betas=settings.betas,
+            fused=True,
+        )
+        deepspeed = import_deepspeed()
+        if settings.zero == 3:
+            shard_by_layer(task.student.network)
+        size = sum(math.prod(self.shape(p)) for p in self.parameters.values())
+        config = _deepspeed_config(settings, ranks, size)
+        self._engine = deepspeed.initialize(model=task, optimizer=self._adam, config=config)[0]
+        self._fragments = deepspeed.utils
+
+    @staticmethod
+    def shape(parameter: torch.Tensor) -> torch.Size:
+        return getattr(parameter, "ds_shape", parameter.shape)
+
+    def __call__(self, function: Callable[[], T]) -> T:
+        return self._engine(function)
+
+    def backward(self, loss: torch.Tensor) -> None:
+        """Adds this rank's part to the gradient of the sum over ranks."""
+        self._engine.backward(loss * self.ranks.size)  # DeepSpeed takes the mean
+
+    def step(self, rate: float) -> float:
+        """Updates at this share of the highest learning rates. Returns the gradient's norm before clipping."""
+        for group, peak in zip(self._adam.param_groups, self._peaks, strict=True):
+            group["lr"] = peak * rate
+        self._engine.step()
+        if getattr(self._engine.optimizer, "overflow", False):
+            return math.inf  # and nothing was updated
+        self.updates += 1
+        norm = float(self._engine.get_global_grad_norm())
+        return norm if norm >= 0 else math.nan  # DeepSpeed's -1
+
+    @property
+    def can_scale_down(self) -> bool:
+        """Whether an overflow is the loss scale's fault, so that the step is worth trying again."""
+        return self.settings.dtype == "float16" and self._engine.optimizer.loss_scale > 1
+
+    def whole(self, kinds: tuple[str, ...] = KINDS) -> Iterator[tuple[str, str, torch.Tensor]]:
+        """(name, kind, float32 tensor), gathered one at a time. Every rank must take them all."""
+        for name, parameter in self.parameters.items():
+            for kind in kinds:
+                if kind == WEIGHT:
+                    yield name, kind, self._fragments.safe_get_full_fp32_param(parameter)
+                else:
+                    yield name, kind, self._fragments.safe_get_full_optimizer_state(parameter, kind)
+
+    def counters(self) -> dict[str, Any]:
+        scaler = self._engine.optimizer.loss_scaler if self.settings.dtype == "float16" else None
+        return {"updates": self.updates, "scaler": scaler and {name: getattr(scaler, name) for name in SCALER_FIELDS}}
+
+    def restore(self, read: Callable[[str, str], torch.Tensor], counters: dict[str, Any]) -> None:
+        """The inverse of `whole` and `counters`. `read(name, kind)` gives a whole tensor, mapped from its file."""
+        for name, parameter in self.parameters.items():
+            self._set(parameter, WEIGHT, read(name, WEIGHT))
+        # An update that changes nothing makes DeepSpeed create Adam's moments and round the masters into the model.
+        self.backward(self(lambda: self.task.losses(self.task.idle()))["loss"] * 0)
+        self.step(0)
+        for name, parameter in self.parameters.items():
+            for kind in KINDS[1:]:
+                self._set(parameter, kind, read(name, kind))
+        self.updates = counters["updates"]
+        for state in self._adam.state.values():
+            state["step"].fill_(self.updates)
+        for name, value in (counters["scaler"] or {}).items():
+            setattr(self._engine.optimizer.loss_scaler, name, value)
+
+    def _set(self, parameter: Any, kind: str, whole: torch.Tensor) -> None:
+        fragments = self._fragments
+        if self.settings.zero < 3:
+            setters = fragments.safe_set_full_fp32_param, fragments.safe_set_full_optimizer_state
+        else:  # where DeepSpeed's own slicing fails on a tensor that does not divide evenly
+            setters = fragments.safe_set_local_fp32_param, fragments.safe_set_local_optimizer_state
+            size = parameter.ds_tensor.ds_numel
+            mine = whole.flatten()[self.ranks.rank * size :][:size]
+            whole = torch.nn.functional.pad(mine, (0, size - len(mine)))
+        if kind == WEIGHT:
+            setters[0](parameter, whole)
+        else:
+            setters[1](parameter, whole, kind)

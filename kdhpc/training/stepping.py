@@ -1,0 +1,113 @@
+"""One pass over a step's micro-batches, in lockstep over the ranks, with smaller ones where memory runs out."""
+
+from collections import Counter
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from kdhpc.errors import KdhpcError
+from kdhpc.files import read_json, write_json
+from kdhpc.model.memory import is_out_of_memory, release_memory, total_bytes
+from kdhpc.progress import say
+from kdhpc.stopping import Interrupted, stop_requested
+from kdhpc.training.budget import Budget, choose_budget
+from kdhpc.training.engine import Engine
+from kdhpc.training.task import Work
+
+
+class Stepper:
+    def __init__(self, engine: Engine, budget_file: Path) -> None:
+        self.engine, self.task, self.ranks, self._budget_file = engine, engine.task, engine.ranks, budget_file
+        settings = engine.settings
+        memory = min(self.ranks.gather(total_bytes(self.ranks.device) - self.task.reserved_bytes))
+        self.budget = choose_budget(
+            self.task.student.sizes,
+            settings,
+            trained=sum(engine.shape(parameter).numel() for parameter in engine.parameters.values()),
+            ranks=self.ranks.size,
+            memory=memory,
+            typical_tokens=self.task.typical_tokens,
+        )
+        # What was learnt about memory holds only for the same layout on the same devices.
+        self._layout = [self.ranks.size, settings.zero, settings.offload, *asdict(self.budget).values()]
+        learnt = self.ranks.from_first(read_json(budget_file) if budget_file.exists() else None)
+        if learnt and learnt["layout"] == self._layout:
+            self.budget = Budget(**learnt["budget"])
+
+    def split(self, examples: list[Any]) -> list[Work]:
+        """Largest first, so that ranks meet in micro-batches of like size."""
+        return sorted(self.task.split(examples, self.budget.tokens), key=lambda work: -work.tokens) if examples else []
+
+    def run(self, works: list[Work], learn: bool) -> dict[str, float] | None:
+        """Each term's mean over all ranks' targets, and their `count`. An evaluation gives way to a request to stop."""
+        count = sum(self.ranks.gather(sum(work.count for work in works)))
+        sums: dict[str, torch.Tensor] = {}
+        self.task.train(learn)
+        # A step with no targets still needs a backward pass before its update.
+        sizes = self._agree(works) or [0]
+        while sizes:
+            work = works[0] if works else self.task.idle()
+            weight = 1 if works else 0
+            losses = self._forward(work, learn, checkpointed=self.budget.checkpoints(sizes[0]))
+            reports = self.ranks.gather((None if losses else (work.tokens, len(work.examples)), stop_requested()))
+            if failures := [failure for failure, _ in reports if failure]:
+                del losses
+                self._shrink(*min(failures), checkpointed=self.budget.checkpoints(sizes[0]))
+                works = self.split([example for left in works for example in left.examples])
+                sizes = self._agree(works)
+                continue
+            if not learn and any(stop for _, stop in reports):
+                return None
+            if learn:
+                self._backward(losses["loss"] * (weight / max(count, 1)), work, self.budget.checkpoints(sizes[0]))
+            sums = {name: sums.get(name, 0) + value.detach().double() * weight for name, value in losses.items()}
+            works, sizes = works[1:], sizes[1:]
+        totals: Counter[str] = Counter()
+        for found in self.ranks.gather(dict(zip(sums, torch.stack(list(sums.values())).tolist(), strict=True))):
+            totals.update(found)
+        return {name: total / max(count, 1) for name, total in totals.items()} | {"count": count}
+
+    def _agree(self, works: list[Work]) -> list[int]:
+        """The largest micro-batch of any rank, turn by turn. Ranks with fewer take idle ones."""
+        everyone = self.ranks.gather([work.tokens for work in works])
+        return [max(sizes[turn] for sizes in everyone if turn < len(sizes)) for turn in range(max(map(len, everyone)))]
+
+    def _forward(self, work: Work, learn: bool, checkpointed: bool) -> dict[str, torch.Tensor]:
+        """Empty if memory ran out. Below ZeRO-3 a forward pass has no collectives, and leaves nothing to undo."""
+        self.task.student.packed.set_checkpointing(learn and checkpointed)
+        try:
+            with torch.set_grad_enabled(learn):
+                return self.engine(lambda: self.task.losses(work))
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            if self.engine.settings.zero == 3 or self.task.losses_communicate:
+                raise self._restart(work, checkpointed) from None
+        release_memory()
+        return {}
+
+    def _backward(self, loss: torch.Tensor, work: Work, checkpointed: bool) -> None:
+        try:
+            self.engine.backward(loss)
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise self._restart(work, checkpointed) from None
+            raise
+
+    def _restart(self, work: Work, checkpointed: bool) -> Interrupted:
+        self._shrink(work.tokens, len(work.examples), checkpointed, alone=True)
+        return Interrupted(f"out of memory; starting again from the last checkpoint with {self.budget}")
+
+    def _shrink(self, tokens: int, examples: int, checkpointed: bool, alone: bool = False) -> None:
+        if examples <= 1 and (checkpointed or self.engine.settings.checkpointing is False or examples == 0):
+            raise KdhpcError(
+                f"Out of memory on a single conversation of {tokens:,} tokens. Use more GPUs with train.zero: 3, "
+                "or train.offload, train.checkpointing, student.lora or a shorter train.max_tokens."
+            )
+        self.budget = self.budget.below(tokens, checkpointed)
+        if alone or self.ranks.is_first:
+            write_json(self._budget_file, {"layout": self._layout, "budget": asdict(self.budget)})
+        if self.ranks.is_first and not alone:
+            say(f"Out of memory at {tokens:,} tokens; going on with {self.budget}.")

@@ -1,0 +1,88 @@
+"""What a loss compares: the targets of a pack, and one chunk of them beside the student's logits."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+
+from kdhpc.model.head import Head
+from kdhpc.training.divergence import LOG_ZERO, coarsen
+
+SMALLEST_TAIL = -30.0  # for a tail that is stored as nothing, against which a reverse KL would be infinite
+
+
+class SparseTargets(NamedTuple):
+    ids: torch.Tensor  # [targets, K]
+    logprobs: torch.Tensor  # [targets, K], descending; -inf where unused
+    tail: torch.Tensor  # [targets]
+
+
+def join_sparse(pieces: Sequence[Sequence[torch.Tensor]]) -> SparseTargets:
+    width = max(ids.shape[1] for ids, _, _ in pieces)
+
+    def joined(column: int, fill: float) -> torch.Tensor:
+        return torch.cat(
+            [torch.nn.functional.pad(p[column], (0, width - p[column].shape[1]), value=fill) for p in pieces]
+        )
+
+    return SparseTargets(joined(0, 0), joined(1, -torch.inf), torch.cat([tail for _, _, tail in pieces]))
+
+
+@dataclass
+class Targets:
+    """Each tensor has a row for each target."""
+
+    labels: torch.Tensor
+    sparse: dict[float, SparseTargets] = field(default_factory=dict)  # by temperature
+    last_hidden: torch.Tensor | None = None  # the teacher's
+    layers: dict[int, torch.Tensor] = field(default_factory=dict)  # the teacher's
+    normalised: bool = True  # False for an imported cache that knows nothing of the tail
+
+    def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Targets":
+        return Targets(
+            change(self.labels),
+            {temperature: SparseTargets(*map(change, sparse)) for temperature, sparse in self.sparse.items()},
+            None if self.last_hidden is None else change(self.last_hidden),
+            {layer: change(states) for layer, states in self.layers.items()},
+            self.normalised,
+        )
+
+    def to(self, device: torch.device) -> "Targets":
+        return self.map(lambda tensor: tensor.to(device, non_blocking=True))
+
+
+class Chunk:
+    """Some targets of a pack. A loss of your own takes one, and returns a value for each of its rows."""
+
+    def __init__(self, logits: torch.Tensor, targets: Targets, teacher_head: Head | None) -> None:
+        self.logits = logits.float()  # the student's, [rows, vocabulary]
+        self.labels = targets.labels  # [rows]
+        self._targets = targets
+        self._teacher_logits = None
+        if teacher_head is not None and targets.last_hidden is not None:
+            self._teacher_logits = teacher_head.logits(targets.last_hidden.to(teacher_head.weight.dtype))
+
+    def outcomes(self, temperature: float, exact: bool) -> tuple[torch.Tensor, torch.Tensor]:
+        """The student's logits and the teacher's log-probabilities over the same outcomes, at this temperature:
+        the whole vocabulary if `exact`, or else the cached entries and, last, the tail."""
+        logits = self.logits if temperature == 1 else self.logits / temperature
+        if exact:
+            assert self._teacher_logits is not None
+            teacher = self._teacher_logits
+            if logits.shape[1] != teacher.shape[1]:  # heads differ only in their padding
+                shared = min(logits.shape[1], teacher.shape[1])
+                logits, teacher = logits[:, :shared], teacher[:, :shared]
+            teacher = teacher if temperature == 1 else teacher.float() / temperature
+            return logits, teacher.log_softmax(-1, dtype=torch.float32)
+        ids, logprobs, tail = self._targets.sparse[temperature]
+        coarse = coarsen(logits, ids.long(), logprobs > -torch.inf)
+        if not self._targets.normalised:
+            return coarse[:, :-1], logprobs.clamp(min=LOG_ZERO)
+        return coarse, torch.cat([logprobs.clamp(min=LOG_ZERO), tail.nan_to_num(neginf=SMALLEST_TAIL)[:, None]], 1)
+
+    def teacher_choice(self, exact: bool) -> torch.Tensor:
+        """The teacher's likeliest token."""
+        if exact and self._teacher_logits is not None:
+            return self._teacher_logits[:, : self.logits.shape[1]].argmax(-1)
+        return self._targets.sparse[1.0].ids[:, 0]

@@ -1,0 +1,82 @@
+"""What the training loop asks of a task."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from kdhpc.model.ranks import Ranks
+from kdhpc.training.student import Student
+
+
+@dataclass
+class Work:
+    """One micro-batch."""
+
+    examples: list[Any]  # so that it can be split again, should it not fit
+    tokens: int  # what it costs in memory
+    count: int  # its targets or decisions: a step's loss is divided by their number
+    inputs: Any  # whatever the task's `losses` reads
+
+
+class Task(torch.nn.Module, ABC):
+    """The module that DeepSpeed trains. Parameters outside `student.network` learn at `train.new_lr`.
+
+    It is built as `Task(setup, ranks)` on every rank, and every method is called equally often on every rank.
+    """
+
+    student: Student
+    ranks: Ranks
+    training_examples: int  # how many there are
+    typical_tokens: int  # the size of a median example
+    # If so, `share` and `split` read no weights and enter no collective, and run ahead in a thread.
+    # If not, `share` and `held_out` run without gradients inside the engine's forward pass.
+    looks_ahead = True
+    losses_communicate = False  # whether `losses` enters collectives of its own
+    reserved_bytes = 0  # device memory that the task holds beside the student
+
+    @abstractmethod
+    def share(self, step: int, numbers: Sequence[int]) -> list[Any]:
+        """This rank's examples, out of the training examples with these numbers."""
+
+    @abstractmethod
+    def held_out(self, step: int) -> list[Any]:
+        """This rank's examples for an evaluation."""
+
+    @abstractmethod
+    def split(self, examples: list[Any], tokens: int) -> list[Work]:
+        """Micro-batches of at most `tokens`, but for a lone example that is longer."""
+
+    @abstractmethod
+    def idle(self) -> Work:
+        """The smallest micro-batch that uses every parameter. It is given no weight."""
+
+    @abstractmethod
+    def losses(self, work: Work) -> dict[str, torch.Tensor]:
+        """Sums over the micro-batch's targets: `loss`, which is minimised, and any terms to log."""
+
+    def verify(self) -> None:
+        """Start-up checks, once DeepSpeed holds the weights."""
+        self.student.packed.verify()
+
+    def tokens_in(self, examples: list[Any]) -> int:
+        """For tokens a second. Work that packing saves counts as speed."""
+        return sum(len(example) for example in examples)
+
+    def step_metrics(self) -> dict[str, float]:
+        """More for the line of the step or evaluation that just ended."""
+        return {}
+
+    def save(self, folder: Path, weights: dict[str, torch.Tensor]) -> None:
+        """Called on the first rank alone, with all trained parameters by name."""
+        prefix = next(name for name, module in self.named_modules() if module is self.student.network) + "."
+        self.student.save(
+            folder, {name.removeprefix(prefix): w for name, w in weights.items() if name.startswith(prefix)}
+        )
+
+    def forward(self, function: Callable[[], Any]) -> Any:
+        """Whatever uses the weights goes through the engine's forward pass, where ZeRO-3 gathers them."""
+        return function()
