@@ -1,0 +1,162 @@
+"""A part on disk: one safetensors file that holds named arrays for each of some conversations.
+
+The header's checksum covers the header and the tables, and the tables hold a checksum for each array of each
+conversation. So every byte is covered, and a reader checks no more than it reads.
+"""
+
+import json
+import math
+import mmap
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from kdhpc.errors import KdhpcError
+from kdhpc.files import new_file
+
+FORMAT, FORMAT_VERSION = "kdhpc part", "1"
+SUFFIX = ".safetensors"
+BFLOAT16 = np.dtype([("bfloat16", "<u2")])  # numpy has no such type, so its bits travel under this name
+DTYPES = {"BF16": BFLOAT16, "BOOL": np.dtype(bool)} | {
+    f"{kind.upper()}{8 * size}": np.dtype(f"<{kind}{size}")
+    for kind, sizes in (("u", (1, 2, 4, 8)), ("i", (1, 2, 4, 8)), ("f", (2, 4, 8)))
+    for size in sizes
+}
+DIGEST = np.dtype("S32")  # as the corpus has it
+TABLES = ("offsets", "checksums", "digests")
+CHECKSUM_AT = slice(37, 53)  # after the header's length and {"__metadata__":{"checksum":"
+
+Arrays = Mapping[str, np.ndarray]
+
+
+class DamagedPart(KdhpcError):
+    def __init__(self, path: Path, reason: str) -> None:
+        super().__init__(f"{path} is damaged: {reason}.")
+
+
+def _bytes_of(array: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def _front_checksum(front: bytes) -> bytes:
+    """Of the header and the tables, without the checksum's own place."""
+    return xxhash.xxh3_64_hexdigest(front[: CHECKSUM_AT.start] + front[CHECKSUM_AT.stop :]).encode()
+
+
+def write_part(path: Path, digests: np.ndarray, conversations: Sequence[Arrays], facts: Mapping[str, Any]) -> None:
+    """Every conversation has the same arrays, which differ in length alone. `facts` say what they hold."""
+    # The widest types come first, so that every tensor is aligned.
+    names = sorted(conversations[0], key=lambda name: (-conversations[0][name].itemsize, name))
+    lengths = [[0] * len(names)] + [[len(arrays[name]) for name in names] for arrays in conversations]
+    checksums = [[xxhash.xxh3_64_intdigest(_bytes_of(arrays[name])) for name in names] for arrays in conversations]
+    tables = (np.cumsum(lengths, 0, "<i8"), np.array(checksums, "<u8"), _bytes_of(digests).reshape(-1, 32))
+    tensors = {name: [table] for name, table in zip(TABLES, tables, strict=True)}
+    tensors |= {name: [arrays[name] for arrays in conversations] for name in names}
+
+    metadata = {"checksum": "0" * 16, "format": FORMAT, "format_version": FORMAT_VERSION}
+    header: dict[str, Any] = {"__metadata__": metadata | {"arrays": json.dumps(names), "facts": json.dumps(facts)}}
+    end = 0
+    for name, pieces in tensors.items():
+        start, end = end, end + sum(piece.nbytes for piece in pieces)
+        dtype = next(word for word, dtype in DTYPES.items() if dtype == pieces[0].dtype)
+        shape = [sum(map(len, pieces)), *pieces[0].shape[1:]]
+        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    front = len(text).to_bytes(8, "little") + text + b"".join(table.tobytes() for table in tables)
+
+    with new_file(path) as temporary, temporary.open("wb", buffering=1 << 20) as file:
+        file.write(front[: CHECKSUM_AT.start] + _front_checksum(front) + front[CHECKSUM_AT.stop :])
+        for name in names:
+            file.writelines(_bytes_of(piece).data for piece in tensors[name])
+
+
+class Part:
+    """Opening checks the header, the tables and the file's size. An array is checked when it is first read."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._map: mmap.mmap | None = None
+        self._open_front()
+
+    def __len__(self) -> int:
+        return len(self.digests)
+
+    def _open_front(self) -> None:
+        with self.path.open("rb") as file:
+            status = os.fstat(file.fileno())
+            self.size, self._identity = status.st_size, (status.st_ino, status.st_size)
+            try:
+                front = file.read(8)
+                front += file.read(min(int.from_bytes(front, "little"), 1 << 20))
+                header, start = json.loads(front[8:]), len(front)
+                metadata = header.pop("__metadata__")
+                front += file.read(min(header[TABLES[-1]]["data_offsets"][1], self.size))
+            except (ValueError, LookupError, TypeError, AttributeError):
+                raise DamagedPart(self.path, "its header cannot be read") from None
+        if front[CHECKSUM_AT] != _front_checksum(front):
+            raise DamagedPart(self.path, "its header does not match its checksum")
+        if (metadata["format"], metadata["format_version"]) != (FORMAT, FORMAT_VERSION):
+            raise KdhpcError(f"{self.path} has format version {metadata['format_version']}. Upgrade kdhpc.")
+        expected = start + max(tensor["data_offsets"][1] for tensor in header.values())
+        if self.size != expected:
+            raise DamagedPart(self.path, f"it has {self.size:,} bytes and should have {expected:,}")
+
+        self.checksum: str = metadata["checksum"]
+        self.facts: dict[str, Any] = json.loads(metadata["facts"])
+        self.names: list[str] = json.loads(metadata["arrays"])
+        self._tensors = {n: (start + t["data_offsets"][0], DTYPES[t["dtype"]], t["shape"]) for n, t in header.items()}
+        self._offsets, self._checksums, digests = (
+            np.frombuffer(front, dtype, math.prod(shape), at).reshape(shape)
+            for at, dtype, shape in map(self._tensors.__getitem__, TABLES)
+        )
+        self.digests = digests.view(DIGEST)[:, 0]
+        self._checked = np.zeros(self._checksums.shape, bool)
+
+    def mapped(self) -> mmap.mmap:
+        if self._map is None:
+            with self.path.open("rb") as file:
+                status = os.fstat(file.fileno())
+                if (status.st_ino, status.st_size) != self._identity:  # redone, or cut, since it was last open
+                    self._open_front()
+                self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        return self._map
+
+    def close(self) -> None:
+        """Gives up the file, once no array of it is held. The next read opens it again."""
+        self._map = None
+
+    def total(self, name: str) -> int:
+        """The length of one array over all conversations."""
+        return self._tensors[name][2][0]
+
+    def bytes_of(self, position: int, name: str) -> int:
+        column, (_, dtype, (_, *shape)) = self.names.index(name), self._tensors[name]
+        length = self._offsets[position + 1, column] - self._offsets[position, column]
+        return int(length) * math.prod(shape) * dtype.itemsize
+
+    def read(self, position: int, name: str, buffer: Any = None) -> np.ndarray:
+        """One conversation's array, as a read-only view of the file, or as a view of another `buffer` that maps it."""
+        buffer = self.mapped() if buffer is None else buffer
+        column, (start, dtype, (_, *shape)) = self.names.index(name), self._tensors[name]
+        first, last = self._offsets[position : position + 2, column].tolist()
+        width = math.prod(shape) * dtype.itemsize
+        stored = np.frombuffer(buffer, np.uint8, (last - first) * width, start + first * width)
+        if not self._checked[position, column]:
+            if xxhash.xxh3_64_intdigest(stored) != self._checksums[position, column]:
+                raise DamagedPart(self.path, f"'{name}' of its conversation {position} does not match its checksum")
+            self._checked[position, column] = True
+        return stored.view(dtype).reshape(last - first, *shape)
+
+    def verify(self) -> None:
+        """Reads every byte, in the file's order."""
+        try:
+            for name in self.names:
+                for position in range(len(self)):
+                    self.read(position, name)
+        finally:
+            self.close()

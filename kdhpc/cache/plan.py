@@ -1,0 +1,209 @@
+"""Which parts a cache is made of: those that the pool already has, and those that the teacher must write."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+
+from kdhpc.cache.cost import cache_bytes, describe_cost, gpu_seconds, teacher_cost
+from kdhpc.cache.format import HEAD, PARTS, is_finished, marked
+from kdhpc.cache.part import SUFFIX, DamagedPart, Part
+from kdhpc.cache.prefixes import order_by_prefix
+from kdhpc.data.corpus import Corpus
+from kdhpc.data.packs import share_by_cost
+from kdhpc.errors import KdhpcError
+from kdhpc.files import MANIFEST, key_of, new_folder, read_manifest, write_json
+from kdhpc.model.sizes import ModelSizes, model_sizes
+from kdhpc.spec.cache import Contents
+from kdhpc.spec.models import TeacherSettings
+
+__all__ = ["CacheSetup", "Plan", "PlannedPart", "is_finished", "missing_parts", "plan_parts", "written_parts"]
+
+FORMAT, FORMAT_VERSION = "kdhpc plan", 1
+PARTS_WANTED = 1024  # enough to balance any array, and few files
+PART_SECONDS = 300  # at the assumed speed, so that a GPU half as fast takes ten minutes
+PART_BYTES = 1 << 30  # a rank holds up to three parts in host memory
+FULL_PACKS = 65536  # tokens: a smaller part leaves a GPU short of work
+
+
+@dataclass(frozen=True)
+class CacheSetup:
+    corpus: Path
+    pool: Path  # every part that this teacher has written
+    folder: Path
+    contents: Contents
+    teacher_folder: Path
+    teacher: TeacherSettings
+    origin: dict[str, Any]  # the teacher's `model`, `revision` and `key`
+    part_tokens: int | None
+    job_file: str
+
+    @cached_property
+    def sizes(self) -> ModelSizes:
+        return model_sizes(self.teacher_folder, self.teacher.config)
+
+
+class PlannedPart(NamedTuple):
+    name: str  # of the file that teaching it writes
+    reused: str | None  # an earlier file that holds its conversations, and perhaps others
+    start: int  # its place in the plan's rows
+    stop: int
+    tokens: int
+    targets: int
+    cost: float  # in tokens' linear work, after prefix sharing
+
+
+@dataclass(frozen=True)
+class Plan:
+    parts: list[PlannedPart]  # the head, where one is stored, is the last
+    rows: np.ndarray  # of the corpus: one for each distinct conversation
+    lacking: list[str]  # why conversations that the pool has are taught again
+
+    def rows_of(self, part: PlannedPart) -> np.ndarray:
+        return self.rows[part.start : part.stop]
+
+    def share(self, task: int, tasks: int) -> list[PlannedPart]:
+        """A task's parts. They do not depend on what is written, so a task may start at any time."""
+        if not 0 <= task < tasks:
+            raise KdhpcError(f"There is no task {task} of {tasks}: they are numbered from 0.")
+        new = [part for part in self.parts if part.reused is None and part.name != HEAD]
+        others = [part for part in reversed(self.parts) if part.reused is not None or part.name == HEAD]
+        return [new[i] for i in sorted(share_by_cost([part.cost for part in new], tasks)[task])] + others[task::tasks]
+
+
+def plan_parts(setup: CacheSetup) -> Plan:
+    """Made once. Where tasks race, all of them read the plan of the first to finish."""
+    folder = setup.folder / "plan"
+    if not folder.exists():
+        plan = _make_plan(setup)
+        with new_folder(folder) as temporary:
+            np.save(temporary / "rows.npy", plan.rows)
+            header = {"format": FORMAT, "format_version": FORMAT_VERSION}
+            write_json(temporary / MANIFEST, header | {"lacking": plan.lacking, "parts": plan.parts})
+    stored = read_manifest(folder, FORMAT, FORMAT_VERSION)
+    parts = [PlannedPart(*part) for part in stored["parts"]]
+    return Plan(parts, np.load(folder / "rows.npy", mmap_mode="r"), stored["lacking"])
+
+
+def find_part(setup: CacheSetup, part: PlannedPart, suspects: set[str]) -> Part | None:
+    """The first sound file that holds a planned part. Only suspects are read whole."""
+    for name in filter(None, [part.name, part.reused]):
+        for folder in (setup.pool, setup.folder / PARTS):
+            try:
+                found = Part(folder / name)
+                if name in suspects:
+                    found.verify()
+                return found
+            except (FileNotFoundError, DamagedPart):
+                continue
+    return None
+
+
+def missing_parts(setup: CacheSetup, task: int = 0, tasks: int = 1) -> list[PlannedPart]:
+    suspects = marked(setup.folder)
+    return [part for part in plan_parts(setup).share(task, tasks) if find_part(setup, part, suspects) is None]
+
+
+def written_parts(setup: CacheSetup, task: int = 0, tasks: int = 1) -> int:
+    return len(plan_parts(setup).share(task, tasks)) - len(missing_parts(setup, task, tasks))
+
+
+def describe_work(setup: CacheSetup, missing: list[PlannedPart] | None = None) -> str:
+    """What the teacher has still to do, why, and what that costs. Empty if there is nothing."""
+    plan, missing = plan_parts(setup), missing_parts(setup) if missing is None else missing
+    if not missing:
+        return ""
+    tokens, targets = sum(part.tokens for part in missing), sum(part.targets for part in missing)
+    size = cache_bytes(tokens, targets, setup.contents, setup.sizes, setup.teacher.dtype)
+    cost = describe_cost(tokens, gpu_seconds(sum(part.cost for part in missing), setup.sizes), float(size))
+    count = sum(part.stop - part.start for part in missing)
+    work = f"The teacher reads {count:,} of {len(plan.rows):,} conversations: {cost}."
+    if plan.lacking:
+        return f"The cache lacks {', '.join(plan.lacking)}, so the teacher runs again; finished arms stay valid. {work}"
+    return work
+
+
+def _make_plan(setup: CacheSetup) -> Plan:
+    if beyond := [layer for layer in setup.contents.layers if layer >= setup.sizes.layers]:
+        raise KdhpcError(f"The teacher has no layer {beyond[0]}: its layers are -1 to {setup.sizes.layers - 1}.")
+    corpus = Corpus(setup.corpus)
+    supervised = corpus.supervised_rows()
+    digests, first = np.unique(corpus.rows["digest"][supervised], return_index=True)
+    distinct = supervised[first]
+    holder, names, lacking = _search_pool(setup, digests)
+
+    groups: list[tuple[np.ndarray, float, str | None]] = []
+    groups += [(rows, cost, None) for rows, cost in _cut(setup, corpus, np.sort(distinct[holder < 0]))]
+    by_holder = np.argsort(holder, kind="stable")
+    bounds = np.searchsorted(holder[by_holder], np.arange(len(names) + 1))
+    for name, start, stop in zip(names, bounds, bounds[1:], strict=False):
+        rows = distinct[by_holder[start:stop]]
+        groups.append((rows, float(corpus.rows["nodes"][rows].sum()), name))
+
+    parts, start = [], 0
+    for rows, cost, reused in groups:
+        table = corpus.rows[rows]
+        name = key_of(xxhash.xxh3_128_hexdigest(np.sort(table["digest"]).tobytes()), setup.contents.keyed()) + SUFFIX
+        sizes = int(table["nodes"].sum()), int(table["targets"].sum())
+        parts.append(PlannedPart(name, reused, start, start := start + len(rows), *sizes, cost))
+    if setup.contents.last_hidden:
+        parts.append(PlannedPart(HEAD, None, start, start, 0, 0, 0))
+    return Plan(parts, np.concatenate([distinct[:0], *(rows for rows, _, _ in groups)]), lacking)
+
+
+def _search_pool(setup: CacheSetup, digests: np.ndarray) -> tuple[np.ndarray, list[str], list[str]]:
+    """For each of the sorted digests the number of a part that serves it, or -1; those parts; what others lack."""
+    holder, names, lacks = np.full(len(digests), -1), [], []
+    for path in sorted(setup.pool.glob(f"[0-9a-f]*{SUFFIX}")):
+        try:
+            part = Part(path)
+        except (FileNotFoundError, DamagedPart):
+            continue
+        places = np.searchsorted(digests, part.digests)
+        places = places[digests.take(places, mode="clip") == part.digests]
+        if lacking := Contents.model_validate(part.facts["contents"]).lacks(setup.contents):
+            lacks.append((lacking, places))
+        elif (holder[places] < 0).any():
+            holder[places[holder[places] < 0]] = len(names)
+            names.append(path.name)
+    unserved = [lacking for lacking, places in lacks if (holder[places] < 0).any()]
+    return holder, names, min(unserved, key=len, default=[])
+
+
+def _cut(setup: CacheSetup, corpus: Corpus, rows: np.ndarray) -> Iterator[tuple[np.ndarray, float]]:
+    """Parts of about equal cost that keep common prefixes together, as their rows and their cost."""
+    if not len(rows):
+        return
+    tokens = np.asarray(np.memmap(corpus.folder / "tokens.bin", "<i4", "r"))
+    order, shared = order_by_prefix(tokens, corpus.rows["node_start"][rows], corpus.rows["nodes"][rows])
+    rows = rows[order]
+    nodes, targets, pairs = (corpus.rows[field][rows] for field in ("nodes", "targets", "depth_sum"))
+    weight = setup.sizes.attention_weight
+    prefix = shared + weight * np.minimum(shared * (shared - 1) / 2, pairs)  # paid again by a part that starts here
+    costs = teacher_cost(nodes, pairs, targets, setup.sizes) - prefix
+    if setup.part_tokens:
+        fill = (nodes - shared) / setup.part_tokens
+    else:
+        fill = costs / _part_cost(costs.sum(), float(np.average(prefix, weights=costs + 1)), setup.sizes)
+    fill = np.maximum(fill, cache_bytes(nodes, targets, setup.contents, setup.sizes, setup.teacher.dtype) / PART_BYTES)
+
+    # A conversation goes where its middle falls. One that overfills a part counts as a full one.
+    fill = np.minimum(fill, 1)
+    filled = np.cumsum(fill)
+    count = max(1, math.ceil(filled[-1] - 1e-6))
+    numbers = np.minimum((filled - fill / 2) * count // max(filled[-1], 1e-9), count - 1)
+    starts = np.flatnonzero(np.diff(numbers, prepend=-1))
+    totals = np.add.reduceat(costs, starts) + prefix[starts]
+    yield from zip(np.split(rows, starts[1:]), totals.tolist(), strict=True)
+
+
+def _part_cost(total: float, prefix: float, sizes: ModelSizes) -> float:
+    """Every part computes its prefix again: 3% is a fair price for that, and 8% for sharing out a small corpus."""
+    efficient = max(FULL_PACKS, 32 * prefix)
+    several = max(total / 8, 12 * prefix)
+    return min(max(total / PARTS_WANTED, min(efficient, several)), PART_SECONDS / gpu_seconds(1, sizes))

@@ -1,0 +1,87 @@
+"""teach: one array task's ranks write the parts of its share that are missing."""
+
+import contextlib
+import os
+import shutil
+import time
+
+from rich.filesize import decimal
+
+from kdhpc.cache.cost import cache_bytes
+from kdhpc.cache.format import HEAD
+from kdhpc.cache.plan import CacheSetup, PlannedPart, describe_work, is_finished, missing_parts, plan_parts
+from kdhpc.cache.targets import Targets, TokenTargets
+from kdhpc.cache.teaching import Teaching
+from kdhpc.cache.tensors import write_head
+from kdhpc.cache.writer import cannot_write
+from kdhpc.data.corpus import Corpus
+from kdhpc.data.packs import share_by_cost
+from kdhpc.errors import KdhpcError
+from kdhpc.files import TEMPORARY_PREFIX
+from kdhpc.model.ranks import Ranks
+from kdhpc.model.teacher import Teacher, load_teacher
+from kdhpc.progress import say
+from kdhpc.stopping import Interrupted
+
+ABANDONED_SECONDS = 3600  # no part takes this long to write
+
+
+def teach(setup: CacheSetup, ranks: Ranks, task: int = 0, tasks: int = 1, targets: Targets | None = None) -> None:
+    missing = ranks.from_first(_begin(setup, task, tasks) if ranks.is_first else [])
+    if not missing:
+        return
+    teacher = load_teacher(setup.teacher_folder, setup.teacher, ranks)
+    parts = [part for part in missing if part.name != HEAD]
+    if len(parts) < len(missing):
+        _store_head(setup, teacher, ranks)
+    share = share_by_cost([part.cost for part in parts], teacher.shares)[teacher.share]
+    targets = targets or TokenTargets(setup.contents, Corpus(setup.corpus).manifest["vocabulary_size"])
+    teaching = Teaching(setup, teacher, targets, ranks)
+    if not teaching.run([parts[index] for index in share], sum(part.tokens for part in parts)):
+        raise Interrupted("Asked to stop. The finished parts are kept.")
+
+
+def _begin(setup: CacheSetup, task: int, tasks: int) -> list[PlannedPart]:
+    """The parts to write, once the user knows their cost and the disk has room."""
+    missing = [] if is_finished(setup.folder) else missing_parts(setup, task, tasks)
+    if missing:
+        say(describe_work(setup, missing))
+        setup.pool.mkdir(parents=True, exist_ok=True)
+        _clear_away(setup, missing)
+        _require_room(setup)
+    return missing
+
+
+def _clear_away(setup: CacheSetup, missing: list[PlannedPart]) -> None:
+    """Damaged parts, which no later plan may reuse, and the halves of parts that killed tasks left."""
+    for part in missing:
+        if part.reused:
+            (setup.pool / part.reused).unlink(missing_ok=True)
+    for path in setup.pool.glob(f"{TEMPORARY_PREFIX}*"):
+        with contextlib.suppress(FileNotFoundError):
+            if time.time() - path.stat().st_mtime > ABANDONED_SECONDS:
+                path.unlink()
+
+
+def _require_room(setup: CacheSetup) -> None:
+    """Refuses only what surely cannot fit: all tasks' states, and the fewest entries that there can be."""
+    free, written = shutil.disk_usage(setup.pool).free, set(os.listdir(setup.pool))
+    parts = [part for part in plan_parts(setup).parts if not {part.name, part.reused} & written]
+    tokens, targets = sum(part.tokens for part in parts), sum(part.targets for part in parts)
+    entries = 1 if setup.contents.min_p else min(setup.contents.top_k, setup.sizes.vocabulary)
+    needed = int(cache_bytes(tokens, targets, setup.contents, setup.sizes, setup.teacher.dtype, entries))
+    if needed > free:
+        raise KdhpcError(
+            f"The cache needs at least {decimal(needed)} more, and {setup.pool} has {decimal(free)} free. Free some "
+            "space, choose another `output`, or store less under `cache`: fewer layers, positions=supervised or "
+            "layer_dtype=int8. The finished parts are kept."
+        )
+
+
+def _store_head(setup: CacheSetup, teacher: Teacher, ranks: Ranks) -> None:
+    head = teacher.head()
+    if ranks.is_first:
+        try:
+            write_head(setup.pool / HEAD, head)
+        except OSError as error:
+            raise cannot_write(setup.pool / HEAD, error) from error
