@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 from importlib.util import find_spec
+from itertools import product
+from pathlib import Path
 from typing import Any
 
 from kdhpc.errors import KdhpcError
@@ -12,21 +14,23 @@ from kdhpc.spec.models import ModelSettings
 
 def check(run: Run, site: Any = None) -> None:
     """Refuses a job that cannot work, from its settings, configs and tokenizers."""
+    from kdhpc.cache.format import require_contents
     from kdhpc.data.vocabulary import require_same_vocabulary
 
     job, outputs = run.job, run.outputs
-    if job.data:
-        run.inputs.data_files(job.data)
-    if job.teacher:
-        tokenizer = run.inputs.model_folder(outputs.untrained(job.teacher))
-        _require_layers(run, job.teacher, job.contents.layers, "The teacher")
-    else:
-        tokenizer = outputs.corpus / "tokenizer"
-        _require_given_cache_suffices(run)
+    tokenizers = {
+        corpus: run.inputs.model_folder(outputs.untrained(teacher)) for corpus, (_, teacher) in outputs.corpora.items()
+    }
+    if job.cache.path and (outputs.corpus / "tokenizer").is_dir():  # an imported cache may name none
+        tokenizers[outputs.corpus] = outputs.corpus / "tokenizer"
     students = {run.inputs.model_folder(job.first_student(name)) for name in job.arms}
-    for student in sorted(students) if tokenizer.is_dir() else ():
+    for tokenizer, student in product(sorted(set(tokenizers.values())), sorted(students)):
         require_same_vocabulary(tokenizer, student)
-    for name, arm in job.arms.items():
+    if job.teacher:
+        _require_layers(run, job.teacher, outputs.contents.layers, "The teacher")
+    for name, arm in outputs.arms.items():
+        if job.cache.path and arm.reads_cache:
+            require_contents(outputs.cache, arm.needs(outputs.contents), f"arm '{name}'")
         layers = [layer for term in arm.loss.values() for layer in term.layers]
         _require_layers(run, outputs.student_of(name), layers, f"The student of arm '{name}'")
         for viewer in arm.train.log_to:
@@ -34,43 +38,29 @@ def check(run: Run, site: Any = None) -> None:
                 raise KdhpcError(f"train.log_to: {viewer} is not installed. Run `pip install {viewer}`.")
 
 
-def sizes_of(run: Run, model: ModelSettings) -> Any:
-    from kdhpc.model.sizes import model_sizes
-
-    first = run.outputs.untrained(model)
-    return model_sizes(run.inputs.model_folder(first), first.config | model.config)
-
-
 def _require_layers(run: Run, model: ModelSettings, layers: Iterable[int], who: str) -> None:
     for layer in layers:
-        if not -1 <= layer < (count := sizes_of(run, model).layers):
+        if not -1 <= layer < (count := run.outputs.sizes_of(model).layers):
             raise KdhpcError(f"{who} has no layer {layer}: it has 0 to {count - 1}, and -1 for the embeddings.")
-
-
-def _require_given_cache_suffices(run: Run) -> None:
-    from kdhpc.cache.reader import require_contents
-
-    for name, arm in run.job.arms.items():
-        if arm.reads_cache:
-            require_contents(run.outputs.cache, arm.needs(run.outputs.contents), f"arm '{name}'")
 
 
 def require_rows_fit(run: Run) -> None:
     """No model is run past its context length."""
     from kdhpc.data.corpus import Corpus
 
-    corpus = Corpus(run.outputs.corpus)
-    row = int(corpus.rows["longest"].argmax())
-    require_length_fits(run, int(corpus.rows["longest"][row]), str(corpus.record(row).get("source")))
+    for folder in {run.outputs.corpus, *run.outputs.corpora}:
+        corpus = Corpus(folder)
+        row = int(corpus.rows["longest"].argmax())
+        require_length_fits(run, folder, int(corpus.rows["longest"][row]), str(corpus.record(row).get("source")))
 
 
-def require_length_fits(run: Run, longest: int, source: str) -> None:
-    # Every student reads whole held-out conversations, whatever its own train.max_tokens.
-    models: dict[str, ModelSettings] = {
-        f"the student of arm '{name}'": run.outputs.student_of(name) for name in run.job.arms
-    }
-    for who, model in ({"the teacher": run.job.teacher} | models).items():
-        if model is not None and (context := sizes_of(run, model).context) and longest > context:
+def require_length_fits(run: Run, corpus: Path, longest: int, source: str) -> None:
+    # Every student is measured on whole held-out conversations, whatever its own train.max_tokens.
+    models = {f"the student of arm '{name}'": run.outputs.student_of(name) for name in run.job.arms}
+    if corpus in run.outputs.corpora:
+        models = {"the teacher": run.outputs.corpora[corpus][1], **models}
+    for who, model in models.items():
+        if (context := run.outputs.sizes_of(model).context) and longest > context:
             raise KdhpcError(
                 f"The conversation at {source} has {longest:,} tokens, and {who} reads at most {context:,}. "
                 f"Set data.max_tokens to {context} or less, or extend the context under the model's `config`."
@@ -87,13 +77,14 @@ def require_done(run: Run, names: Iterable[str]) -> None:
 def require_unchanged(run: Run, stage: Stage) -> None:
     """A queued job must not store, under the keys of its submission, the result of files that have changed since."""
     job, now = run.job, run.inputs.afresh()
-    if stage.kind == "prepare" and job.data and job.teacher:
-        now.data_digest(job.data)
-        now.tokenizer(run.outputs.untrained(job.teacher))
-    elif stage.kind == "teach" and job.teacher:
+    for data, teacher in run.outputs.corpora.values() if stage.kind == "prepare" else ():
+        now.data_digest(data)
+        now.tokenizer(run.outputs.untrained(teacher))
+    if stage.kind == "teach" and job.teacher:
         now.weights(run.outputs.untrained(job.teacher))
     for name in [stage.arm] if stage.arm else job.arms if stage.kind == "evaluate" else ():
-        now.weights(job.first_student(name))
+        for model in filter(None, [job.first_student(name), job.arms[name].teacher]):
+            now.weights(run.outputs.untrained(model))
         for reference in job.arms[name].plugins if stage.arm else ():
             now.plugin(reference)
     for label, pin in now.pins.items():

@@ -6,11 +6,14 @@ import traceback
 
 from kdhpc import progress
 from kdhpc.errors import KdhpcError
+from kdhpc.files import MANIFEST
 from kdhpc.pipeline import checks
 from kdhpc.pipeline.graph import Stage
 from kdhpc.pipeline.run import Run
 from kdhpc.pipeline.state import begin_attempt, state_file
+from kdhpc.plugins import load_plugin
 from kdhpc.stopping import EXIT_INTERRUPTED, Interrupted, watch_for_stop
+from kdhpc.tasks.setup import PREPARERS, TEACHERS
 
 
 def execute(run: Run, stage: Stage, task: int = 0, tasks: int = 1) -> int:
@@ -41,14 +44,12 @@ def execute(run: Run, stage: Stage, task: int = 0, tasks: int = 1) -> int:
 
 
 def _prepare(run: Run) -> None:
-    from kdhpc.stages.prepare import prepare
-
-    data, teacher = run.job.data, run.job.teacher
-    if data is None or teacher is None or run.is_done(run.stage("prepare")):
-        return
-    checks.require_unchanged(run, Stage("prepare"))
-    tokenizer = run.inputs.model_folder(run.outputs.untrained(teacher))
-    prepare(run.inputs.data(data), tokenizer, run.outputs.corpus, trust_remote_code=teacher.trust_remote_code)
+    for folder, (data, teacher) in run.outputs.corpora.items():
+        if not (folder / MANIFEST).exists():
+            checks.require_unchanged(run, Stage("prepare"))
+            tokenizer = run.inputs.model_folder(run.outputs.untrained(teacher))
+            prepare = load_plugin(PREPARERS[run.job.task])
+            prepare(run.inputs.data(data), tokenizer, folder, trust_remote_code=teacher.trust_remote_code)
 
 
 def _on_host(run: Run, stage: Stage) -> None:
@@ -78,9 +79,7 @@ def _on_ranks(run: Run, stage: Stage, task: int, tasks: int) -> None:
             checks.require_unchanged(run, stage)
         ranks.barrier()
         if stage.kind == "teach":
-            from kdhpc.stages.teach import teach
-
-            teach(run.outputs.cache_setup(), ranks, task, tasks)
+            load_plugin(TEACHERS[run.job.task])(run.outputs.cache_setup(), ranks, task, tasks)
         elif stage.arm is not None:
             from kdhpc.stages.train import train
 
@@ -88,4 +87,4 @@ def _on_ranks(run: Run, stage: Stage, task: int, tasks: int) -> None:
         else:
             from kdhpc.stages.evaluate import evaluate
 
-            evaluate(run.outputs.scorings(), ranks)
+            evaluate(run.scorings(), ranks)

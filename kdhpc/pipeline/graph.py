@@ -31,27 +31,22 @@ def training_of(arm: str) -> str:
 
 def stages_of(job: Job) -> list[Stage]:
     """In an order that can be run from first to last."""
-    corpus: tuple[str, ...] = ()
-    cache: tuple[str, ...] = ()
-    stages, teaching = [], []
-    if job.teacher is not None:
-        corpus, cache = ("prepare",), ("finalize",)
-        teacher = (training_of(job.teacher.arm),) if job.teacher.arm else ()
-        stages = [Stage("prepare")]
-        teaching = [Stage("teach", needs=(*corpus, *teacher)), Stage("finalize", needs=("teach",))]
-    teacher_is_ready = not (job.teacher and job.teacher.arm)
+    corpus = ("prepare",) if job.data or any(arm.data for arm in job.arms.values()) else ()
+    cache = ("finalize",) if job.teaches else ()
+    stages, teaching = [Stage("prepare")] if corpus else [], []
+    taught_by = _trainings(job.teacher.arm if job.teacher else None)
+    if job.teaches:
+        teaching = [Stage("teach", needs=corpus + taught_by), Stage("finalize", needs=("teach",))]
     for name in job.arms_in_order():
-        reads_cache, parent = job.arms[name].reads_cache, job.parent_of(name)
-        if teacher_is_ready or reads_cache:
+        arm = job.arms[name]
+        if arm.reads_cache or not taught_by:
             stages, teaching = stages + teaching, []
         # An arm that reads no targets does not wait for the teacher.
-        stages.append(
-            Stage("train", name, (cache if reads_cache else corpus) + ((training_of(parent),) if parent else ()))
-        )
-    arms = tuple(training_of(name) for name in job.arms)
-    return [
-        *stages,
-        *teaching,
-        Stage("evaluate", needs=cache or corpus, after=arms),
-        Stage("report", needs=("evaluate",)),
-    ]
+        models = _trainings(job.parent_of(name), arm.teacher.arm if arm.teacher else None)
+        stages.append(Stage("train", name, (cache if arm.reads_cache else corpus) + models))
+    evaluate = Stage("evaluate", needs=cache or corpus, after=_trainings(*job.arms))
+    return [*stages, *teaching, evaluate, Stage("report", needs=("evaluate",))]
+
+
+def _trainings(*arms: str | None) -> tuple[str, ...]:
+    return tuple(training_of(arm) for arm in dict.fromkeys(arms) if arm)

@@ -17,6 +17,10 @@ WEIGHT_FILES = ("*.safetensors", "*.safetensors.index.json", "config.json", "*.p
 SMALL_FILES = ("*.json", "*.py", "*.jinja", *TOKENIZER_FILES)
 
 
+def _label(settings: DataSettings) -> str:
+    return f"{settings.path} ({key_of(settings.model_dump(mode='json'))})"
+
+
 class Inputs:
     """Each answer is pinned when first given. A frozen run carries its pins, so that all its jobs agree on keys."""
 
@@ -60,7 +64,7 @@ class Inputs:
 
             return pin_sources(settings).model_dump(mode="json", exclude_unset=True)
 
-        return DataSettings.model_validate(self._pin(f"place of data {key_of(settings.keyed())}", pinned))
+        return DataSettings.model_validate(self._pin(f"place of data {_label(settings)}", pinned))
 
     def data_files(self, settings: DataSettings) -> list[Path]:
         from kdhpc.data.sources import source_files
@@ -68,7 +72,7 @@ class Inputs:
         return source_files(self.data(settings))
 
     def data_digest(self, settings: DataSettings) -> str:
-        return self._pin(f"data {key_of(settings.keyed())}", lambda: self.digest(self.data_files(settings)))
+        return self._pin(f"data {_label(settings)}", lambda: self.digest(self.data_files(settings)))
 
     def plugin(self, reference: str) -> str:
         return self._pin(f"plug-in {reference}", lambda: file_digest(plugin_source(reference)))

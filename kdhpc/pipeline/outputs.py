@@ -4,28 +4,29 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from kdhpc.files import MANIFEST, file_digest, key_of, read_json
+from kdhpc.errors import KdhpcError
+from kdhpc.files import key_of
+from kdhpc.model.sizes import ModelSizes, model_sizes
 from kdhpc.pipeline.inputs import Inputs
-from kdhpc.spec.arm import UNTRAINED, Arm
+from kdhpc.spec.arm import Arm
 from kdhpc.spec.cache import Contents
 from kdhpc.spec.data import DataSettings
 from kdhpc.spec.job import Job
 from kdhpc.spec.models import ModelSettings, TeacherSettings
-from kdhpc.tasks.setup import ArmSetup, Scoring
+from kdhpc.tasks.setup import TASKS, ArmSetup
 
 if TYPE_CHECKING:
     from kdhpc.cache.plan import CacheSetup
 
 # Raise one when its stage would make something else of the same inputs.
 VERSIONS = {"corpus": 1, "targets": 1, "cache": 1, "arm": 1, "scores": 1}
-CACHED_TASK, CACHED_SCORER = "kdhpc.tasks.cached.task:CachedTask", "kdhpc.tasks.cached.scorer:score"
 
 
 class Outputs:
     def __init__(self, job: Job, store: Path, inputs: Inputs, job_file: str) -> None:
         self.job, self.store, self.inputs, self.job_file = job, store, inputs, job_file
 
-    def _named(self, kind: str, *made_of: Any) -> Path:
+    def named(self, kind: str, *made_of: Any) -> Path:
         return self.store / f"{kind}-{key_of(VERSIONS[kind], *made_of)}"
 
     def untrained(self, model: ModelSettings) -> ModelSettings:
@@ -43,43 +44,74 @@ class Outputs:
             return {"model": f"arm {model.arm}", "revision": None, "key": self.weights_key(model)}
         return {"model": model.model, "revision": self.inputs.revision(model), "key": self.weights_key(model)}
 
+    def sizes_of(self, model: ModelSettings) -> ModelSizes:
+        first = self.untrained(model)
+        return model_sizes(self.inputs.model_folder(first), first.config | model.config)
+
     def corpus_of(self, data: DataSettings, teacher: TeacherSettings) -> Path:
         tokenizer = self.inputs.tokenizer(self.untrained(teacher))
-        return self._named("corpus", self.inputs.data_digest(data), tokenizer, data.keyed())
+        return self.named("corpus", self.job.task, self.inputs.data_digest(data), tokenizer, data.keyed())
 
     def teacher_key(self, teacher: TeacherSettings) -> str:
         return key_of(self.weights_key(teacher), teacher.dtype, teacher.precision, teacher.config)
 
     @cached_property
+    def corpora(self) -> dict[Path, tuple[DataSettings, TeacherSettings]]:
+        """All that `prepare` makes: the job's, and on-policy arms' own."""
+        owners: list[Job | Arm] = [self.job, *self.job.arms.values()]
+        return {self.corpus_of(o.data, o.teacher): (o.data, o.teacher) for o in owners if o.data and o.teacher}
+
+    @cached_property
     def corpus(self) -> Path:
-        job = self.job
-        return self.corpus_of(job.data, job.teacher) if job.data and job.teacher else self.cache / "corpus"
+        return self.cache / "corpus" if self.job.cache.path else next(iter(self.corpora))
 
     @cached_property
     def pool(self) -> Path:
         assert self.job.teacher is not None
-        return self._named("targets", self.teacher_key(self.job.teacher))
+        return self.named("targets", self.job.task, self.teacher_key(self.job.teacher))
 
     @cached_property
     def cache(self) -> Path:
         if self.job.cache.path is not None:
             return Path(self.job.cache.path).expanduser().resolve()
-        return self._named("cache", self.corpus.name, self.pool.name, self.job.contents.keyed())
+        return self.named("cache", self.corpus.name, self.pool.name, self.contents.keyed())
 
     @cached_property
-    def _given_cache_key(self) -> str:
+    def _given_cache(self) -> dict[str, Any]:
         from kdhpc.cache.format import read_cache_manifest
 
-        read_cache_manifest(self.cache)
-        return file_digest(self.cache / MANIFEST)
+        return read_cache_manifest(self.cache)
+
+    def student_of(self, name: str) -> ModelSettings:
+        return self.job.arms[name].student.model_copy(update={"arm": self.job.parent_of(name)})
+
+    @cached_property
+    def arms(self) -> dict[str, Arm]:
+        """The job's, with the defaults that depend on the models."""
+        arms, teacher = dict(self.job.arms), self.job.teacher
+        for name, arm in arms.items():
+            if any(term.kind == "hidden" and not term.layers for term in arm.loss.values()):
+                if teacher is None:
+                    raise KdhpcError(f"arms.{name}: with 'cache.path', the loss 'hidden' needs its 'layers'.")
+                arms[name] = arm.with_default_layers(
+                    *(self.sizes_of(m).layers for m in (self.student_of(name), teacher))
+                )
+        return arms
 
     @cached_property
     def contents(self) -> Contents:
-        """As the job asks, or as a cache that the job names was made, where the job does not ask."""
-        if self.job.cache.path is None or not self._given_cache_key:
-            return self.job.contents
-        asked = self.job.cache.model_dump(include={"top_k", "min_p"}, exclude_unset=True)
-        return Contents.model_validate(read_json(self.cache / MANIFEST)["contents"] | asked)
+        """What the cache must hold: its own settings, and all that the arms read. Or what a given cache does hold."""
+        asked = self.job.cache.model_dump(include=set(Contents.model_fields), exclude_unset=True)
+        if self.job.cache.path is not None:
+            narrower = {name: asked[name] for name in ("top_k", "min_p") if name in asked}
+            return Contents.model_validate(self._given_cache["contents"] | narrower)
+        arms = [arm for arm in self.arms.values() if arm.reads_cache]
+        derived = {
+            "temperatures": sorted({1.0, *asked.get("temperatures", ()), *(t for a in arms for t in a.temperatures)}),
+            "last_hidden": self.job.cache.last_hidden or any(arm.reads_last_hidden for arm in arms),
+            "layers": sorted({*self.job.cache.layers, *(layer for arm in arms for layer in arm.teacher_layers)}),
+        }
+        return Contents.model_validate(asked | derived)
 
     def cache_setup(self) -> "CacheSetup":
         from kdhpc.cache.plan import CacheSetup
@@ -98,62 +130,43 @@ class Outputs:
             job_file=self.job_file,
         )
 
-    def student_of(self, name: str) -> ModelSettings:
-        return self.job.arms[name].student.model_copy(update={"arm": self.job.parent_of(name)})
-
-    def _lessons_key(self, reads_cache: bool) -> list[str]:
+    def lessons_key(self, with_targets: bool) -> list[str]:
+        """The job's conversations, and the teacher whose targets go with them."""
         if self.job.cache.path is not None:
-            return [self._given_cache_key]
-        return [self.corpus.name, self.pool.name] if reads_cache else [self.corpus.name]
+            return [key_of(self._given_cache)]
+        return [self.corpus.name, self.pool.name] if with_targets else [self.corpus.name]
+
+    def world_key(self, arm: Arm) -> list[Any]:
+        """All that an arm learns from: conversations, targets or a live teacher, and plug-ins."""
+        plugins = [self.inputs.plugin(reference) for reference in arm.plugins]
+        if arm.data and arm.teacher:
+            return [self.corpus_of(arm.data, arm.teacher).name, self.teacher_key(arm.teacher), plugins]
+        return [self.lessons_key(arm.reads_cache), arm.reads_cache and arm.needs(self.contents).keyed(), plugins]
 
     def _arm_stem(self, name: str) -> Path:
         """The arm's folder without `more_steps`."""
-        arm: Arm = self.job.arms[name]
+        arm = self.arms[name]
         settings = arm.keyed()
         settings["train"].pop("more_steps", None)
-        reads = arm.needs(self.contents).keyed() if arm.reads_cache else None
-        plugins = [self.inputs.plugin(reference) for reference in arm.plugins]
-        student = self.weights_key(self.student_of(name))
-        return self._named("arm", self._lessons_key(arm.reads_cache), reads, student, settings, plugins)
+        return self.named("arm", self.world_key(arm), self.weights_key(self.student_of(name)), settings)
 
     def arm_folder(self, name: str) -> Path:
-        stem, more = self._arm_stem(name), self.job.arms[name].train.more_steps
+        stem, more = self._arm_stem(name), self.arms[name].train.more_steps
         return stem.with_name(f"{stem.name}+{more}") if more else stem
 
     def arm_setup(self, name: str) -> ArmSetup:
-        arm, stem, student = self.job.arms[name], self._arm_stem(name), self.student_of(name)
-        shorter = [
-            f for f in self.store.glob(f"{stem.name}*") if int(f.name.partition("+")[2] or 0) < arm.train.more_steps
-        ]
-        teacher = self.origin_of(self.job.teacher) if self.job.teacher and arm.reads_cache else None
+        arm, student, teacher = self.arms[name], self.student_of(name), self.job.teacher_of(name)
+        kin = self.store.glob(f"{self._arm_stem(name).name}*")
         return ArmSetup(
             name=name,
             arm=arm,
-            task=arm.task or CACHED_TASK,
+            task=arm.task or TASKS["on_policy" if arm.on_policy else self.job.task],
             folder=self.arm_folder(name),
             student_folder=self.folder_of(student),
-            corpus=self.corpus,
-            cache=self.cache,
+            corpus=self.corpus_of(arm.data, arm.teacher) if arm.data and arm.teacher else self.corpus,
+            cache=self.cache if self.job.teaches or self.job.cache.path else None,
             contents=self.contents,
-            origin={"student": self.origin_of(student), "teacher": teacher},
-            earlier=tuple(shorter),
+            teacher_folder=self.folder_of(arm.teacher) if arm.teacher else None,
+            origin={"student": self.origin_of(student), "teacher": teacher and self.origin_of(teacher)},
+            earlier=tuple(folder for folder in kin if int(folder.name.partition("+")[2] or 0) < arm.train.more_steps),
         )
-
-    def untrained_rows(self) -> dict[str, str]:
-        """The report's rows for untrained students, each with the first arm that starts from it."""
-        first: dict[str, str] = {}
-        for name, arm in self.job.arms.items():
-            if arm.student.arm is None:
-                first.setdefault(key_of(self.weights_key(arm.student), arm.student.config), name)
-        # The first student's row is always plain `untrained`.
-        return {f"{UNTRAINED} ({name})" if number else UNTRAINED: name for number, name in enumerate(first.values())}
-
-    def scorings(self) -> list[Scoring]:
-        scorings = []
-        for row, name in [*self.untrained_rows().items(), *zip(self.job.arms, self.job.arms, strict=True)]:
-            setup, student = self.arm_setup(name), self.job.arms[name].student
-            model = student if row != name else ModelSettings(arm=name)
-            made_of = [self.weights_key(model), model.config, setup.arm.train.dtype]
-            destination = self._named("scores", CACHED_SCORER, self._lessons_key(True), self.contents.keyed(), made_of)
-            scorings.append(Scoring(row, CACHED_SCORER, self.folder_of(model), setup, destination))
-        return scorings

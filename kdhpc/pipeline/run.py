@@ -12,10 +12,12 @@ from kdhpc.files import MANIFEST, key_of, new_file, point, read_json
 from kdhpc.pipeline.graph import Stage, stages_of
 from kdhpc.pipeline.inputs import Inputs
 from kdhpc.pipeline.outputs import Outputs
+from kdhpc.pipeline.scorings import scorings_of
 from kdhpc.plugins import plugin_source
 from kdhpc.spec.job import Job
 from kdhpc.spec.load import read_settings, validate
 from kdhpc.spec.models import ModelSettings
+from kdhpc.tasks.setup import Scoring
 
 FROZEN = "frozen"  # the section that a frozen job file has beside the settings
 
@@ -43,7 +45,7 @@ class Run:
 
     def models(self) -> list[ModelSettings]:
         """All that the job loads from a folder or the hub."""
-        named = [self.job.teacher, *(arm.student for arm in self.job.arms.values())]
+        named = [self.job.teacher, *(model for arm in self.job.arms.values() for model in (arm.student, arm.teacher))]
         return list({(m.model, m.revision): m for m in named if m is not None and m.arm is None}.values())
 
     def fetch(self) -> None:
@@ -65,6 +67,9 @@ class Run:
     def corpus_folder(self) -> Path:
         return self.outputs.corpus
 
+    def scorings(self) -> list[Scoring]:
+        return scorings_of(self.outputs)
+
     def stages(self) -> list[Stage]:
         return stages_of(self.job)
 
@@ -78,19 +83,19 @@ class Run:
 
     def stage_key(self, stage: Stage) -> str:
         if stage.kind == "prepare":
-            made = [self.outputs.corpus]
+            made = list(self.outputs.corpora)
         elif stage.kind in ("teach", "finalize"):
             made = [self.outputs.cache]
         elif stage.arm is not None:
             made = [self.outputs.arm_folder(stage.arm)]
         else:
-            made = [scoring.destination for scoring in self.outputs.scorings()]
+            made = [scoring.destination for scoring in self.scorings()]
         shown = [list(self.job.arms), self.job.report.keyed()] if stage.kind == "report" else None
         return key_of(stage.kind, [path.name for path in made], shown)
 
     def is_done(self, stage: Stage) -> bool:
         if stage.kind == "prepare":
-            return (self.outputs.corpus / MANIFEST).exists()
+            return all((corpus / MANIFEST).exists() for corpus in self.outputs.corpora)
         if stage.kind in ("teach", "finalize"):
             from kdhpc.cache.plan import is_finished
 
@@ -98,7 +103,7 @@ class Run:
         if stage.arm is not None:
             return (self.outputs.arm_folder(stage.arm) / MANIFEST).exists()
         if stage.kind == "evaluate":
-            return all(scoring.destination.exists() for scoring in self.outputs.scorings())
+            return all(scoring.destination.exists() for scoring in self.scorings())
         return self.report_file.exists() and read_json(self.report_file).get("key") == self.stage_key(stage)
 
     def unfinished_tasks(self, tasks: int) -> list[int]:
@@ -120,14 +125,14 @@ class Run:
             from kdhpc.training.layout import ArmFolder
 
             return max(ArmFolder(self.outputs.arm_folder(stage.arm)).checkpoints(), default=0)
-        return sum(s.destination.exists() for s in self.outputs.scorings()) if stage.kind == "evaluate" else 0
+        return sum(s.destination.exists() for s in self.scorings()) if stage.kind == "evaluate" else 0
 
     def paths_used(self) -> list[Path]:
         paths = [self.cwd, self.output]
         for model in self.models():
             folder = self.inputs.model_folder(model)
             paths += [folder, *(file.resolve().parent for file in folder.iterdir() if file.is_symlink())]
-        for file in self.inputs.data_files(self.job.data) if self.job.data else ():
+        for file in (file for data, _ in self.outputs.corpora.values() for file in self.inputs.data_files(data)):
             paths += [file.absolute().parent, file.resolve().parent]
         if self.job.cache.path:
             paths += [Path(self.job.cache.path).expanduser().absolute(), self.outputs.cache]
@@ -136,8 +141,8 @@ class Run:
 
     def link_results(self) -> None:
         """Points `corpus`, `cache` and `arms/NAME` at the current keys, finished or not, so that none is stale."""
-        for name, folder in (("corpus", self.outputs.corpus), ("cache", self.outputs.cache)):
-            point(self.output / name, folder)
+        point(self.output / "corpus", self.outputs.corpus)
+        point(self.output / "cache", self.outputs.cache)
         for name in self.job.arms:
             point(self.output / "arms" / name, self.outputs.arm_folder(name))
 

@@ -9,19 +9,22 @@ from pydantic import Field, field_validator, model_validator
 
 from kdhpc.spec.base import Settings
 from kdhpc.spec.cache import Contents
+from kdhpc.spec.data import DataSettings
+from kdhpc.spec.decision import DecisionSettings, ThinkSettings
 from kdhpc.spec.load import merged, with_setting
 from kdhpc.spec.losses import LossTerm, spell_out
-from kdhpc.spec.models import StudentSettings
+from kdhpc.spec.models import StudentSettings, TeacherSettings
+from kdhpc.spec.on_policy import OnPolicySettings
 from kdhpc.spec.train import UNKEYED, TrainSettings
 
-UNTRAINED = "untrained"
+UNTRAINED, TEACHER = "untrained", "teacher"  # rows of the report
 
 
 class Arm(Settings):
     """One student, loss and schedule."""
 
     loss: dict[str, LossTerm] = Field(min_length=1)
-    """Terms by name, such as `{ce: 0.1, forward_kl: 1}`."""
+    """Terms by name, such as `{ce: 0.1, forward_kl: 1}`. On-policy arms default to `reverse_kl`, decisions to `ce`."""
     student: StudentSettings
     """Laid over the job's `student`."""
     train: TrainSettings = TrainSettings()
@@ -32,6 +35,16 @@ class Arm(Settings):
     """One arm for each combination, such as `{train.lr: [1e-5, 3e-5]}`."""
     resources: str | None = None
     """A resource profile of the site file."""
+    on_policy: OnPolicySettings | None = None
+    """Learn on the student's own samples. `{}` turns it on with its defaults."""
+    teacher: TeacherSettings | None = None
+    """For an on-policy arm, laid over the job's `teacher`."""
+    data: DataSettings | None = None
+    """For an on-policy arm, laid over the job's `data`."""
+    think: ThinkSettings | None = None
+    """For a decision arm: latent thinking."""
+    decision: DecisionSettings | None = None
+    """For a decision arm: the read-out."""
     task: str | None = None
     """Your own task, as `module:Class`."""
 
@@ -41,6 +54,12 @@ class Arm(Settings):
     def _learns(self) -> Self:
         if not any(term.weight for term in self.loss.values()):
             raise ValueError("every term of 'loss' has weight 0.")
+        if self.on_policy is None and (self.teacher or self.data):
+            raise ValueError("only an arm with 'on_policy' may name its own teacher or data; others share the cache.")
+        if self.on_policy and not (self.teacher and self.data):
+            raise ValueError("an on-policy arm needs a 'teacher' and 'data', its own or the job's.")
+        if self.on_policy and any(term.kind == "hidden" for term in self.loss.values()):
+            raise ValueError("an on-policy arm cannot have the loss 'hidden'.")
         return self
 
     @classmethod
@@ -65,11 +84,20 @@ class Arm(Settings):
 
     @property
     def reads_cache(self) -> bool:
-        return bool(self.temperatures or self.reads_last_hidden or self.teacher_layers or self.task)
+        return not self.on_policy and bool(self.task or any(term.kind != "ce" for term in self.loss.values()))
 
     @property
     def plugins(self) -> list[str]:
-        return [term.kind for term in self.loss.values() if term.is_plugin] + ([self.task] if self.task else [])
+        losses = [term.kind for term in self.loss.values() if term.is_plugin]
+        return [*losses, *([self.task] if self.task else []), *(self.on_policy.plugins if self.on_policy else [])]
+
+    def with_default_layers(self, student_layers: int, teacher_layers: int) -> "Arm":
+        pairs = {(student_layers - 1) // 2: (teacher_layers - 1) // 2, student_layers - 1: teacher_layers - 1}
+        loss = {
+            name: term.model_copy(update={"layers": term.layers or pairs}) if term.kind == "hidden" else term
+            for name, term in self.loss.items()
+        }
+        return self.model_copy(update={"loss": loss})
 
     def needs(self, stored: Contents) -> Contents:
         """What it reads of a cache that is stored as `stored` says."""
@@ -79,12 +107,12 @@ class Arm(Settings):
         return Contents.model_validate({"last_hidden": self.reads_last_hidden, **wanted})
 
     def keyed(self, *unkeyed: str) -> dict[str, Any]:
-        # The student's weights are keyed by what they are, not by where they come from.
+        # Weights and data are keyed by what they are, not by where they come from.
         sections = {
             "student": self.student.keyed("model", "arm", "revision", "trust_remote_code"),
             "train": self.train.keyed(*UNKEYED),
         }
-        return super().keyed("seeds", "sweep", "resources", *unkeyed) | sections
+        return super().keyed("seeds", "sweep", "resources", "teacher", "data", *unkeyed) | sections
 
 
 def without_seed(name: str, arm: Arm) -> str:
@@ -92,14 +120,26 @@ def without_seed(name: str, arm: Arm) -> str:
     return name.removesuffix(f"-seed{arm.train.seed}") if arm.seeds else name
 
 
+def _over_the_job(arm: dict[str, Any], job: dict[str, Any]) -> dict[str, Any]:
+    on_policy = arm.get("on_policy") is not None
+    inherited = {}
+    for name in ("student", "train", *(("teacher", "data") if on_policy else ())):
+        section, own = job.get(name), arm.get(name)
+        if isinstance(section, dict):
+            # What says where the job's model or data is must not qualify the arm's own.
+            replaced = isinstance(own, dict) and {"model", "arm", "path"} & set(own)
+            located = ("model", "arm", "revision", "config", "path", "eval_path", "split") if replaced else ()
+            inherited[name] = {key: value for key, value in section.items() if key not in located}
+    if "loss" not in arm and (on_policy or arm.get("task") or job.get("task") == "decision"):
+        inherited["loss"] = {"reverse_kl" if on_policy else "ce": 1}
+    return merged(inherited, arm)
+
+
 def expand(name: str, arm: dict[str, Any], job: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
-    """The arms that one entry stands for, each with the job's `student` and `train` under its own."""
-    if name == UNTRAINED or not re.fullmatch(r"[^./\-\x00-\x1f][^/\x00-\x1f]{0,99}", name):
+    """The arms that one entry stands for, each with the job's sections under its own."""
+    if name in (UNTRAINED, TEACHER) or not re.fullmatch(r"[^./\-\x00-\x1f][^/\x00-\x1f]{0,99}", name):
         raise ValueError(f"arms: '{name}' cannot name an arm: it is reserved, or is no plain folder name.")
-    student = job.get("student") or {}
-    if isinstance(student, dict) and isinstance(arm.get("student"), dict) and {"model", "arm"} & set(arm["student"]):
-        student = {key: value for key, value in student.items() if key not in ("model", "arm", "revision")}
-    arm = merged({"student": student, "train": job.get("train") or {}}, arm)
+    arm = _over_the_job(arm, job)
     sweep, seeds = arm.get("sweep") or {}, arm.get("seeds")
     axes = {**sweep, **({"train.seed": seeds} if seeds else {})} if isinstance(sweep, dict) else None
     if axes is None or not all(isinstance(values, list) and values for values in axes.values()):

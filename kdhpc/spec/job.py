@@ -1,16 +1,17 @@
 """The job file: one experiment, and nothing about a cluster."""
 
 from graphlib import CycleError, TopologicalSorter
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
 from kdhpc.errors import did_you_mean
-from kdhpc.spec.arm import Arm, expand, without_seed
+from kdhpc.spec.arm import TEACHER, UNTRAINED, Arm, expand, without_seed
 from kdhpc.spec.base import Settings
-from kdhpc.spec.cache import CacheSettings, Contents
+from kdhpc.spec.cache import CacheSettings
 from kdhpc.spec.data import DataSettings
 from kdhpc.spec.models import StudentSettings, TeacherSettings
+from kdhpc.spec.on_policy import EvaluateSettings
 from kdhpc.spec.report import ReportSettings
 from kdhpc.spec.train import TrainSettings
 
@@ -20,6 +21,8 @@ class Job(Settings):
 
     output: str = Field(min_length=1)
     """The folder for all results. Relative paths start at the working directory."""
+    task: Literal["chat", "decision"] = "chat"
+    """Whether students write text, or give probabilities for options."""
     data: DataSettings | None = None
     """The conversations. Left out with `cache.path`."""
     teacher: TeacherSettings | None = None
@@ -32,6 +35,8 @@ class Job(Settings):
     """The schedule, unless an arm overrides it."""
     arms: dict[str, Arm] = Field(min_length=1)
     """The students to train and compare, by name."""
+    evaluate: EvaluateSettings = EvaluateSettings()
+    """Roll-outs on held-out prompts."""
     report: ReportSettings = ReportSettings()
     """How arms are compared."""
 
@@ -55,16 +60,46 @@ class Job(Settings):
                 raise ValueError(f"{section}: is required, unless 'cache.path' names a finished cache.")
             if self.cache.path is not None and getattr(self, section) is not None:
                 raise ValueError(f"{section}: 'cache.path' takes its place. Remove one of the two.")
-        if self.teacher and self.teacher.arm and self.teacher.arm not in self.arms:
-            raise ValueError(f"teacher.arm: no arm '{self.teacher.arm}'. {did_you_mean(self.teacher.arm, self.arms)}")
+        for teacher in (self.teacher, *(arm.teacher for arm in self.arms.values())):
+            if teacher and teacher.arm and teacher.arm not in self.arms:
+                raise ValueError(f"teacher.arm: no arm '{teacher.arm}'. {did_you_mean(teacher.arm, self.arms)}")
         families = {*self.arms, *(without_seed(name, arm) for name, arm in self.arms.items())}
         if (control := self.report.control) and control not in families:
             raise ValueError(f"report.control: no arm '{control}'. {did_you_mean(control, families)}")
+        self._arms_suit_the_task()
         try:
             self.arms_in_order()
         except CycleError as error:
             raise ValueError(f"arms: these wait for each other: {' -> '.join(error.args[1])}.") from None
         return self
+
+    def _arms_suit_the_task(self) -> None:
+        for name, arm in self.arms.items():
+            if self.task == "chat" and (arm.think or arm.decision):
+                raise ValueError(f"arms.{name}: 'think' and 'decision' need 'task: decision' at the top of the job.")
+            plain = all(t.kind in ("ce", "forward_kl", "hidden") and not t.exact for t in arm.loss.values())
+            if self.task == "decision" and (arm.on_policy or not plain):
+                raise ValueError(f"arms.{name}: a decision arm has the losses ce, forward_kl and hidden, off-policy.")
+        acting = [name for name, arm in self.arms.items() if arm.on_policy]
+        if (self.evaluate.rollouts or self.evaluate.like) and (
+            self.evaluate.like or next(iter(acting), "")
+        ) not in acting:
+            raise ValueError("evaluate: roll-outs take their tools from an on-policy arm, which 'like' must name.")
+        for row in self.evaluate.rollouts or ():
+            if row not in (rows := [*self.arms, UNTRAINED, TEACHER]):
+                raise ValueError(f"evaluate.rollouts: no arm '{row}'. {did_you_mean(row, rows)}")
+
+    @property
+    def teaches(self) -> bool:
+        """Whether it makes a cache. Arms are measured against one, unless all are on-policy."""
+        if self.task == "decision":  # which are measured against their gold answers
+            return any(arm.reads_cache for arm in self.arms.values()) and self.teacher is not None
+        return self.teacher is not None and not all(arm.on_policy for arm in self.arms.values())
+
+    def teacher_of(self, name: str) -> TeacherSettings | None:
+        """The model that an arm learns from, live or through the cache that this job makes."""
+        arm = self.arms[name]
+        return self.teacher if arm.reads_cache else arm.teacher
 
     def parent_of(self, name: str) -> str | None:
         """The arm that this one starts from. Among several seeds of that arm, the one with its own seed."""
@@ -84,20 +119,7 @@ class Job(Settings):
     def arms_in_order(self) -> list[str]:
         """Each arm after those whose result it starts from or learns from."""
         order: TopologicalSorter[str] = TopologicalSorter({name: [] for name in self.arms})
-        for name, arm in self.arms.items():
-            teacher = self.teacher.arm if self.teacher and arm.reads_cache else None
-            order.add(name, *filter(None, [self.parent_of(name), teacher]))
+        for name in self.arms:
+            teacher = self.teacher_of(name)
+            order.add(name, *filter(None, [self.parent_of(name), teacher.arm if teacher else None]))
         return list(order.static_order())
-
-    @property
-    def contents(self) -> Contents:
-        """What the cache must hold: its own settings, and all that the arms read."""
-        asked = Contents.model_validate(self.cache.model_dump(include=set(Contents.model_fields)))
-        arms = self.arms.values()
-        return asked.model_copy(
-            update={
-                "temperatures": tuple(sorted({1.0, *asked.temperatures, *(t for a in arms for t in a.temperatures)})),
-                "last_hidden": asked.last_hidden or any(arm.reads_last_hidden for arm in arms),
-                "layers": tuple(sorted({*asked.layers, *(layer for arm in arms for layer in arm.teacher_layers)})),
-            }
-        )

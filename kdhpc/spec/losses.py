@@ -32,8 +32,8 @@ class LossTerm(Settings):
     beta: float = Field(0.5, gt=0, lt=1)
     """`jsd`: the teacher's share of the mixture."""
     layers: dict[int, int] = {}
-    """`hidden`: student layer to teacher layer, counted from 0; -1 is the embeddings."""
-    distance: Literal["l1", "mse", "cosine"] = "mse"
+    """`hidden`: student layer to teacher layer, counted from 0; -1 is the embeddings. By default, middle and last."""
+    distance: Literal["l1", "mse", "cosine"] = "l1"
     """`hidden`: how states are compared."""
     options: dict[str, Any] = {}
     """Keyword arguments for your own function."""
@@ -45,8 +45,6 @@ class LossTerm(Settings):
         reads = _READS.get(self.kind, {"temperature", "exact", "options"})
         for key in sorted(self.model_fields_set - {"kind", "weight"} - reads):
             raise ValueError(f"'{key}' means nothing to the loss '{self.kind}'.")
-        if self.kind == "hidden" and not self.layers:
-            raise ValueError("needs 'layers', from student layer to teacher layer, such as {2: 5}.")
         return self
 
     @property

@@ -6,6 +6,21 @@ from typing import Any
 
 from kdhpc.spec.arm import Arm
 from kdhpc.spec.cache import Contents
+from kdhpc.spec.models import ModelSettings
+
+# Import paths, since tasks load torch.
+TASKS = {
+    "chat": "kdhpc.tasks.cached.task:CachedTask",
+    "on_policy": "kdhpc.tasks.on_policy.task:OnPolicyTask",
+    "decision": "kdhpc.tasks.decision.task:DecisionTask",
+}
+SCORERS = {
+    "chat": "kdhpc.tasks.cached.scorer:score",
+    "on_policy": "kdhpc.tasks.on_policy.scorer:score",
+    "decision": "kdhpc.tasks.decision.scorer:score",
+}
+PREPARERS = {"chat": "kdhpc.stages.prepare:prepare", "decision": "kdhpc.tasks.decision.prepare:prepare"}
+TEACHERS = {"chat": "kdhpc.stages.teach:teach", "decision": "kdhpc.tasks.decision.teach:teach"}
 
 
 @dataclass(frozen=True)
@@ -18,6 +33,7 @@ class ArmSetup:
     corpus: Path
     cache: Path | None  # finished if the arm reads it
     contents: Contents  # of the cache, as the job asks for it
+    teacher_folder: Path | None  # of an on-policy arm's own teacher, `arm.teacher`
     origin: dict[str, Any]  # names and revisions, for the model card
     earlier: tuple[Path, ...] = ()  # folders of this arm with fewer `more_steps`, whose checkpoints it goes on from
 
@@ -30,12 +46,13 @@ class ArmSetup:
 class Scoring:
     """One model measured by one scorer."""
 
-    row: str  # its row in the report: an arm, or an untrained student
+    row: str  # its row in the report: an arm, an untrained student or the teacher
     scorer: str  # `module:function`, which takes this and the ranks, and returns Scores
     model_folder: Path
-    setup: ArmSetup  # the arm's, or that of the first arm that starts from this student
+    model: ModelSettings
+    setup: ArmSetup  # the arm's, or the first that starts from this student; for roll-outs, that of `evaluate.like`
     destination: Path
 
     @property
     def is_ready(self) -> bool:
-        return self.model_folder.is_dir()
+        return all(folder is None or folder.is_dir() for folder in (self.model_folder, self.setup.teacher_folder))

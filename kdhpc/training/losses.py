@@ -1,4 +1,4 @@
-"""An arm's weighted sum of losses. The head runs in chunks, and each chunk's gradient is taken while its logits exist."""
+"""An arm's losses. The head runs in chunks, and each chunk's gradient is taken while its logits exist."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace

@@ -73,11 +73,11 @@ def score(scoring: Scoring, ranks: Ranks) -> Scores:
     needs = setup.contents.model_copy(update={"layers": (), "last_hidden": exact})
     lessons = Lessons(setup.corpus, setup.cache, needs, [] if exact else [1.0], None)
     dtype = getattr(torch, setup.arm.train.dtype)
-    student = PackedModel(load_model(folder, setup.arm.student, dtype, ranks, partitioned=False), ranks).eval()
+    student = PackedModel(load_model(folder, scoring.model, dtype, ranks, partitioned=False), ranks).eval()
     student.to(ranks.device).verify()
     teacher_head = lessons.teacher_head(ranks.device)
     rows = lessons.corpus.supervised_rows(EVAL).tolist()
-    mine = lessons.share(rows, ranks, model_sizes(folder, setup.arm.student.config).attention_weight)
+    mine = lessons.share(rows, ranks, model_sizes(folder, scoring.model.config).attention_weight)
     results, turns = {}, []
     for group in lessons.groups(mine, PACK_TOKENS):
         pack, targets = lessons.work(group, student, ranks.device).inputs

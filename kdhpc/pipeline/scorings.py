@@ -1,0 +1,62 @@
+"""Which models `evaluate` measures, and how."""
+
+from dataclasses import replace
+
+from kdhpc.files import key_of
+from kdhpc.pipeline.outputs import Outputs
+from kdhpc.spec.arm import TEACHER, UNTRAINED
+from kdhpc.spec.models import ModelSettings
+from kdhpc.tasks.setup import SCORERS, Scoring
+
+
+def _rows(outputs: Outputs) -> dict[str, tuple[ModelSettings, str]]:
+    """The report's rows, each with its model and the arm whose settings it is measured with."""
+    firsts: dict[str, str] = {}
+    for name, arm in outputs.arms.items():
+        if arm.student.arm is None:
+            firsts.setdefault(key_of(outputs.weights_key(arm.student), arm.student.config), name)
+    rows: dict[str, tuple[ModelSettings, str]] = {}
+    for name in firsts.values():
+        rows[f"{UNTRAINED} ({name})" if rows else UNTRAINED] = outputs.arms[name].student, name
+    for name, arm in outputs.arms.items():
+        rows[name] = ModelSettings(arm=name, trust_remote_code=arm.student.trust_remote_code), name
+    return rows
+
+
+def scorings_of(outputs: Outputs) -> list[Scoring]:
+    job, rows, scorings = outputs.job, _rows(outputs), []
+
+    def add(row: str, kind: str, model: ModelSettings, arm: str, measured_on: object) -> None:
+        setup = outputs.arm_setup(arm)
+        made_of = [outputs.weights_key(model), model.config, setup.arm.train.dtype]
+        if kind == "chat":  # on the job's conversations, also for an on-policy arm that has its own
+            setup = replace(setup, corpus=outputs.corpus, teacher_folder=None)
+        destination = outputs.named("scores", kind, made_of, measured_on)
+        scorings.append(Scoring(row, SCORERS[kind], outputs.folder_of(model), model, setup, destination))
+
+    for row, (model, name) in rows.items():
+        arm = outputs.arms[name]
+        if job.task == "decision":
+            add(row, "decision", model, name, [outputs.lessons_key(False), arm.keyed("loss")])
+        elif job.teaches or job.cache.path:
+            contents = outputs.contents
+            add(
+                row,
+                "chat",
+                model,
+                name,
+                [outputs.lessons_key(True), contents.last_hidden, contents.top_k, contents.min_p],
+            )
+    if like := job.evaluate.like or next((name for name, arm in job.arms.items() if arm.on_policy), None):
+        arm = outputs.arms[like]
+        assert arm.on_policy is not None and arm.teacher is not None
+        actors = {row: model for row, (model, _) in rows.items()} | {TEACHER: arm.teacher}
+        for row in actors if job.evaluate.rollouts is None else job.evaluate.rollouts:
+            add(
+                row,
+                "on_policy",
+                actors[row],
+                like,
+                [outputs.world_key(arm), arm.on_policy.keyed(), job.evaluate.keyed("rollouts", "like")],
+            )
+    return scorings
