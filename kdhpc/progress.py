@@ -1,6 +1,8 @@
 """How a running stage tells of itself: plain lines in its log, and a state file that terminals and `status` show."""
 
 import contextlib
+import os
+import socket
 import threading
 import time
 from dataclasses import asdict, dataclass, field
@@ -11,6 +13,12 @@ from kdhpc.files import write_json
 
 SECONDS_BETWEEN_WRITES = 1.0
 SECONDS_BETWEEN_LINES = 30.0
+
+
+def _slurm_job() -> str:
+    if "SLURM_ARRAY_JOB_ID" in os.environ:
+        return f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
+    return os.environ.get("SLURM_JOB_ID", "")
 
 
 @dataclass
@@ -29,6 +37,9 @@ class StageState:
     error: str = ""
     ranks: int = 1
     gpus: int = 0
+    host: str = field(default_factory=socket.gethostname)
+    pid: int = field(default_factory=os.getpid)
+    slurm_job: str = field(default_factory=_slurm_job)
 
     @property
     def seconds_left(self) -> float | None:
@@ -47,7 +58,8 @@ _path: Path | None = None
 _lock = threading.Lock()
 
 
-def report_to(path: Path, ranks: int) -> None:
+def report_to(path: Path | None, ranks: int) -> None:
+    """Begins a stage. Without a `path`, this rank's progress is written nowhere."""
     global _path, _state
     _path, _state = path, StageState(ranks=ranks)
     _write()

@@ -14,7 +14,7 @@ from kdhpc.spec.models import ModelSettings
 
 def check(run: Run, site: Any = None) -> None:
     """Refuses a job that cannot work, from its settings, configs and tokenizers."""
-    from kdhpc.cache.format import require_contents
+    from kdhpc.cache.format import read_cache_manifest, require_contents
     from kdhpc.data.vocabulary import require_same_vocabulary
 
     job, outputs = run.job, run.outputs
@@ -26,16 +26,28 @@ def check(run: Run, site: Any = None) -> None:
     students = {run.inputs.model_folder(job.first_student(name)) for name in job.arms}
     for tokenizer, student in product(sorted(set(tokenizers.values())), sorted(students)):
         require_same_vocabulary(tokenizer, student)
+    if job.cache.path and outputs.corpus not in tokenizers:
+        _require_ids_fit(run, read_cache_manifest(outputs.cache)["vocabulary_size"])
     if job.teacher:
         _require_layers(run, job.teacher, outputs.contents.layers, "The teacher")
     for name, arm in outputs.arms.items():
         if job.cache.path and arm.reads_cache:
-            require_contents(outputs.cache, arm.needs(outputs.contents), f"arm '{name}'")
+            require_contents(
+                outputs.cache, arm.needs(outputs.contents), f"Arm '{name}'", entries=bool(arm.temperatures)
+            )
         layers = [layer for term in arm.loss.values() for layer in term.layers]
         _require_layers(run, outputs.student_of(name), layers, f"The student of arm '{name}'")
         for viewer in arm.train.log_to:
             if find_spec(viewer) is None:
                 raise KdhpcError(f"train.log_to: {viewer} is not installed. Run `pip install {viewer}`.")
+
+
+def _require_ids_fit(run: Run, ids: int) -> None:
+    for name in run.job.arms:
+        if (known := run.outputs.sizes_of(run.outputs.student_of(name)).vocabulary) < ids:
+            raise KdhpcError(
+                f"The cache holds token {ids - 1}, and the student of arm '{name}' has only {known} tokens."
+            )
 
 
 def _require_layers(run: Run, model: ModelSettings, layers: Iterable[int], who: str) -> None:

@@ -22,7 +22,9 @@ def execute(run: Run, stage: Stage, task: int = 0, tasks: int = 1) -> int:
     rank, folder = int(os.environ.get("RANK", 0)), run.state_folder(stage)
     if rank == 0:
         begin_attempt(folder, task)
-        progress.report_to(state_file(folder, task, rank), ranks=int(os.environ.get("WORLD_SIZE", 1)))
+    progress.report_to(
+        state_file(folder, task, rank) if rank == 0 else None, ranks=int(os.environ.get("WORLD_SIZE", 1))
+    )
     try:
         if stage.gpu:
             _on_ranks(run, stage, task, tasks)

@@ -133,7 +133,7 @@ class Outputs:
     def lessons_key(self, with_targets: bool) -> list[str]:
         """The job's conversations, and the teacher whose targets go with them."""
         if self.job.cache.path is not None:
-            return [key_of(self._given_cache)]
+            return [self._given_cache["key"]]
         return [self.corpus.name, self.pool.name] if with_targets else [self.corpus.name]
 
     def world_key(self, arm: Arm) -> list[Any]:

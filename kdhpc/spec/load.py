@@ -14,7 +14,12 @@ Schema = TypeVar("Schema", bound=BaseModel)
 
 
 class _Loader(yaml.SafeLoader):
-    """Reads 1e-5 as a number, and refuses a repeated key, which would silently replace the first."""
+    """Reads 1e-5 as a number and 12:00:00 as text. Refuses a repeated key, which would silently replace the first."""
+
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+        if kind is yaml.ScalarNode and ":" in value:  # YAML 1.1 would read a time as a number in base 60
+            return self.DEFAULT_SCALAR_TAG
+        return super().resolve(kind, value, implicit)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
         seen = set()

@@ -31,10 +31,11 @@ def _per_target(targets: Targets, teacher_head: Head | None, hidden: torch.Tenso
     values, exact = [], teacher_head is not None
     for rows, some in chunks_of(hidden, head, targets):
         chunk = Chunk(head.logits(hidden[rows]), some, teacher_head)
-        agrees = chunk.logits.argmax(-1) == chunk.teacher_choice(exact)
-        values.append(
-            torch.stack([cross_entropy(chunk), divergence("forward_kl", *chunk.outcomes(1.0, exact)), agrees], 1)
-        )
+        columns = [cross_entropy(chunk)]
+        if exact or targets.sparse:  # an imported cache may hold no distribution
+            agrees = chunk.logits.argmax(-1) == chunk.teacher_choice(exact)
+            columns += [divergence("forward_kl", *chunk.outcomes(1.0, exact)), agrees]
+        values.append(torch.stack(columns, 1))
     return torch.cat(values)
 
 
@@ -44,7 +45,7 @@ def _metrics(lesson: Lesson, values: np.ndarray) -> dict[str, tuple[float, float
     return {
         name + suffix: (part[:, column].sum(dtype=np.float64), len(part))
         for suffix, part in parts.items()
-        for column, name in enumerate(METRICS)
+        for column, name in enumerate(METRICS[: values.shape[1]])
     }
 
 
@@ -71,7 +72,7 @@ def score(scoring: Scoring, ranks: Ranks) -> Scores:
     cache = Cache(setup.cache)
     exact = setup.contents.last_hidden and cache.has_head
     needs = setup.contents.model_copy(update={"layers": (), "last_hidden": exact})
-    lessons = Lessons(setup.corpus, setup.cache, needs, [] if exact else [1.0], None)
+    lessons = Lessons(setup.corpus, setup.cache, needs, [1.0] if cache.has_entries and not exact else [], None)
     dtype = getattr(torch, setup.arm.train.dtype)
     student = PackedModel(load_model(folder, scoring.model, dtype, ranks, partitioned=False), ranks).eval()
     student.to(ranks.device).verify()
@@ -84,7 +85,7 @@ def score(scoring: Scoring, ranks: Ranks) -> Scores:
         values = student.with_head(student(pack).last, partial(_per_target, targets.to(ranks.device), teacher_head))
         for lesson, own in zip(group, values.cpu().split(pack.target_counts), strict=True):
             results[lesson.row] = _metrics(lesson, own.numpy())
-            turns.append(_furthest_turn(lesson, own[:, METRICS.index("kl")].numpy()))
+            turns += [_furthest_turn(lesson, own[:, METRICS.index("kl")].numpy())] if own.shape[1] > 1 else []
     results = {row: metrics for found in ranks.gather(results) for row, metrics in found.items()}
     turns = sorted((turn for found in ranks.gather(turns) for turn in found), key=lambda turn: -turn["mean_kl"])
     kl = "exact" if exact else "lower bound" if cache.normalised else "over the stored entries"
