@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import typer
 
-from kdhpc.cli import stages
+from kdhpc.cli import cluster, doctor, stages, status
 from kdhpc.errors import KdhpcError
 from kdhpc.stopping import EXIT_INTERRUPTED, Interrupted
 
@@ -19,6 +19,12 @@ app = typer.Typer(
 )
 for command in (
     stages.run,
+    cluster.submit,
+    cluster.sbatch,
+    status.status,
+    status.logs,
+    status.cancel,
+    doctor.doctor,
     stages.prepare,
     stages.teach,
     stages.finalize,

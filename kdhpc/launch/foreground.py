@@ -19,7 +19,7 @@ from kdhpc.stopping import EXIT_INTERRUPTED, STOP_SIGNALS, Interrupted
 SECONDS_BETWEEN_LOOKS = 0.25
 
 
-def _one_rank(frozen: Path, stage: Stage, task: int, tasks: int) -> int:
+def one_rank(frozen: Path, stage: Stage, task: int, tasks: int) -> int:
     return execute(Run.open(frozen), stage, task, tasks)
 
 
@@ -85,7 +85,7 @@ class Foreground:
         bars = Progress(*columns, summary, console=self._console, transient=True, disable=not self._console.is_terminal)
         bar = bars.add_task(stage.name, total=None, summary="starting")
         size = self.ranks if stage.gpu else 1
-        with LocalRanks(_one_rank, (self._frozen, stage, task, tasks), size, log) as ranks, bars.live:
+        with LocalRanks(one_rank, (self._frozen, stage, task, tasks), size, log) as ranks, bars.live:
             while True:
                 code = ranks.wait(SECONDS_BETWEEN_LOOKS)
                 if (found := states_in(folder).get(task)) and found.started >= began:

@@ -1,0 +1,121 @@
+import subprocess
+import sys
+
+import pytest
+
+from kdhpc.errors import KdhpcError
+from kdhpc.pipeline.graph import stages_of
+from kdhpc.spec.job import Job
+from kdhpc.spec.load import load_settings
+
+JOB = """\
+output: out
+data: {path: d.jsonl}
+teacher: {model: big}
+student: {model: small, revision: abc}
+train: {lr: 1e-4, batch: 4}
+arms:
+  sft: {loss: {ce: 1}}
+  kd: {loss: {forward_kl: 1}, train: {batch: 8}}
+"""
+
+
+@pytest.fixture
+def load(tmp_path):
+    def loaded(*overrides, text=JOB):
+        (tmp_path / "job.yaml").write_bytes(text.encode() if isinstance(text, str) else text)
+        return load_settings(Job, tmp_path / "job.yaml", overrides)
+
+    return loaded
+
+
+def test_arms_lie_over_the_job_and_overrides_over_both(load):
+    job = load("train.seed=3", "arms.kd.loss.forward_kl.temperature=2", "arms.sft.student.model=other")
+    kd, sft = job.arms["kd"], job.arms["sft"]
+    assert (kd.train.lr, kd.train.batch, kd.train.seed, sft.train.batch) == (1e-4, 8, 3, 4)
+    assert (kd.loss["forward_kl"].weight, kd.temperatures) == (1, [2])
+    assert (kd.student.revision, sft.student.model, sft.student.revision) == ("abc", "other", None)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_job_file_saved_on_windows(load, encoding):
+    assert load(text=JOB.replace("\n", "\r\n").encode(encoding)) == load()
+
+
+def test_seeds_and_sweeps_expand_and_a_child_follows_its_seed(load):
+    job = load(
+        "arms.sft.seeds=[0,1]",
+        "arms.kd.seeds=[0,1]",
+        "arms.kd.sweep={train.lr: [1e-3, 2e-3]}",
+        "arms.kd.student.arm=sft",
+    )
+    assert list(job.arms)[:3] == ["sft-seed0", "sft-seed1", "kd-lr0.001-seed0"]
+    assert len(job.arms) == 6
+    last = job.arms["kd-lr0.002-seed1"].train
+    assert (last.lr, last.seed, last.batch) == (2e-3, 1, 8)
+    assert job.parent_of("kd-lr0.002-seed1") == "sft-seed1"
+
+
+def test_only_arms_that_read_the_cache_wait_for_it(load):
+    needs = {stage.name: stage.needs for stage in stages_of(load("arms.kd.student.arm=sft"))}
+    assert needs["train-sft"] == ("prepare",)
+    assert needs["train-kd"] == ("finalize", "train-sft")
+    assert list(needs) == ["prepare", "teach", "finalize", "train-sft", "train-kd", "evaluate", "report"]
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("trian.lr=1", "unknown key 'trian'. Did you mean 'train'?"),
+        ("train.epoch=2", "train: unknown key 'epoch'. Did you mean 'epochs'?"),
+        ("arms.kd.lr=1", "arms.kd: unknown key 'lr'. Did you mean 'train.lr'?"),
+        ("arms.kd.loss={foward_kl: 1}", "arms.kd.loss.foward_kl: unknown loss 'foward_kl'. Did you mean 'forward_kl'?"),
+        ("arms.sft.loss.ce.temperature=2", "'temperature' means nothing to the loss 'ce'"),
+        ("arms.sft.loss.ce=0", "arms.sft: every term of 'loss' has weight 0"),
+        ("arms.sft={}", "arms.sft.loss: is required"),
+        ("arms.sft=3", "arms.sft: must be a section"),
+        ("train.batch=many", "train.batch: Input should be a valid integer"),
+        ("train.lr=.nan", "train.lr: Input should be a finite number"),
+        ("train.zero=4", "train.zero: Input should be 1, 2 or 3, not 4"),
+        ("train.checkpoint_every=soon", "a number of steps, or a time such as 30m"),
+        ("teacher=null", "teacher: is required"),
+        ("student=null", "arms.sft.student: is required"),
+        ("arms.kd.student.arm=stf", "no arm 'stf'"),
+        ("arms.kd.student.arm=kd", "these wait for each other: kd -> kd"),
+        ("arms.kd.seeds=3", "must be a list of values"),
+        ("arms.untrained={loss: {ce: 1}}", "cannot name an arm"),
+        ("arms.a/b={loss: {ce: 1}}", "cannot name an arm"),
+        ("arms.kd.teacher.model=other", "only an arm with 'on_policy'"),
+        ("train.lr", "is not an override"),
+    ],
+)
+def test_a_wrong_setting_gets_one_line_with_its_key(load, override, message):
+    with pytest.raises(KdhpcError) as error:
+        load(override)
+    assert message in str(error.value)
+    assert "\n" not in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (JOB + "  kd: {loss: {ce: 1}}\n", "line 9.*'kd' is repeated"),
+        ("a: [\n", "not valid YAML"),
+        ("", "must hold settings"),
+    ],
+)
+def test_a_wrong_file(load, text, message):
+    with pytest.raises(KdhpcError, match=message):
+        load(text=text)
+
+
+def test_login_node_code_loads_no_torch():
+    program = (
+        "import importlib, pkgutil, sys\n"
+        "for package in ('kdhpc.cli', 'kdhpc.launch', 'kdhpc.pipeline', 'kdhpc.spec'):\n"
+        "    for found in pkgutil.walk_packages(importlib.import_module(package).__path__, package + '.'):\n"
+        "        if found.name != 'kdhpc.launch.preload':\n"
+        "            importlib.import_module(found.name)\n"
+        "            assert 'torch' not in sys.modules, found.name\n"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True)

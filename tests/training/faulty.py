@@ -1,0 +1,55 @@
+"""A task of a user's own: the cached one, with the faults that KDHPC_TEST_FAULT asks for on the last rank."""
+
+import os
+import resource
+import signal
+import time
+
+import torch
+
+from kdhpc.tasks.cached.task import CachedTask
+from kdhpc.training import checkpoints
+
+
+def die(*_):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def exhaust_memory(*_):
+    torch.empty(2**60, dtype=torch.uint8)
+
+
+class FaultyTask(CachedTask):
+    looks_ahead = False  # so that `step` is the one being trained
+
+    def __init__(self, setup, ranks):
+        super().__init__(setup, ranks)
+        fault, _, number = os.environ.get("KDHPC_TEST_FAULT", "none:0").partition(":")
+        self.fault, self.number, self.step = fault if ranks.rank == ranks.size - 1 else "none", int(number), 0
+
+    def share(self, step, numbers):
+        self.step = step
+        if step == self.number:
+            if self.fault == "kill-in-save":
+                checkpoints.file_digest = die
+            elif self.fault == "full-disk":
+                resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, 30_000))
+            elif self.fault == "kill":
+                die()
+            while self.fault == "wait" and not os.path.exists(os.environ["KDHPC_TEST_GATE"]):
+                time.sleep(0.02)
+        return super().share(step, numbers)
+
+    def losses(self, work):
+        losses = super().losses(work)
+        if self.step >= 3 and self.training and work.tokens > self.number:
+            if self.fault == "memory-forward":
+                exhaust_memory()
+            elif self.fault == "memory-backward":
+                losses["loss"].register_hook(exhaust_memory)
+        if self.step == self.number and self.training:
+            if self.fault == "nan-loss":
+                losses["loss"] = losses["loss"] * torch.nan
+            elif self.fault == "nan-gradient":
+                losses["loss"].register_hook(lambda gradient: gradient * torch.nan)
+        return losses
