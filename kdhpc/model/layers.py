@@ -1,0 +1,144 @@
+"""Runs a model's decoder layers for a pack: compiled, checkpointed, and keeping only the states that are asked for.
+
+All of it happens inside each layer's `forward`, so ZeRO-3's hooks stay outside: they are neither compiled nor
+recomputed, and they still run when a layer fails.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from kdhpc.model.attention import PackMask, implementation
+from kdhpc.model.memory import is_out_of_memory
+from kdhpc.model.router import Routers
+from kdhpc.model.structure import decoder, decoder_layers, first_tensor, is_partitioned, mlp_of, with_first_tensor
+
+MOST_GRAPHS = 64  # kernels x layer types x with and without gradients x teacher and student
+
+
+@dataclass
+class Pass:
+    """One trip through the layers: what is wanted of it, and what it leaves."""
+
+    attention: str  # the implementation's name
+    rows: Tensor  # the nodes whose states are read
+    layers: Sequence[int] = ()
+    routed: bool = False  # keep the routers' logits
+    last_rows: Tensor | None = None  # distinct nodes to which the last layer's MLP is limited
+    last_runs: Tensor | None = None  # encoded runs to which its attention is limited
+    states: dict[int, Tensor] = field(default_factory=dict)
+    router_logits: list[Tensor] = field(default_factory=list)
+    out_of_memory: str = ""
+
+
+class Layers:
+    def __init__(self, model: Any) -> None:
+        self.modules = decoder_layers(model)
+        self.routers = Routers(model, self.modules)
+        self.last_mlp = mlp_of(self.modules[-1])
+        self.checkpointing = False
+        self.compiled = False
+        self.decoder = decoder(model)
+        self._graphs: dict[int, Callable[..., Any]] = {}
+        self._outputs: dict[int, Any] = {}  # the form of each layer's output
+
+    @contextlib.contextmanager
+    def running(self, current: Pass) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(implementation(self.decoder.config, current.attention))
+            for index, layer in enumerate(self.modules):
+                stack.enter_context(replaced_forward(layer, partial(self._forward, current, index, layer.forward)))
+            yield
+
+    def _forward(self, current: Pass, index: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        layer, hidden = self.modules[index], args[0] if args else kwargs["hidden_states"]
+        if not current.out_of_memory:
+            try:
+                return self._keep(current, index, hidden, self._output(current, index, forward, args, kwargs))
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error) or torch.is_grad_enabled() or not is_partitioned(layer):
+                    raise
+                current.out_of_memory = str(error) or "out of memory"
+        # The other ranks need this one's slices, so it goes through the remaining layers with nothing in its hands.
+        return with_first_tensor(self._outputs.get(index), hidden[:, :1])
+
+    def _keep(self, current: Pass, index: int, hidden: Tensor, output: Any) -> Any:
+        self._outputs[index] = (None,) * len(output) if isinstance(output, tuple | list) else None
+        router_logits = self.routers.take(index)
+        if current.routed:
+            current.router_logits += router_logits
+        if index == 0 and -1 in current.layers:
+            current.states[-1] = hidden[0, current.rows]
+        if index in current.layers:
+            current.states[index] = first_tensor(output)[0, current.rows]
+        return output
+
+    def _output(self, current: Pass, index: int, forward: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
+        layer, is_last = self.modules[index], index == len(self.modules) - 1
+        attention, last_rows = current.attention, current.last_rows if is_last else None
+        if is_last and current.last_runs is not None:
+            args = tuple(_limited(value, current.last_runs) for value in args)
+            kwargs = {name: _limited(value, current.last_runs) for name, value in kwargs.items()}
+        if self.compiled:
+            if index not in self._graphs:
+                self._graphs[index] = torch.compile(forward, dynamic=True)
+            forward = self._graphs[index]
+
+        def compute(*args: Any) -> Any:  # may run again in the backward pass, long after `running` has ended
+            with contextlib.ExitStack() as stack:
+                stack.enter_context(implementation(self.decoder.config, attention))
+                if last_rows is not None and self.last_mlp is not None:
+                    on_rows = partial(_on_rows, self.last_mlp.forward, last_rows)
+                    stack.enter_context(replaced_forward(self.last_mlp, on_rows))
+                return forward(*args, **kwargs)
+
+        if not torch.is_grad_enabled():
+            return compute(*args)
+        if self.checkpointing:
+            return checkpoint(compute, *args, use_reentrant=False)
+        with _weights_by_reference(layer) if is_partitioned(layer) else contextlib.nullcontext():
+            return compute(*args)
+
+
+@contextlib.contextmanager
+def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    own = module.__dict__.get("forward")
+    module.__dict__["forward"] = forward
+    try:
+        yield
+    finally:
+        del module.__dict__["forward"]
+        if own is not None:
+            module.__dict__["forward"] = own
+
+
+def _limited(value: Any, runs: Tensor) -> Any:
+    return replace(value, layout=runs) if isinstance(value, PackMask) and value.kernel == "runs" else value
+
+
+def _on_rows(forward: Callable[..., Any], rows: Tensor, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """An MLP takes each node alone, so it can skip those that nothing reads."""
+    output = forward(hidden[..., rows, :], *args, **kwargs)
+    computed = first_tensor(output)
+    whole = computed.new_zeros(*computed.shape[:-2], hidden.shape[-2], computed.shape[-1])
+    return with_first_tensor(output, whole.index_copy(-2, rows, computed))
+
+
+def _weights_by_reference(layer: nn.Module) -> torch.autograd.graph.saved_tensors_hooks:
+    """Autograd saves views of the weights, which would keep alive what ZeRO-3 frees and gathers again."""
+    weights = {(weight.data_ptr(), weight.numel()): weight for weight in layer.parameters() if weight.dim() > 1}
+
+    def save(tensor: Tensor) -> Any:
+        weight = weights.get((tensor.data_ptr(), tensor.numel()))
+        return tensor.detach() if weight is None else (weight, tensor.shape, tensor.stride())
+
+    def restore(saved: Any) -> Tensor:
+        return saved if isinstance(saved, Tensor) else saved[0].detach().as_strided(*saved[1:])
+
+    return torch.autograd.graph.saved_tensors_hooks(save, restore)

@@ -1,0 +1,159 @@
+"""The one forward pass of teacher, student and evaluation: a pack in, hidden states out."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Literal, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from kdhpc.data.packs import Pack, make_pack, split_into_packs
+from kdhpc.data.tree import Tree
+from kdhpc.errors import KdhpcError
+from kdhpc.model.attention import IMPLEMENTATION, MaskMaker, masks_from
+from kdhpc.model.forest import Forest
+from kdhpc.model.head import Head
+from kdhpc.model.kernels import runs
+from kdhpc.model.layers import Layers, Pass, replaced_forward
+from kdhpc.model.memory import to_device
+from kdhpc.model.method import Method
+from kdhpc.model.ranks import Ranks
+from kdhpc.model.sizes import sizes_of
+from kdhpc.model.structure import is_partitioned
+from kdhpc.model.verification import find_method
+
+T = TypeVar("T")
+LEAST_SKIPPED = 64  # queries; a shorter stretch of unread ones is not worth another call
+
+
+@dataclass(frozen=True)
+class States:
+    last: Tensor  # [rows, hidden], after the final norm
+    layers: dict[int, Tensor]  # the same rows of decoder layers' raw outputs; -1 is the embeddings
+    router_loss: Tensor  # a mean over the pack's tokens, with its coefficient; 0 unless experts are being trained
+
+
+class PackedModel(nn.Module):
+    """Outside `forward`, `model` is the stock model with its own attention: it generates and saves as any other."""
+
+    def __init__(self, model: Any, ranks: Ranks) -> None:
+        super().__init__()
+        self.model, self.ranks = model, ranks
+        self.sizes = sizes_of(model.config.to_dict())
+        self.layers = Layers(model)
+        self._method: Method | None = None
+
+    def verify(self) -> None:
+        """Finds the fastest way that gives the plain forward pass's numbers. All ranks call it together."""
+        modes = {module: module.training for module in self.modules()}
+        self.eval()
+        with torch.no_grad():
+            self._method = find_method(self)
+        for module, training in modes.items():
+            module.training = training
+
+    @property
+    def method(self) -> Method:
+        assert self._method is not None, "verify() comes first"
+        return self._method
+
+    def set_checkpointing(self, on: bool) -> None:
+        self.layers.checkpointing = on
+
+    def split(self, trees: Sequence[Tree], budget: int) -> list[list[int]]:
+        """Which trees go into each pack of at most `budget` tokens."""
+        return split_into_packs(trees, budget, merged=self.method.shares_prefixes)
+
+    def pack(self, trees: Sequence[Tree]) -> Pack:
+        """Works on the host alone, in any thread."""
+        longest = max((int(tree.depth.max()) + 1 for tree in trees), default=0)
+        if self.sizes.context is not None and longest > self.sizes.context:
+            raise KdhpcError(
+                f"A conversation has {longest:,} tokens, and the model's context is {self.sizes.context:,}. "
+                "Lower `data.max_tokens`."
+            )
+        return self.method.pack(trees, self.sizes.attention_weight)
+
+    def idle_pack(self) -> Pack:
+        """No targets and next to no work, for a rank that only has to keep step."""
+        return self.pack([])
+
+    def forward(
+        self, pack: Pack, layers: Sequence[int] = (), positions: Literal["supervised", "all"] = "supervised"
+    ) -> States:
+        """States at the targets' predictors, or at all of the pack's nodes.
+
+        Without gradients, a ZeRO-3 rank that runs out of memory raises only after its last collective.
+        """
+        if unknown := [layer for layer in layers if not -1 <= layer < self.sizes.layers]:
+            raise KdhpcError(f"The model has no layer {unknown[0]}: they go from -1 to {self.sizes.layers - 1}.")
+        return self.run(self.method, pack, layers, pack.predictors if positions == "supervised" else None)
+
+    def run(
+        self, method: Method, pack: Pack, layers: Sequence[int], rows: np.ndarray | None, masks: Any = None
+    ) -> States:
+        """`forward` by a given method, at given nodes. `masks` wraps the maker of masks, to watch it."""
+        device = self.ranks.device
+        rows = np.arange(len(pack)) if rows is None else rows
+        routed = bool(self.layers.routers) and self.model.training and torch.is_grad_enabled()
+        work = [(pack, start, stop) for start, stop in pack.passes]
+        if method.varies_passes and is_partitioned(self.model):
+            idle = make_pack([], multiple=method.multiple)
+            work += [(idle, 0, len(idle))] * (max(self.ranks.gather(len(work))) - len(work))
+
+        done: list[Pass] = []
+        lasts, places = [], []
+        for source, start, stop in work:
+            places.append(np.flatnonzero((rows >= start) & (rows < stop) & (source is pack)))
+            read, forest = rows[places[-1]] - start, Forest(source.depth[start:stop])
+            done.append(Pass(method.attention, to_device(read, device), layers, routed))
+            done[-1].out_of_memory = done[-2].out_of_memory if len(done) > 1 else ""
+            if method.skips_unread and not routed and len(read) < 0.9 * (stop - start):
+                self._skip_unread(done[-1], forest, read)
+            maker: MaskMaker = partial(method.mask, forest, source.align, device)
+            positions = source.depth[start:stop] * source.real[start:stop]  # padding must not look like a long row
+            lasts.append(self._pass(done[-1], source.tokens[start:stop], positions, masks(maker) if masks else maker))
+        if done[-1].out_of_memory:
+            raise torch.OutOfMemoryError(done[-1].out_of_memory)
+
+        def joined(pieces: list[Tensor]) -> Tensor:
+            # Idle passes have no rows, but stay in the graph: the backward pass has to go through them too.
+            order = np.argsort(np.concatenate(places))
+            return pieces[0] if len(pieces) == 1 else torch.cat(pieces)[to_device(order, device)]
+
+        router_loss = torch.zeros((), device=device)
+        if routed:
+            real = to_device(np.concatenate([source.real[start:stop] for source, start, stop in work]), device)
+            router_loss = self.layers.routers.loss([each.router_logits for each in done], real)
+        return States(joined(lasts), {at: joined([each.states[at] for each in done]) for at in layers}, router_loss)
+
+    def _skip_unread(self, current: Pass, forest: Forest, read: np.ndarray) -> None:
+        nodes = np.union1d(read, [0, 1])  # never fewer than two, which a compiled layer would take as a new case
+        current.last_rows = to_device(nodes, self.ranks.device)
+        if self.ranks.device.type == "cpu":  # cuDNN would plan each of these shapes
+            current.last_runs = runs.encode(forest.runs_over(nodes, LEAST_SKIPPED))
+
+    def _pass(self, current: Pass, tokens: np.ndarray, positions: np.ndarray, maker: MaskMaker) -> Tensor:
+        input_ids, position_ids = to_device(np.stack([tokens, positions]).astype(np.int64)[:, None], self.ranks.device)
+        inputs = {"input_ids": input_ids, "use_cache": False}
+        if current.attention == IMPLEMENTATION:
+            # Without a padding mask, transformers would search the positions for packed rows, and wait for the GPU.
+            inputs |= {"position_ids": position_ids, "attention_mask": torch.ones_like(input_ids, dtype=torch.bool)}
+        with masks_from(maker), self.layers.running(current):
+            last = self.layers.decoder(**inputs)[0]
+        return last if current.out_of_memory else last[0, current.rows]
+
+    def with_head(self, hidden: Tensor, function: Callable[[Tensor, Head], T]) -> T:
+        """Runs `function(hidden, head)` as the head module's forward, so that ZeRO-3 gathers the head once.
+
+        It must return tensors, and when training use the head's weight even for no rows, as the other ranks do.
+        """
+        module = self.model.get_output_embeddings()
+
+        def forward(hidden: Tensor) -> T:
+            return function(hidden, replace(self.method.head, weight=module.weight, bias=module.bias))
+
+        with replaced_forward(module, forward):
+            return module(hidden)

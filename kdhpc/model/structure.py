@@ -1,0 +1,47 @@
+"""Finds the parts of a stock model, whatever its family calls them."""
+
+from typing import Any
+
+import transformers
+from torch import nn
+
+from kdhpc.errors import KdhpcError
+
+MLP_NAMES = ("mlp", "feed_forward", "block_sparse_moe")
+
+
+def decoder(model: Any) -> Any:
+    """The innermost model that holds the token embeddings: from tokens to last hidden states."""
+    embeddings = model.get_input_embeddings()
+    models = [module for module in model.modules() if isinstance(module, transformers.PreTrainedModel)]
+    return [each for each in models if any(module is embeddings for module in each.modules())][-1]
+
+
+def text_config(model: Any) -> Any:
+    return decoder(model).config
+
+
+def decoder_layers(model: Any) -> nn.ModuleList:
+    count = text_config(model).num_hidden_layers
+    for module in decoder(model).modules():
+        if isinstance(module, nn.ModuleList) and len(module) == count:
+            return module
+    raise KdhpcError(f"{type(model).__name__} is not supported: it has no list of its {count} decoder layers.")
+
+
+def mlp_of(layer: nn.Module) -> nn.Module | None:
+    return next((module for name, module in layer.named_children() if name in MLP_NAMES), None)
+
+
+def is_partitioned(model: nn.Module) -> bool:
+    """Whether ZeRO-3 holds the weights, so that each forward pass is a collective."""
+    return hasattr(next(model.parameters()), "ds_id")
+
+
+def first_tensor(output: Any) -> Any:
+    """The states that a module returned, alone or at the head of a tuple."""
+    return output[0] if isinstance(output, tuple | list) else output
+
+
+def with_first_tensor(output: Any, tensor: Any) -> Any:
+    return (tensor, *output[1:]) if isinstance(output, tuple | list) else tensor

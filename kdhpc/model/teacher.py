@@ -1,0 +1,143 @@
+"""A frozen model on the ranks of one task: replicated, sharded by ZeRO-3, offloaded or tensor-parallel."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from kdhpc.data.tree import Tree
+from kdhpc.model import fp8
+from kdhpc.model.head import Head
+from kdhpc.model.loading import load_model, shard_by_layer
+from kdhpc.model.memory import free_bytes, is_out_of_memory
+from kdhpc.model.packed import PackedModel
+from kdhpc.model.placement import Placement, place_teacher
+from kdhpc.model.ranks import Ranks, import_deepspeed
+from kdhpc.model.sizes import model_sizes
+from kdhpc.model.tensor_parallel import Agreement, split_layers
+from kdhpc.spec.models import TeacherSettings
+
+T = TypeVar("T")
+
+
+def load_teacher(
+    folder: Path, settings: TeacherSettings, ranks: Ranks, reserved_bytes: int = 0, longest: int = 0
+) -> "Teacher":
+    """All ranks call this together. `longest` is the most nodes in one conversation, for `auto` to allow for."""
+    if settings.precision == "fp8":
+        fp8.require_support(ranks.device, settings.dtype)
+    memory = min(ranks.gather(free_bytes(ranks.device) - reserved_bytes))
+    sizes = model_sizes(folder, settings.config)
+    longest = max(ranks.gather(longest))
+    placement = place_teacher(sizes, settings, memory, ranks.size, longest, gpu=ranks.device.type == "cuda")
+    partitioned, on_host = placement.sharding in ("zero3", "offload"), placement.sharding in ("tensor", "offload")
+    model = load_model(folder, settings, getattr(torch, settings.dtype), ranks, partitioned, on_host)
+    return Teacher(model.requires_grad_(False), settings, placement, ranks)
+
+
+class _Root(nn.Module):
+    """The module that DeepSpeed wraps. It hands back a lack of memory, so that the engine's forward ends normally."""
+
+    def __init__(self, packed: PackedModel) -> None:
+        super().__init__()
+        self.packed = packed
+
+    def forward(self, work: Callable[[], None]) -> None:
+        work()
+
+
+class Teacher:
+    def __init__(self, model: Any, settings: TeacherSettings, placement: Placement, ranks: Ranks) -> None:
+        self.sharding, self.pack_tokens = placement.sharding, placement.pack_tokens
+        parallel, partitioned = self.sharding == "tensor", self.sharding in ("zero3", "offload")
+        # Tensor-parallel ranks read the same conversations, and the first one writes.
+        self.share, self.shares = (0, 1) if parallel else (ranks.rank, ranks.size)
+        self.writes = ranks.is_first or not parallel
+        self.lockstep = self.sharding != "replicate"  # every rank must call `run` equally often
+        self._agreement = Agreement(ranks, split_layers(model, ranks)) if parallel else None
+        self.packed = PackedModel(model, ranks).eval()
+        self._root: Any = _Root(self.packed)
+        if partitioned:
+            shard_by_layer(model)
+            config = _zero3_config(
+                settings.dtype, self.packed.sizes.layer_parameters, self.sharding == "offload", ranks
+            )
+            self._root = import_deepspeed().initialize(model=self._root, config=config)[0]
+            self._root.eval()
+
+        def start(packed: PackedModel) -> Head:
+            packed.verify()
+            copy = torch.Tensor.clone if partitioned else torch.Tensor.detach
+            nothing = torch.empty(0, device=ranks.device)
+            weight, bias = packed.with_head(nothing, lambda _, head: (copy(head.weight), _maybe(copy, head.bias)))
+            return replace(packed.method.head, weight=weight, bias=bias)
+
+        self._head = self.run(start)
+        self._fp8 = fp8.convert(self.packed) if settings.precision == "fp8" else []
+
+    def run(self, function: Callable[[PackedModel], T]) -> T:
+        """`function(packed)` without gradients. In lockstep, it must run exactly one pack.
+
+        Running out of memory raises, and the call still counts: the other ranks are not left waiting, so this one
+        can go on with a smaller pack. Tensor-parallel ranks all raise together.
+        """
+        results: list[T] = []
+        failure = ""
+
+        def work() -> None:
+            nonlocal failure
+            try:
+                results.append(function(self.packed))
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                failure = str(error) or "out of memory"
+
+        with torch.no_grad():
+            self._root(work)
+        if self._agreement is not None:
+            failure = self._agreement.settle(failure)
+        if failure:
+            raise torch.OutOfMemoryError(failure)
+        return results[0]
+
+    def head(self) -> Head:
+        """The whole head, on this rank's device."""
+        return self._head
+
+    def fp8_kl(self, trees: Sequence[Tree]) -> float | None:
+        """Mean KL from the 16-bit teacher to this one, over all ranks' `trees`; None without fp8.
+
+        All ranks call it together, each with one pack's worth or with none.
+        """
+        if not self._fp8:
+            return None
+        pack = self.packed.pack(trees)
+        rounded = self.run(lambda packed: packed(pack).last)
+        with fp8.switched_off(self.packed, self._fp8):
+            exact = self.run(lambda packed: packed(pack).last)
+        sums = self.packed.ranks.gather((fp8.summed_kl(exact, rounded, self._head), len(exact)))
+        return sum(total for total, _ in sums) / max(1, sum(count for _, count in sums))
+
+
+def _maybe(function: Callable[[torch.Tensor], torch.Tensor], tensor: torch.Tensor | None) -> torch.Tensor | None:
+    return None if tensor is None else function(tensor)
+
+
+def _zero3_config(dtype: str, layer_parameters: int, offload: bool, ranks: Ranks) -> dict[str, Any]:
+    zero = {
+        "stage": 3,
+        # The next layer arrives while this one works.
+        "stage3_prefetch_bucket_size": layer_parameters,
+        "stage3_max_live_parameters": 2 * layer_parameters,
+        "stage3_max_reuse_distance": 0,
+        "stage3_param_persistence_threshold": 0,
+        "overlap_comm": True,
+    }
+    if offload:
+        zero["offload_param"] = {"device": "cpu", "pin_memory": ranks.device.type == "cuda"}
+    precisions = {"bf16": {"enabled": dtype == "bfloat16"}, "fp16": {"enabled": dtype == "float16"}}
+    return {"train_micro_batch_size_per_gpu": 1, "zero_optimization": zero, **precisions}

@@ -1,0 +1,98 @@
+"""Teachers on two real ranks, in every form, against the plain forward pass."""
+
+import pytest
+import torch
+
+from kdhpc.model.teacher import load_teacher
+from kdhpc.spec.models import TeacherSettings
+from tests.model import families
+from tests.model.families import error, plain_logits
+from tests.ranks import run_ranks
+
+FORMS = [
+    ("llama", "replicate"),
+    ("qwen3", "zero3"),
+    ("qwen3_moe", "zero3"),
+    ("qwen3_moe", "offload"),
+    ("gpt_oss", "zero3"),
+    ("qwen3_next", "zero3"),
+    ("phi3", "zero3"),
+    ("qwen3", "tensor"),
+    ("gemma2", "tensor"),
+]
+
+
+def work_of(share):
+    """Four rounds of uneven work; the second share is idle in one."""
+    return [families.trees(seed=10 * share + turn, count=0 if share and turn == 1 else 3 - share) for turn in range(4)]
+
+
+def logits_of(teacher, forest):
+    pack = teacher.packed.pack(forest)
+    return teacher.head().logits(teacher.run(lambda packed: packed(pack).last))
+
+
+def failing(layer):
+    """Makes that layer's MLP ask for more memory than any machine has."""
+    return layer.mlp.register_forward_pre_hook(lambda *_: torch.empty(2**60, dtype=torch.uint8))
+
+
+def teach(ranks, root):
+    results = {}
+    for family, sharding in FORMS:
+        teacher = load_teacher(root / family, TeacherSettings(model="-", dtype="float32", sharding=sharding), ranks)
+        work = work_of(teacher.share)
+        logits = [logits_of(teacher, forest) for forest in work]
+
+        hook = failing(teacher.packed.layers.modules[0]) if ranks.rank == 1 else None
+        try:
+            during = logits_of(teacher, work[0])
+        except RuntimeError as failure:
+            during = str(failure)
+        if hook:
+            hook.remove()
+        layers = teacher.packed.layers.modules.parameters()
+        results[family, sharding] = dict(
+            share=teacher.share,
+            writes=teacher.writes,
+            logits=logits,
+            during=during,
+            after=logits_of(teacher, work[0]),
+            held=sum(weight.numel() + getattr(weight, "ds_tensor", torch.empty(0)).numel() for weight in layers),
+        )
+    return results
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    root = tmp_path_factory.mktemp("teachers")
+    for family in dict(FORMS):
+        families.save(root / family, family)
+    return run_ranks(teach, 2, root)
+
+
+@pytest.mark.parametrize(("family", "sharding"), FORMS)
+def test_each_rank_gets_the_plain_logits(results, family, sharding):
+    plain = families.model(family)
+    for result in (each[family, sharding] for each in results):
+        for forest, logits in zip(work_of(result["share"]), result["logits"], strict=True):
+            assert error(logits, plain_logits(plain, forest)) < 2e-5 if forest else len(logits) == 0
+    places = [(each[family, sharding]["share"], each[family, sharding]["writes"]) for each in results]
+    assert places == ([(0, True), (0, False)] if sharding == "tensor" else [(0, True), (1, True)])
+
+
+@pytest.mark.parametrize(("family", "sharding"), FORMS[1:])
+def test_a_rank_holds_about_half_of_the_layers(results, family, sharding):
+    whole = sum(weight.numel() for weight in families.model(family).model.layers.parameters())
+    assert all(0.5 <= each[family, sharding]["held"] / whole < 0.55 for each in results)
+
+
+@pytest.mark.parametrize(("family", "sharding"), FORMS)
+def test_one_rank_out_of_memory_leaves_none_waiting(results, family, sharding):
+    first, second = (each[family, sharding] for each in results)
+    assert "allocate memory" in second["during"]
+    if sharding == "tensor":
+        assert "allocate memory" in first["during"]
+    else:
+        assert torch.equal(first["during"], first["logits"][0])
+    assert all(torch.equal(each["after"], each["logits"][0]) for each in (first, second))
