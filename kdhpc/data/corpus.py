@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import xxhash
 
 from kdhpc.data.tree import Tree
 from kdhpc.errors import KdhpcError
@@ -36,7 +37,7 @@ ROW = np.dtype(
 class Entry(NamedTuple):
     tree: Tree
     split: int
-    record: dict[str, Any]  # `id`, `group` and `columns`, and whatever else a task needs
+    record: dict[str, Any]  # `id`, `group`, `columns`, `source`, `tools` (as JSON text) and whatever else a task needs
 
 
 def write_entries(folder: Path, entries: Iterable[Entry]) -> None:
@@ -44,7 +45,12 @@ def write_entries(folder: Path, entries: Iterable[Entry]) -> None:
     with ExitStack() as stack:
         names = ("rows.bin", "tokens.bin", "kinds.bin", "branches.bin", "records.jsonl")
         rows, tokens, kinds, branches, records = (stack.enter_context((folder / name).open("wb")) for name in names)
+        tools, tool_places = stack.enter_context((folder / "tools.jsonl").open("wb")), {}
         for tree, split, record in entries:
+            if schemas := record.get("tools", "").encode():
+                if (key := xxhash.xxh3_128_digest(schemas)) not in tool_places:
+                    tool_places[key] = [tools.tell(), tools.write(schemas + b"\n")]
+                record = record | {"tools": tool_places[key]}
             starts, line = tree.branch_starts, json.dumps(record, default=str).encode() + b"\n"
             sizes = (len(tree), len(tree.targets), len(starts), tree.depth.max() + 1, tree.depth.sum(dtype=np.int64))
             places = (kinds.tell(), branches.tell() // 8, records.tell(), len(line))
@@ -102,3 +108,10 @@ class Corpus:
     def record(self, row: int) -> dict[str, Any]:
         entry = self.rows[row]
         return json.loads(self._arrays[3][entry["record_start"] :][: entry["record_bytes"]].tobytes())
+
+    def tools(self, row: int) -> list[dict[str, Any]]:
+        """The row's tool schemas, in OpenAI's form."""
+        if "tools" not in (record := self.record(row)):
+            return []
+        start, size = record["tools"]
+        return json.loads(self._map("tools.jsonl", "u1")[start : start + size].tobytes())

@@ -1,0 +1,164 @@
+"""Text to tokens: each piece between control tokens once, and control tokens in users' text as text."""
+
+import itertools
+import re
+from array import array
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from kdhpc.data.rows import BadRow
+from kdhpc.errors import KdhpcError
+
+# Put inside a control token that is to stay text, where it hides the token from templates and from the tokenizer.
+BREAK = "\ufdd0\ufdef\ufdd1"  # three of Unicode's noncharacters
+WIDTH = 4  # tokens travel as the bytes of int32 arrays, which join and compare fast
+CACHE_CHARACTERS = 4_000_000
+
+
+def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Any:
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    except Exception as error:  # the tokenizers library raises this very class
+        raise KdhpcError(f"The tokenizer in {folder} cannot be loaded: {error}") from None
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise KdhpcError(f"The tokenizer in {folder} is not of the `tokenizers` library: it needs a tokenizer.json.")
+    return tokenizer
+
+
+def any_of(words: Iterable[str]) -> re.Pattern[str]:
+    """Matches the longest of `words`. Grouping them by their start keeps thousands of them fast."""
+    groups = itertools.groupby(sorted(set(words), reverse=True), lambda word: word[:2])
+    branches = [f"{re.escape(start)}(?:{'|'.join(re.escape(word[2:]) for word in group)})" for start, group in groups]
+    return re.compile("|".join(branches) or "(?!)")
+
+
+def shared_length(first: str, second: str) -> int:
+    """The length of the common prefix, by halving: contexts are long."""
+    low, high = 0, min(len(first), len(second))
+    while low < high:
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if first[low:middle] == second[low:middle] else (low, middle - 1)
+    return low
+
+
+class Escaper:
+    """Marks the given tokens, wherever a value spells them out, so that they stay text."""
+
+    def __init__(self, tokens: Iterable[str]) -> None:
+        self._tokens = any_of([BREAK, *(token for token in tokens if len(token) > 1)])
+        self._first_characters = re.compile(f"(?={self._tokens.pattern}).", re.DOTALL)
+
+    def __call__(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self._first_characters.sub(rf"\g<0>{BREAK}", value) if self._tokens.search(value) else value
+        if isinstance(value, dict):
+            return {self(key): self(item) for key, item in value.items()}
+        return [self(item) for item in value] if isinstance(value, list) else value
+
+
+class Encoder:
+    def __init__(self, tokenizer: Any, template: str) -> None:
+        self._backend = tokenizer.backend_tokenizer
+        self._backend.no_truncation()  # tokenizer.json may hold the settings of its last use
+        self._backend.no_padding()
+        self._backend.encode_special_tokens = False
+        self._added = added = self._backend.get_added_tokens_decoder()
+        # Some added tokens are ordinary text, such as runs of spaces. The template tells which others give structure.
+        self.controls = {
+            token.content: id
+            for id, token in added.items()
+            if token.special or (token.content in template and re.fullmatch(r"[^\w\s].*[^\w\s]", token.content))
+        }
+        self.control_pattern = any_of(self.controls)
+        self._cuts = any_of(self._safe_cuts())
+        self._cache: dict[str, bytes] = {}
+        self._cached_characters = 0
+        adds_space = self.encode("\na") != self.encode("\n") + self.encode("a")
+        self._lead = "\n" if adds_space else ""
+
+    def _safe_cuts(self) -> list[str]:
+        """The control tokens before which a text can be cut with no change to its tokens.
+
+        A tokenizer first splits a text at its added tokens, and then treats each stretch alone. So a cut is safe
+        unless the token looks to its left, or another one can overlap it. A normaliser runs before some tokens are
+        matched, and may add a prefix to each piece.
+        """
+        normalizer = self._backend.normalizer
+
+        def is_literal(token: Any) -> bool:
+            text = f"a {token.content} a"
+            unchanged = not token.normalized or normalizer is None or normalizer.normalize_str(text) == text
+            return unchanged and not token.lstrip and not token.single_word and not token.content[0].isspace()
+
+        starts = {control[0] for control in self.controls}
+        rivals = {
+            token.content[at:]
+            for token in self._added.values()
+            for at, character in enumerate(token.content)
+            if character in starts and (at or not is_literal(token))
+        }
+        return [cut for cut in self.controls if not any(cut.startswith(r) or r.startswith(cut) for r in rivals)]
+
+    def cuts(self, text: str) -> list[tuple[int, int]]:
+        """For each piece of `text`: where it starts, and where the control token that opens it ends."""
+        spans = [match.span() for match in self._cuts.finditer(text)]
+        return spans if spans and spans[0][0] == 0 else [(0, 0), *spans]
+
+    def pieces(self, text: str, cuts: list[tuple[int, int]]) -> list[bytes]:
+        starts = [start for start, _ in cuts]
+        return [self._piece(text[start:end]) for start, end in zip(starts, [*starts[1:], len(text)], strict=True)]
+
+    def encode(self, text: str) -> bytes:
+        """The tokens of the whole `text`, with no start or end token added."""
+        return b"".join(self.pieces(text, self.cuts(text)))
+
+    def continuation(self, text: str) -> bytes:
+        """The tokens of `text` alone, without the space that some tokenizers put before a text."""
+        lead, tokens = self.encode(self._lead), self.encode(self._lead + text)
+        return tokens[len(lead) :] if tokens.startswith(lead) else self.encode(text)
+
+    def first_token_end(self, text: str) -> int:
+        """Where the first token that is not blank ends."""
+        ends = [end for _, end in self._backend.encode(text, add_special_tokens=False).offsets]
+        return next((end for end in ends if text[:end].strip()), 0)
+
+    def _piece(self, text: str) -> bytes:
+        if (tokens := self._cache.get(text)) is None:
+            if self._cached_characters > CACHE_CHARACTERS:
+                self._cache, self._cached_characters = {}, 0
+            try:
+                text.encode()
+            except UnicodeEncodeError as error:
+                raise BadRow(f"the text holds half a character, {text[error.start]!a}") from None
+            ids = self._escaped_ids(text) if BREAK in text else _ids(self._backend, text)
+            tokens = self._cache[text] = array("i", ids).tobytes()
+            self._cached_characters += len(text) + 64
+        return tokens
+
+    def _escaped_ids(self, text: str) -> list[int]:
+        ids = _ids(self._escaping_backend, text)
+        controls = set(self.controls.values()) - {self._backend.token_to_id("<unk>")}
+        if sum(id in controls for id in ids) > len(self.control_pattern.findall(text)):
+            raise BadRow("the text spells out a control token, and the tokenizer has no other way to write it")
+        return ids
+
+    @cached_property
+    def _escaping_backend(self) -> Any:
+        """A copy that looks for control tokens while BREAK hides them, and takes BREAK out before all else."""
+        backend = tokenizers.Tokenizer.from_str(self._backend.to_str())
+        steps = [tokenizers.normalizers.Replace(BREAK, ""), backend.normalizer]
+        backend.normalizer = tokenizers.normalizers.Sequence([step for step in steps if step is not None])
+        late = [token for id in self.controls.values() if (token := self._added[id]).normalized]
+        kept = ("content", "single_word", "lstrip", "rstrip", "special")
+        backend.add_tokens([tokenizers.AddedToken(**{k: getattr(t, k) for k in kept}, normalized=False) for t in late])
+        return backend
+
+
+def _ids(backend: Any, text: str) -> list[int]:
+    return backend.encode_batch_fast([text], add_special_tokens=False)[0].ids

@@ -1,0 +1,185 @@
+"""From sources to corpus entries: filters, bad rows, duplicates, ids, splits and weights.
+
+What a row means is up to the function `convert`, so that each task can bring its own.
+"""
+
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import xxhash
+
+from kdhpc.data.corpus import EVAL, TRAIN, Entry
+from kdhpc.data.layouts import Fields
+from kdhpc.data.ledger import BAD, FILTERED, Ledger, Unmatched
+from kdhpc.data.readers import RawRow, read_rows
+from kdhpc.data.rows import BadRow, Dropped, Row, as_name, column, matches, shown
+from kdhpc.data.sources import files_of
+from kdhpc.data.tree import Tree
+from kdhpc.data.workers import ordered_map
+from kdhpc.errors import KdhpcError
+from kdhpc.files import key_of
+from kdhpc.progress import Progress
+from kdhpc.spec.data import DataSettings, Source
+from kdhpc.stopping import Interrupted, stop_requested
+
+TASK_CHARACTERS = 1 << 17
+
+
+@dataclass(frozen=True)
+class Converted:
+    tree: Tree
+    identity: str  # equal for exact duplicates; the id of a row that has none
+    prompt: str  # the group, unless `group_by` names a column
+    record: dict[str, Any] = field(default_factory=dict)  # added to the entry's record, over what it has
+    notes: Sequence[str] = ()  # remarks, counted over the corpus
+    cut: bool = False
+
+
+Convert = Callable[[Row], Converted]  # raises BadRow or Dropped; any other KdhpcError stops the stage
+
+
+class Outcome(NamedTuple):
+    place: str
+    result: Converted | Unmatched | BadRow | Dropped | KdhpcError
+
+
+def fraction(name: str) -> float:
+    """A number in [0, 1) that depends on `name` alone."""
+    return xxhash.xxh3_64_intdigest(name.encode(errors="surrogatepass")) / 2**64
+
+
+def split_of(group: str, settings: DataSettings) -> int:
+    return EVAL if settings.eval_path is None and fraction(group) < settings.eval_fraction else TRAIN
+
+
+def where_of(source: Source, settings: DataSettings) -> dict[str, Any]:
+    return settings.where if source.where is None else source.where
+
+
+def judge(raw: RawRow, where: dict[str, Any], settings: DataSettings, convert: Convert) -> Outcome:
+    """All that can be decided from one row alone."""
+    try:
+        row = raw.parse()
+        if not matches(row, where):
+            values = {name: shown(value) for name in where if (value := column(row, name)) is not None}
+            return Outcome(raw.place, Unmatched(list(row), values))
+        group = column(row, settings.group_by) if settings.group_by else ""
+        if group is None:
+            raise BadRow(f"`data.group_by` names '{settings.group_by}', and the row's columns are {', '.join(row)}")
+        converted = convert(row)
+    except (KdhpcError, Dropped) as error:
+        return Outcome(raw.place, error.with_traceback(None))
+    id = Fields(row, settings.fields)["id"]
+    record = {
+        "id": converted.identity if id is None else as_name(id),
+        "group": as_name(group) if settings.group_by else converted.prompt,
+        "source": raw.place,
+        "columns": {name: column(row, name) for name in settings.keep},
+    }
+    return Outcome(raw.place, replace(converted, record=record | converted.record))
+
+
+class Intake:
+    """Iterates over the entries of a corpus, the same ones for any number of workers. `eval_path` comes first."""
+
+    def __init__(self, settings: DataSettings, convert: Convert, ledger: Ledger, workers: int | None = None) -> None:
+        self._settings, self._convert, self._ledger, self._workers = settings, convert, ledger, workers
+        self._splits: dict[str, int] = {}  # by identity
+        self._ids: dict[str, int] = {}  # how often each was asked for
+        self._unseen_columns = set(settings.keep)
+
+    def __iter__(self) -> Iterator[Entry]:
+        settings, left = self._settings, self._settings.limit
+        sources = [*((s, True) for s in settings.eval_path or ()), *((s, False) for s in settings.path)]
+        progress = Progress(sum(file.stat().st_size for s, _ in sources for file in files_of(s)) // 1000, "kB")
+        for source, held_out in sources:
+            if left == 0:
+                break
+            with closing(self._outcomes(source, progress)) as outcomes:
+                for outcome in outcomes:
+                    yield from self._admit(outcome, source, held_out)
+                    if left and not held_out and not isinstance(outcome.result, Unmatched):
+                        left -= 1
+                    if left == 0:
+                        break
+            self._ledger.end_source(source.path, where_of(source, settings))
+        self._ledger.end()
+        if self._unseen_columns:
+            raise KdhpcError(f"data.keep: no row has a value under '{min(self._unseen_columns)}'.")
+
+    def _outcomes(self, source: Source, progress: Progress) -> Generator[Outcome, None, None]:
+        where = where_of(source, self._settings)
+
+        def work(task: tuple[list[RawRow], float]) -> tuple[list[Outcome], float]:
+            return [judge(raw, where, self._settings, self._convert) for raw in task[0]], task[1]
+
+        with closing(ordered_map(work, _tasks(source), self._workers)) as results:
+            try:
+                for outcomes, size in results:
+                    if stop_requested():
+                        raise Interrupted
+                    yield from outcomes
+                    if size:
+                        progress.advance(size / 1000, f"{self._ledger.read:,} rows")
+            except KdhpcError:
+                if stop_requested():  # the signal has reached the workers too
+                    raise Interrupted from None
+                raise
+
+    def _admit(self, outcome: Outcome, source: Source, held_out: bool) -> Iterator[Entry]:
+        place, result = outcome
+        self._ledger.count(result if isinstance(result, Unmatched) else None)
+        if isinstance(result, Unmatched):
+            return self._ledger.drop(place, FILTERED)
+        if isinstance(result, Dropped):
+            return self._ledger.drop(place, str(result))
+        if isinstance(result, BadRow):
+            return self._ledger.drop(place, BAD, str(result))
+        if isinstance(result, KdhpcError):
+            raise KdhpcError(f"{place}: {result}" if place else str(result))
+
+        record = result.record
+        split = EVAL if held_out else split_of(record["group"], self._settings)
+        # The kept columns of a bare prompt may hold its answer.
+        identity = result.identity if result.tree.kinds.any() else key_of(result.identity, repr(record["columns"]))
+        if identity in self._splits:
+            leaked = self._settings.eval_path and self._splits[identity] != split
+            return self._ledger.drop(place, "also in eval_path" if leaked else "duplicate")
+        self._splits[identity] = split
+        weight = source.weight if split == TRAIN else 1
+        copies = int(weight) + (fraction(f"weight {identity}") < weight % 1)
+        if not copies:
+            return self._ledger.drop(place, "left out by its source's weight")
+        self._unseen_columns -= {name for name, value in record["columns"].items() if value is not None}
+        self._ledger.keep(place, copies, result.cut, result.notes)
+        for _ in range(copies):
+            yield Entry(result.tree, split, record | {"id": self._unique(record["id"])})
+
+    def _unique(self, id: str) -> str:
+        unique = id
+        while unique in self._ids:
+            self._ids[id] += 1
+            unique = f"{id}#{self._ids[id]}"
+        self._ids[unique] = 1
+        return unique
+
+
+def _tasks(source: Source) -> Iterator[tuple[list[RawRow], float]]:
+    """Rows for one worker, and their bytes on disk. A file's error waits its turn, since `limit` may come first."""
+    rows: list[RawRow] = []
+    characters, size = 0, 0.0
+    try:
+        for file in files_of(source):
+            position = 0.0
+            for raw in read_rows(file):
+                rows.append(raw)
+                characters, size, position = characters + raw.size + 256, size + raw.position - position, raw.position
+                if characters >= TASK_CHARACTERS or isinstance(raw.value, BadRow):
+                    yield rows, size
+                    rows, characters, size = [], 0, 0
+    except KdhpcError as error:
+        rows.append(RawRow("", error, 0, 0))
+    if rows:
+        yield rows, size

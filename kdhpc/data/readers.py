@@ -1,0 +1,174 @@
+"""Files to rows, as a stream. JSON stays text here, so that the workers parse it."""
+
+import gzip
+import io
+import json
+import re
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+import zstandard
+
+from kdhpc.data.rows import MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, BadRow, Row, parse_json, require_shallow, shown
+from kdhpc.errors import KdhpcError
+
+BLOCK = 1 << 20
+SPACE = re.compile(r"\s*")
+
+
+class RawRow(NamedTuple):
+    place: str  # "file:line"; in a table, the row's number from 1
+    value: str | Row | KdhpcError
+    size: int  # about its length in characters
+    position: float  # the bytes of its file that are read
+
+    def parse(self) -> Row:
+        if isinstance(self.value, KdhpcError):
+            raise self.value
+        if self.size > MAX_ROW_CHARACTERS:
+            raise BadRow(TOO_LARGE)
+        if not isinstance(self.value, str):
+            require_shallow(self.value)
+            return self.value
+        try:
+            self.value.encode()
+        except UnicodeEncodeError as error:
+            raise BadRow(f"character {error.start + 1} is not UTF-8. Save the file as UTF-8") from None
+        row = parse_json(self.value, "the row")
+        if not isinstance(row, dict):
+            raise BadRow(f"a row must be a JSON object, and this is {shown(row)}")
+        return row
+
+
+def read_rows(path: Path) -> Iterator[RawRow]:
+    try:
+        if path.suffix.lower() in (".parquet", ".arrow"):
+            from kdhpc.data.tables import table_rows
+
+            yield from table_rows(path)
+        elif path.suffix.lower() in (".csv", ".tsv", ".xlsx", ".zip", ".bz2", ".xz", ".tar"):
+            raise KdhpcError(f"{path}: kdhpc reads JSON, JSON Lines (also as .gz or .zst), Parquet and Arrow files.")
+        else:
+            yield from _json_rows(path)
+    except (OSError, EOFError, UnicodeError, zlib.error, zstandard.ZstdError) as error:
+        raise KdhpcError(f"{path} cannot be read: {error}") from None
+
+
+class _Zstandard(io.RawIOBase):
+    """The library's own stream takes a file that was cut short for a whole one."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._blocks, self._block = self._decompress(file), memoryview(b"")
+
+    @staticmethod
+    def _decompress(file: IO[bytes]) -> Iterator[bytes]:
+        decompressor = zstandard.ZstdDecompressor(max_window_size=1 << 31)
+        while data := file.read(1024):  # small, since it may grow 30,000-fold
+            frame = decompressor.decompressobj()
+            yield frame.decompress(data)
+            while not frame.eof:
+                if not (data := file.read(1024)):
+                    raise EOFError("the compressed data ends early")
+                yield frame.decompress(data)
+            file.seek(-len(frame.unused_data), io.SEEK_CUR)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        self._block = self._block or memoryview(next(filter(None, self._blocks), b""))
+        size = min(len(buffer), len(self._block))
+        buffer[:size], self._block = self._block[:size], self._block[size:]
+        return size
+
+
+def _json_rows(path: Path) -> Iterator[RawRow]:
+    with path.open("rb") as file:
+        suffix = path.suffix.lower()
+        data: Any = file
+        if suffix in (".gz", ".zst", ".zstd"):
+            data = io.BufferedReader(gzip.GzipFile(fileobj=file) if suffix == ".gz" else _Zstandard(file))
+        head = data.peek(1024)
+        encoding = json.detect_encoding(head)
+        text = io.TextIOWrapper(data, encoding, errors="surrogateescape")
+        spans_lines = re.match(r"\s*(\[|\{\s*\n)", head.decode(encoding, errors="ignore"))
+        for line, value in _Values(text, path) if spans_lines else _lines(text):
+            yield RawRow(f"{path}:{line}", value, len(value) if isinstance(value, str) else 0, file.tell())
+
+
+def _lines(text: IO[str]) -> Iterator[tuple[int, str | BadRow]]:
+    for number, line in enumerate(iter(lambda: text.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
+        if len(line) > MAX_ROW_CHARACTERS:
+            yield number, BadRow(TOO_LARGE)
+            while line and not line.endswith("\n"):
+                line = text.readline(BLOCK)
+        elif line := line.removeprefix("\ufeff").strip():  # joined files have a byte-order mark each
+            yield number, line
+
+
+class _Values:
+    """The elements of one JSON array, or indented objects one after another, without holding the file."""
+
+    def __init__(self, text: IO[str], path: Path) -> None:
+        self._text, self._path = text, path
+        self._buffer, self._at, self._line = "", 0, 1
+        self._decoder = json.JSONDecoder(strict=False)
+
+    def __iter__(self) -> Iterator[tuple[int, str | BadRow]]:
+        if not self._take("["):
+            while self._peek():
+                yield self._value()
+            return
+        while not self._take("]"):
+            yield self._value()
+            if not self._take(",") and self._peek() != "]":
+                raise self._error("the JSON array needs ',' or ']' here")
+        if self._peek():
+            raise self._error("there is more after the JSON array. Each row must be a JSON object")
+
+    def _value(self) -> tuple[int, str]:
+        self._peek()
+        while True:
+            try:
+                end = self._decoder.raw_decode(self._buffer, self._at)[1]
+                return self._line, self._advance(end)
+            except RecursionError:
+                raise self._error(TOO_DEEP) from None
+            except json.JSONDecodeError as error:
+                cut_off = error.msg.startswith("Unterminated") or error.pos > len(self._buffer) - 16
+                if cut_off and len(self._buffer) - self._at > MAX_ROW_CHARACTERS:
+                    raise self._error(TOO_LARGE) from None
+                if not cut_off or not self._read():
+                    self._advance(error.pos)
+                    raise self._error(f"not valid JSON: {error.msg}") from None
+            except ValueError as error:
+                raise self._error(f"not valid JSON: {error}") from None
+
+    def _read(self) -> bool:
+        more = self._text.read(max(BLOCK, len(self._buffer) - self._at))
+        if more:
+            self._buffer, self._at = self._buffer[self._at :] + more, 0
+        return bool(more)
+
+    def _advance(self, end: int) -> str:
+        passed, self._at = self._buffer[self._at : end], end
+        self._line += passed.count("\n")
+        return passed
+
+    def _peek(self) -> str:
+        """The next character that is not a space; empty at the end."""
+        while True:
+            space = SPACE.match(self._buffer, self._at)
+            self._advance(space.end() if space else self._at)
+            if self._at < len(self._buffer) or not self._read():
+                return self._buffer[self._at : self._at + 1]
+
+    def _take(self, character: str) -> bool:
+        found = self._peek() == character
+        self._at += found
+        return found
+
+    def _error(self, cause: str) -> KdhpcError:
+        return KdhpcError(f"{self._path}:{self._line}: {cause}.")

@@ -1,0 +1,79 @@
+"""One input row: its limits, its columns, and the reasons to refuse it."""
+
+import json
+from typing import Any
+
+from kdhpc.errors import KdhpcError
+
+MAX_ROW_CHARACTERS = 16_000_000
+MAX_NESTING = 64
+TOO_LARGE = f"the row has more than {MAX_ROW_CHARACTERS:,} characters"
+TOO_DEEP = f"the row is nested more than {MAX_NESTING} levels deep"
+
+Row = dict[str, Any]
+
+
+class BadRow(KdhpcError):
+    """The row cannot be used. The message is the cause alone: the caller knows the file and the line."""
+
+
+class Dropped(Exception):
+    """The row is sound, but is left out. The message is a reason that is counted, so it holds no values."""
+
+
+def parse_json(text: str, what: str) -> Any:
+    try:
+        value = json.loads(text, strict=False)
+    except RecursionError:
+        raise BadRow(TOO_DEEP) from None
+    except ValueError as error:
+        near = text[max(0, error.pos - 30) : error.pos + 30] if isinstance(error, json.JSONDecodeError) else ""
+        raise BadRow(f"{what} is not valid JSON: {getattr(error, 'msg', error)}, near {near!r}") from None
+    if text.count("{") + text.count("[") > MAX_NESTING:
+        require_shallow(value)
+    return value
+
+
+def require_shallow(value: Any) -> None:
+    level = [value] if isinstance(value, dict | list) else []
+    for _ in range(MAX_NESTING):
+        children = (parent.values() if type(parent) is dict else parent for parent in level)
+        level = [child for values in children for child in values if type(child) is dict or type(child) is list]
+        if not level:
+            return
+    raise BadRow(TOO_DEEP)
+
+
+def decoded(value: Any, what: str) -> Any:
+    """A list or an object that may be stored as a JSON string, even twice over. An empty string is nothing."""
+    while isinstance(value, str):
+        value = parse_json(value, what) if value.strip() else None
+    return value
+
+
+def column(row: Row, name: str) -> Any:
+    """The value under `name`, in which dots lead into objects. None where there is none."""
+    if name in row:
+        return row[name]
+    outer, _, inner = name.partition(".")
+    return column(row[outer], inner) if inner and isinstance(row.get(outer), dict) else None
+
+
+def matches(row: Row, where: dict[str, Any]) -> bool:
+    for name, wanted in where.items():
+        value = column(row, name)
+        if value != wanted and not (isinstance(wanted, list) and value in wanted):
+            return False
+    return True
+
+
+def as_name(value: Any) -> str:
+    """An id or a group as text. Tables store whole numbers as floats where a column has gaps."""
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return value if isinstance(value, str) else json.dumps(value, sort_keys=True, default=str)
+
+
+def shown(value: Any) -> str:
+    text = json.dumps(value, default=str, ensure_ascii=False)
+    return text if len(text) <= 60 else f"{text[:57]}..."

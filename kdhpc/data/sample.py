@@ -1,0 +1,72 @@
+"""A sample of the corpus that some settings would give, in seconds, for estimates."""
+
+import math
+import random
+from pathlib import Path
+
+from kdhpc.data.corpus import Entry
+from kdhpc.data.intake import Convert, Converted, judge, split_of, where_of
+from kdhpc.data.ledger import Unmatched
+from kdhpc.data.readers import RawRow, read_rows
+from kdhpc.data.rows import BadRow
+from kdhpc.data.sources import files_of
+from kdhpc.errors import KdhpcError
+from kdhpc.spec.data import DataSettings
+
+SAMPLED_CHARACTERS = 200_000_000  # of each source
+
+
+def sample_corpus(settings: DataSettings, convert: Convert, count: int) -> tuple[list[Entry], int, Entry]:
+    """About `count` entries, an estimate of how many the corpus will have, and the longest that was seen."""
+    chance = random.Random(0)
+    drawn: list[tuple[float, list[Entry]]] = []  # for each source: its rows in the corpus, and a sample of them
+    longest: list[Entry] = []
+    left = settings.limit or math.inf
+    for source in settings.path:
+        where = where_of(source, settings)
+        sample, largest, total = _scan(files_of(source), count, chance, math.inf if where else left)
+        outcomes = [judge(raw, where, settings, convert) for raw in [*sample, *largest]]
+        entries: list[Entry | None] = []
+        for place, result in outcomes:
+            if isinstance(result, KdhpcError) and not (isinstance(result, BadRow) and settings.skip_bad_rows):
+                raise KdhpcError(f"{place}: {result}")
+            entries.append(None)
+            if isinstance(result, Converted):
+                entries[-1] = Entry(result.tree, split_of(result.record["group"], settings), result.record)
+        kept = [entry for entry in entries[: len(sample)] if entry]
+        wanted = sum(not isinstance(result, Unmatched) for _, result in outcomes[: len(sample)])
+        taken = min(left, total * wanted / max(len(sample), 1))
+        drawn.append((taken * len(kept) / max(wanted, 1) * source.weight, kept))
+        longest += filter(None, entries)
+        left -= taken
+        if left < 1:
+            break
+    estimate = sum(rows for rows, _ in drawn)
+    if not estimate:
+        raise KdhpcError("No row of a sample of the data can be used. `kdhpc prepare` tells why.")
+    mixed = [entry for rows, kept in drawn for entry in kept[: math.ceil(count * rows / estimate)]]
+    return mixed, math.ceil(estimate), max(longest, key=lambda entry: len(entry.tree))
+
+
+def _scan(
+    files: list[Path], count: int, chance: random.Random, most: float
+) -> tuple[list[RawRow], list[RawRow], float]:
+    """A sample of the first rows, the largest few of those, and the number of rows that the files' size suggests."""
+    sample: list[RawRow] = []
+    largest: list[RawRow] = []
+    rows, characters, passed = 0, 0, 0
+    for file in files:
+        for raw in read_rows(file):
+            rows, characters = rows + 1, characters + raw.size + 256
+            if len(sample) < count:
+                sample.append(raw)
+            elif (slot := chance.randrange(rows)) < count:
+                sample[slot] = raw
+            if len(largest) < 4 or raw.size > largest[-1].size:
+                largest = sorted([*largest, raw], key=lambda row: -row.size)[:4]
+            if rows >= most:
+                return sample, largest, rows
+            if characters > SAMPLED_CHARACTERS:
+                return sample, largest, rows * sum(file.stat().st_size for file in files) / (passed + raw.position)
+        passed += file.stat().st_size
+    return sample, largest, rows

@@ -1,0 +1,137 @@
+"""A row of any layout to a token tree."""
+
+import bisect
+import itertools
+import json
+from pathlib import Path
+
+import numpy as np
+
+from kdhpc.data.encoder import WIDTH, Encoder, load_tokenizer
+from kdhpc.data.intake import Converted
+from kdhpc.data.layouts import Conversation, Tokenised, read_layout
+from kdhpc.data.rows import BadRow, Dropped, Row
+from kdhpc.data.template import ChatTemplate, declared_stop_tokens, template_text
+from kdhpc.data.tree import CONTEXT, PROSE, TOOL_CALL, Tree, common_prefix
+from kdhpc.data.turns import Transcript, transcripts
+from kdhpc.errors import KdhpcError
+from kdhpc.files import key_of
+from kdhpc.spec.data import DataSettings
+
+Paths = list[tuple[np.ndarray, np.ndarray]]  # tokens and kinds
+
+BRANCHED = "turns that do not continue the generation prompt branch at the last common token"
+
+
+class RowTokeniser:
+    """The function from a row to its tree, which the workers run."""
+
+    def __init__(self, settings: DataSettings, folder: Path, trust_remote_code: bool = False) -> None:
+        self.settings = settings
+        self.tokenizer = load_tokenizer(folder, trust_remote_code)
+        self.vocabulary_size = len(self.tokenizer)
+        self.stop_tokens = declared_stop_tokens(self.tokenizer, folder)
+        self.template_text = template_text(self.tokenizer, settings.chat_template)
+        self.template = None
+        if self.template_text:
+            self.template = ChatTemplate(self.tokenizer, self.template_text, settings.template_args, self.stop_tokens)
+            self.stop_tokens = self.template.stop_tokens
+        self.encoder = self.template.encoder if self.template else Encoder(self.tokenizer, "")
+        self._first = [id for id in self.tokenizer.encode("a")[:1] if id == self.tokenizer.bos_token_id]
+
+    def __call__(self, row: Row) -> Converted:
+        content = read_layout(row, self.settings.fields)
+        if isinstance(content, Conversation):
+            return self._conversation(content)
+        tokens, mask = self._document(content) if isinstance(content, str) else content
+        if ((tokens < 0) | (tokens >= self.vocabulary_size)).any():
+            raise BadRow(f"`input_ids` has ids outside the tokenizer's {self.vocabulary_size:,}")
+        if len(tokens) < 2:
+            raise Dropped("empty")
+        whole = _tree([(tokens, np.where(mask, PROSE, CONTEXT).astype(np.uint8))])
+        identity = key_of(content) if isinstance(content, str) else whole.digest().hex()[:16]
+        prompt = key_of(tokens[: mask.argmax()].tolist()) if mask.argmax() > 1 else identity
+        tree, cut = self._fitted(whole)
+        return Converted(tree, identity, prompt, cut=cut)
+
+    def _document(self, text: str) -> Tokenised:
+        """Plain text between the tokenizer's own first and last token, which it may spell out itself."""
+        ids = np.frombuffer(self.encoder.encode(text), np.int32).tolist() if text.strip() else []
+        if ids and ids[:1] != self._first:
+            ids = self._first + ids
+        ended = any(id in self.stop_tokens for id in ids[-1:] + ids[-2:-1] * text[-1:].isspace())
+        if ids and not ended and self.tokenizer.eos_token_id is not None:
+            ids.append(self.tokenizer.eos_token_id)
+        return Tokenised(np.array(ids, np.int32), np.ones(len(ids), bool))
+
+    def _conversation(self, conversation: Conversation) -> Converted:
+        if self.template is None:
+            raise KdhpcError(
+                "the tokenizer has no chat template. Set `data.chat_template`, to `chatml-tools` or a file."
+            )
+        notes = [f"the chat template leaves out {lost}" for lost in self.template.habits.losses(conversation)]
+        messages, cut = conversation.messages, False
+        if found := transcripts(self.template, *self.template.adapt(conversation)):
+            tree, cut = self._fitted(_tree([path for one in found for path in _paths(self.encoder, one)]))
+            notes += [BRANCHED] * any(turn.forced for one in found for turn in one.turns)
+        elif messages[-1]["role"] in ("user", "tool"):
+            tokens = self.template.prompt_tokens(conversation)
+            if len(tokens) >= self.settings.max_tokens:
+                raise Dropped("the prompt fills max_tokens")
+            tree = _tree([(tokens, np.zeros(len(tokens), np.uint8))])
+        else:
+            raise Dropped("no supervised tokens")
+        identity = key_of(json.dumps(messages, default=str), conversation.tools)
+        prompt = key_of([[message["role"], message["content"]] for message in conversation.prompt])
+        return Converted(
+            tree, identity, prompt, {"tools": conversation.tools} if conversation.tools else {}, notes, cut
+        )
+
+    def _fitted(self, whole: Tree) -> tuple[Tree, bool]:
+        """The tree within `max_tokens` that ends with its last targets, and whether it lost any."""
+        tree, kept = whole.cut(self.settings.max_tokens)
+        if not kept.any():
+            raise Dropped("no supervised tokens within max_tokens" if len(kept) else "no supervised tokens")
+        if kept.sum() < self.settings.min_supervised_tokens:
+            raise Dropped("below min_supervised_tokens")
+        return tree, not kept.all()
+
+
+def _tree(paths: Paths) -> Tree:
+    if len(paths) > 1:
+        return Tree.from_paths(paths)
+    tokens, kinds = paths[0]
+    kinds[0] = CONTEXT
+    return Tree(tokens, kinds, np.arange(len(tokens), dtype=np.int32))
+
+
+def _paths(encoder: Encoder, transcript: Transcript) -> Paths:
+    """The transcript's tokens, and a branch for each turn whose own tokens differ from those that it has as history."""
+    text = transcript.text
+    cuts = encoder.cuts(text)
+    pieces = encoder.pieces(text, cuts)
+    trunk, offsets = b"".join(pieces), [0, *itertools.accumulate(map(len, pieces))]
+    paths = [(_array(trunk), np.zeros(len(trunk) // WIDTH, np.uint8))]
+    for start, end, call_start, forced in transcript.turns:
+        # All before the context's last piece is the trunk's. Offsets and lengths count bytes.
+        piece = max(0, bisect.bisect_right(cuts, start, key=lambda cut: cut[1]) - 1)
+        since, offset = cuts[piece][0], offsets[piece]
+        head, tokens = encoder.encode(text[since:start] + forced), encoder.encode(text[since:end])
+        if forced:
+            head = head[: WIDTH * common_prefix(_array(head), _array(tokens))]
+        elif not tokens.startswith(head):  # no token may span the end of the prompt
+            tokens = head + encoder.continuation(text[start:end])
+        kinds = paths[0][1]
+        if not trunk.startswith(tokens, offset):
+            kinds = np.zeros((offset + len(tokens)) // WIDTH, np.uint8)
+            paths.append((_array(trunk[:offset] + tokens), kinds))
+        own = kinds[offset // WIDTH : (offset + len(tokens)) // WIDTH]
+        own[len(head) // WIDTH :] = PROSE
+        if call_start < end:
+            prose = common_prefix(_array(encoder.encode(text[since:call_start])), _array(tokens))
+            own[max(prose, len(head) // WIDTH) :] = TOOL_CALL
+    return paths
+
+
+def _array(tokens: bytes) -> np.ndarray:
+    return np.frombuffer(tokens, np.int32)
