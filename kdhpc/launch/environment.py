@@ -2,11 +2,13 @@
 
 import os
 import re
+from pathlib import Path
 
 from kdhpc.errors import KdhpcError
 
 RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 PORTS = range(20000, 32000)  # below those that Linux hands out by itself
+CACHE_VARIABLES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TORCH_EXTENSIONS_DIR", "CUDA_CACHE_PATH")
 
 
 def adopt_launcher() -> bool:
@@ -14,6 +16,8 @@ def adopt_launcher() -> bool:
 
     A shell, a batch script and an srun of one task are no group: there the command starts a rank for each GPU.
     """
+    if "SLURM_JOB_ID" in os.environ:
+        keep_caches_on_node()
     if all(name in os.environ for name in RANK_VARIABLES):
         return True
     if int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) == 1 or _typed_at_a_prompt():
@@ -31,6 +35,20 @@ def adopt_step() -> None:
     os.environ.setdefault("MASTER_ADDR", first_host(os.environ["SLURM_STEP_NODELIST"]))
     # Jobs and steps that share a node need ports of their own.
     os.environ.setdefault("MASTER_PORT", str(PORTS[(job * 61 + step) % len(PORTS)]))
+
+
+def keep_caches_on_node() -> None:
+    """Compile caches default to the home folder, where the ranks of many nodes hang on each other's locks."""
+    folder = Path(os.environ.get("KDHPC_NODE_DISK", "/tmp")) / f"kdhpc-{os.getuid()}"
+    try:
+        folder.mkdir(mode=0o700, exist_ok=True)
+    except OSError as error:
+        raise KdhpcError(f"Cannot make {folder}: {error.strerror}. Set `node_disk` in the site file.") from None
+    if folder.lstat().st_uid != os.getuid():  # code is loaded from it
+        raise KdhpcError(f"{folder} belongs to another user. Set `node_disk` in the site file to another folder.")
+    image = os.environ.get("KDHPC_IMAGE_DIGEST", "no-image")[-12:]
+    for name in CACHE_VARIABLES:
+        os.environ.setdefault(name, str(folder / image / name.lower()))
 
 
 def first_host(hosts: str) -> str:

@@ -1,0 +1,65 @@
+"""Why a SLURM job ended without finishing, from what SLURM and job.sh wrote to its output. No accounting is needed."""
+
+import re
+import signal
+from pathlib import Path
+
+OUT_OF_MEMORY = "out of memory on the node: raise `memory` in the site file"
+BY_STATE = {
+    "OUT_OF_MEMORY": OUT_OF_MEMORY,
+    "TIMEOUT": "time limit",
+    "NODE_FAIL": "node failure",
+    "BOOT_FAIL": "node failure",
+    "PREEMPTED": "preempted",
+    "DEADLINE": "past its deadline",
+}
+BY_MESSAGE = {
+    r"oom[-_]kill|Out Of Memory|[Ee]xceeded job memory limit": OUT_OF_MEMORY,
+    r"(?i)due to node failure|node failure on": "node failure",
+    r"DUE TO TIME LIMIT": "time limit",
+    r"DUE TO PREEMPTION": "preempted",
+}
+CANCELLED = "cancelled"
+
+
+def tail(path: Path, size: int = 1 << 16) -> str:
+    try:
+        with path.open("rb") as file:
+            file.seek(max(0, file.seek(0, 2) - size))
+            return file.read().decode(errors="replace")
+    except FileNotFoundError:
+        return ""
+
+
+def _killed_rank(text: str) -> str | None:
+    """The first rank to end, if a signal ended it. The others are then killed by srun, or fail for lack of it."""
+    first = re.search(r"srun: error: (\S+): tasks? ([\d,-]+): (?:Exited with exit code (\d+)|(.+))", text)
+    if first is None:
+        return None
+    node, rank, code, words = first.groups()
+    if code and int(code) - 128 not in signal.valid_signals():
+        return None
+    return f"rank {rank} on {node} died: {words or signal.strsignal(int(code) - 128)}"
+
+
+def cause_of_end(slurm_output: str, slurm_state: str | None, error: str) -> str:
+    """`slurm_state` is known for some minutes after the end. `error` is what a rank reported, if one did."""
+    text = re.split(r"(?m)^kdhpc: attempt .*\n", slurm_output)[-1]
+    if said := re.search(r"(?m)^kdhpc: failed: (.*)", text):
+        return said[1]
+    if slurm_state in BY_STATE:
+        return BY_STATE[slurm_state]
+    if slurm_state == "CANCELLED" or not slurm_output or "kdhpc: requeued" in text or "JOB REQUEUE" in text:
+        return CANCELLED  # while it was waiting, unless SLURM says so
+    for pattern, cause in BY_MESSAGE.items():
+        if re.search(pattern, text):
+            return cause
+    if re.search(r"\*\*\* JOB \S+ ON \S+ CANCELLED", text):
+        return CANCELLED
+    if cause := _killed_rank(text) or error:
+        return cause
+    if "kdhpc: ended" not in text and slurm_state is None:
+        return "it vanished without a word, as after a node failure"
+    lines = [line for line in text.splitlines() if line.strip()]
+    others = [line for line in lines if not re.match(r"srun:|slurmstepd|kdhpc:|\[\d{4}-", line)]
+    return (others or lines or ["the batch script failed"])[-1]

@@ -1,0 +1,79 @@
+"""The stages of a run as SLURM jobs."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from kdhpc.launch.batch import Batch, Workplace, describe
+from kdhpc.launch.records import job_name, record_text, slurm_folder
+from kdhpc.pipeline.graph import Stage
+from kdhpc.pipeline.run import Run
+from kdhpc.spec.site import Resources, Site
+
+
+@dataclass(frozen=True)
+class StageJob:
+    """One sbatch call: a stage, or some tasks of the teacher's array."""
+
+    stage: Stage
+    indices: list[int]
+    tasks: int
+    batch: Batch
+    arguments: list[str]  # for kdhpc.launch.rank, which also takes --task
+    record: str
+
+
+def resources_of(run: Run, site: Site, stage: Stage) -> Resources:
+    return site.resources(stage.kind, run.job.arms[stage.arm].resources if stage.arm else None)
+
+
+def unfinished_stages(run: Run) -> list[Stage]:
+    stages: list[Stage] = []
+    for stage in run.stages():
+        # A report is out of date as soon as anything is scored.
+        if not run.is_done(stage) or (stage.kind == "report" and any(s.name in stage.needs for s in stages)):
+            stages.append(stage)
+    return stages
+
+
+def array_size(site: Site, other_jobs: int) -> int:
+    """Under a limit on queued jobs, fewer and longer tasks let the whole graph be queued at once."""
+    if site.max_queued is None:
+        return site.array.tasks
+    return min(site.array.tasks, max(site.max_queued - other_jobs, site.max_queued // 2, 1))
+
+
+def prerequisites(stage: Stage) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The stages whose jobs must succeed first, and those whose jobs must only end.
+
+    finalize looks at the parts themselves. An array's exit code would also count attempts that were requeued, and
+    tasks that have been submitted again since.
+    """
+    return ((), stage.needs) if stage.kind == "finalize" else (stage.needs, stage.after)
+
+
+def dependency(needs: list[str], after: list[str]) -> str:
+    """For sbatch: the jobs that must succeed, and those that must only end."""
+    return ",".join(":".join([kind, *jobs]) for kind, jobs in (("afterok", needs), ("afterany", after)) if jobs)
+
+
+class JobMaker:
+    def __init__(self, run: Run, site: Site, frozen: Path) -> None:
+        self.run, self.site, self.frozen = run, site, frozen
+        plugins = sorted({plugin for arm in run.job.arms.values() for plugin in arm.plugins})
+        self.place = Workplace(site, slurm_folder(run.output), run.cwd, run.paths_used(), plugins)
+        for stage in run.stages():
+            resources_of(run, site, stage)  # a misspelt profile is refused before anything is queued
+
+    def jobs(self, stage: Stage, indices: list[int], tasks: int) -> list[StageJob]:
+        """Several, where the tasks do not fit one array. With a throttle each is to wait for the one before."""
+        run, size, key = self.run, self.site.array.max_size, self.run.stage_key(stage)
+        arguments = [str(self.frozen), stage.name, f"--key={key}", f"--max-requeues={self.site.max_requeues}"]
+        name, resources = job_name(run.output, stage.name), resources_of(run, self.site, stage)
+        jobs = []
+        for start in range(0, len(indices), size):
+            some = indices[start : start + size]
+            logs = {task: run.log_file(stage, task) for task in some}
+            batch = describe(self.place, name, resources, logs, self.site.array.throttle)
+            record = record_text(stage.name, key, some, tasks)
+            jobs.append(StageJob(stage, some, tasks, batch, [*arguments, f"--tasks={tasks}"], record))
+        return jobs

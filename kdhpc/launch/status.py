@@ -1,0 +1,199 @@
+"""Where each stage of a run stands, from its files and one look at the queue."""
+
+import shutil
+import socket
+import time
+from collections import Counter
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from functools import cached_property
+from pathlib import Path
+
+from kdhpc.launch.causes import CANCELLED, cause_of_end, tail
+from kdhpc.launch.records import Submission, belongs_to, read_submissions
+from kdhpc.launch.scheduler import QueueEntry, read_queue
+from kdhpc.pipeline.graph import Stage
+from kdhpc.pipeline.run import Run
+from kdhpc.pipeline.state import read_states
+from kdhpc.progress import StageState
+
+LIVE = ("running", "queued")
+BY_URGENCY = ("running", "queued", "unknown", "failed", "stopped", "cancelled", "skipped", "done")
+FAILED_TASKS_SHOWN = 5
+
+
+@dataclass(frozen=True)
+class Standing:
+    """Of a stage, or of one task of it. `unknown` is for work on a machine that cannot be asked from here."""
+
+    name: str
+    state: str  # one of BY_URGENCY, or "not started"
+    detail: str = ""
+    job: str = ""  # SLURM's
+    logs: tuple[Path, ...] = ()
+    progress: StageState | None = None
+    submitted: bool = False  # by `submit` or submit.sh
+    tasks: tuple["Standing", ...] = ()
+
+
+def _is_alive(state: StageState) -> bool:
+    import psutil
+
+    try:
+        process = psutil.Process(state.pid)
+        return process.create_time() < state.started + 2 and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
+
+
+class Survey:
+    """One moment of a run. The queue is read before the files, so a job that has left it has written all it will."""
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self.submissions = read_submissions(run.output)
+        if self.submissions:
+            self.queue  # noqa: B018 (read now; a local run never asks)
+
+    @cached_property
+    def queue(self) -> dict[str, QueueEntry] | None:
+        return read_queue(s.user for s in self.submissions) if shutil.which("squeue") else None
+
+    def entry(self, submission: Submission) -> QueueEntry | None:
+        entry = (self.queue or {}).get(submission.job)
+        return entry if entry and belongs_to(self.run.output, entry) else None  # job ids are reused
+
+    def live(self) -> list[Submission]:
+        return [s for s in self.submissions if (entry := self.entry(s)) and entry.is_live]
+
+    def superseded(self) -> list[Submission]:
+        """Live jobs for this output that were submitted with other settings."""
+        current = {(stage.name, self.run.stage_key(stage)) for stage in self.run.stages()}
+        return [s for s in self.live() if (s.stage, s.key) not in current]
+
+    def standings(self) -> list[Standing]:
+        found: dict[str, Standing] = {}
+        for stage in self.run.stages():
+            standing = self._stage(stage)
+            lacking = [name for name in stage.needs if found[name].state in ("failed", "stopped", "skipped")]
+            never_ran = standing.state == "cancelled" and standing.progress is None
+            if lacking and (never_ran or (standing.state == "failed" and stage.kind == "finalize")):
+                standing = Standing(stage.name, "skipped", f"needs {', '.join(lacking)}")
+            found[stage.name] = standing
+        return list(found.values())
+
+    def _stage(self, stage: Stage) -> Standing:
+        run, key = self.run, self.run.stage_key(stage)
+        states = read_states(run, stage)
+        mine = [s for s in self.submissions if (s.stage, s.key) == (stage.name, key)]
+        latest = {s.task: s for s in mine if s.tasks == mine[-1].tasks}
+        if mine:  # tasks of an earlier array of another size say nothing about this one
+            states = {t: s for t, s in states.items() if t < mine[-1].tasks or s.started > mine[-1].time}
+        tasks = [self._task(stage, task, latest.get(task), states.get(task)) for task in sorted({*latest, *states})]
+        live = any(task.state in LIVE for task in tasks)
+        if stage.kind == "teach" and not run.is_done(run.stage("finalize")):
+            return self._array(tasks) if tasks else Standing(stage.name, "not started")
+        if not live and run.is_done(stage):
+            last = tasks[0].progress if len(tasks) == 1 and tasks[0].state == "done" else None
+            return Standing(stage.name, "done", last.summary() if last and last.unit else "")
+        if not tasks:
+            return Standing(stage.name, "not started")
+        if tasks[0].state == "done":  # it ran well, and yet something is missing
+            arms = [s.arm for s in run.stages() if s.arm and not run.is_done(s)]
+            if arms and stage.kind in ("evaluate", "report"):
+                return replace(tasks[0], detail=f"without {', '.join(arms)}")
+            return Standing(stage.name, "not started", "its output is gone or out of date")
+        return self._array(tasks) if stage.kind == "teach" else tasks[0]
+
+    def _task(self, stage: Stage, task: int, submission: Submission | None, state: StageState | None) -> Standing:
+        name = f"teach {task}" if stage.kind == "teach" else stage.name
+        base = Standing(name, "", logs=(self.run.log_file(stage, task),), progress=state)
+        entry = self.entry(submission) if submission else None
+        if submission is None or (
+            state and state.slurm_job != submission.job and state.started > submission.time
+            and not (entry and entry.is_live)
+        ):  # fmt: skip
+            assert state is not None
+            return self._started_by_hand(base, state)
+        state = state if state and state.slurm_job == submission.job else None
+        logs = (*base.logs, submission.slurm_output)
+        base = replace(base, job=submission.job, logs=logs, progress=state, submitted=True)
+        if entry and entry.state == "PENDING":
+            waits = "" if entry.reason in ("None", "Dependency") else f"SLURM says {entry.reason}"
+            waits += ", so it cannot start: cancel it, and correct the site file" if entry.can_never_start else ""
+            again = f"requeued at {replace(state, rate=0).summary()}" if state and state.unit else ""
+            return replace(base, state="queued", detail="; ".join(filter(None, [again, waits])))
+        if entry and entry.is_live:
+            working = state is not None and state.state == "running" and state.unit
+            detail = state.summary() if state and working else "ending" if entry.state == "COMPLETING" else ""
+            return replace(base, state="running", detail=detail)
+        if state and state.state == "done":
+            return replace(base, state="done")
+        said = tail(submission.slurm_output)
+        if self.queue is None and not said.rstrip().rpartition("\n")[2].startswith(("kdhpc: ended", "kdhpc: failed")):
+            return replace(base, state="unknown", detail=self._last_word(state, "there is no squeue here to ask"))
+        error = state.error if state and state.state == "failed" else ""
+        cause = cause_of_end(said, entry.state if entry else None, error)
+        return replace(base, state="cancelled") if cause == CANCELLED else replace(base, state="failed", detail=cause)
+
+    def _started_by_hand(self, base: Standing, state: StageState) -> Standing:
+        """By `kdhpc run`, or by a stage command in the user's own job."""
+        if state.state != "running":
+            word = "stopped" if state.state == "interrupted" else state.state
+            return replace(base, state=word, detail=state.error or (state.summary() if state.unit else ""))
+        if state.host == socket.gethostname():
+            alive = _is_alive(state)
+        elif state.slurm_job and self.queue is not None:
+            alive = state.slurm_job in self.queue and self.queue[state.slurm_job].is_live
+        else:
+            return replace(base, state="unknown", detail=self._last_word(state, f"it was started on {state.host}"))
+        if not alive:
+            return replace(base, state="failed", detail="its process was killed, perhaps for lack of memory")
+        return replace(base, state="running", detail=state.summary() if state.unit else "", job=state.slurm_job)
+
+    @staticmethod
+    def _last_word(state: StageState | None, why: str) -> str:
+        if state is None:
+            return why
+        return f"{state.summary()}, {timedelta(seconds=round(time.time() - state.updated))} ago; {why}"
+
+    def _array(self, tasks: list[Standing]) -> Standing:
+        from kdhpc.cache.plan import missing_parts, plan_parts
+
+        words, counts = [], Counter(task.state for task in tasks)
+        state = min(counts, key=BY_URGENCY.index)
+        if any(task.progress and task.progress.unit for task in tasks):  # so the parts have been planned
+            setup = self.run.outputs.cache_setup()
+            missing, total = missing_parts(setup), len(plan_parts(setup).parts)
+            if not missing and state not in LIVE:
+                return Standing("teach", "done", f"{total:,}/{total:,} parts")
+            words.append(f"{total - len(missing):,}/{total:,} parts")
+            if rate := sum(task.progress.rate for task in tasks if task.progress and task.state == "running"):
+                left = timedelta(seconds=round(sum(part.tokens for part in missing) / rate))
+                words += [f"{rate:,.0f} tokens/s", f"{left} left"]
+        if len(tasks) == 1 and state != "done":
+            cause = tasks[0].detail if state != "running" else ""
+            return replace(tasks[0], name="teach", detail=", ".join(filter(None, [*words, cause])))
+        words.append("tasks: " + ", ".join(f"{counts[word]} {word}" for word in BY_URGENCY if counts[word]))
+        words += sorted({task.detail for task in tasks if task.state == "queued" and task.detail.startswith("SLURM")})
+        jobs = sorted({task.job.partition("_")[0] for task in tasks if task.job and task.state in LIVE})
+        progress = next((task.progress for task in tasks if task.progress), None)
+        state = "stopped" if state == "done" else state  # the tasks that were run have left parts to others
+        return Standing("teach", state, ", ".join(words), ",".join(jobs), (), progress, tasks=tuple(tasks))
+
+
+def render(standings: list[Standing]) -> str:
+    """Plain text, a line a stage, with each failure's logs under it."""
+    rows = []
+    for standing in standings:
+        failed = [task for task in standing.tasks if task.state == "failed"]
+        rows += [standing, *(replace(task, name=f"  {task.name}") for task in failed[:FAILED_TASKS_SHOWN])]
+    names, jobs = max(len(row.name) for row in rows), max(len(row.job) for row in rows)
+    lines = []
+    for row in rows:
+        detail = " ".join("".join(c if c.isprintable() else " " for c in row.detail[:400]).split())
+        start = f"{row.name:{names}}  {row.state:11}  " + (f"{row.job:{jobs}}  " if jobs else "")
+        lines.append((start + detail).rstrip())
+        if row.state == "failed":
+            lines += [f"{'':{len(start)}}log: {log}" for log in row.logs if log.exists()]
+    return "\n".join(lines)

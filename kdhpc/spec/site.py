@@ -1,0 +1,199 @@
+"""The site file: one cluster, and nothing about an experiment."""
+
+import math
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
+
+from kdhpc.errors import KdhpcError, did_you_mean
+from kdhpc.spec.base import Settings
+from kdhpc.spec.load import load_settings, merged
+
+CPU_STAGES = ("prepare", "finalize", "report")
+GPU_STAGES = ("teach", "train", "evaluate")
+ONE_PROCESS = {"nodes": 1, "gpus": 0, "cpu_ranks": 1}
+# sbatch options that the graph, the ranks and requeueing depend on, or that have a setting of their own.
+MANAGED_OPTIONS = (
+    "array", "chdir", "cpus-per-task", "dependency", "error", "job-name", "kill-on-invalid-dep", "no-requeue", "nodes",
+    "ntasks", "ntasks-per-node", "open-mode", "output", "requeue", "signal", "time", "wait", "wrap",
+)  # fmt: skip
+SECRET_NAME = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|(API|ACCESS)_?KEY)(_|$)(?!PATH|FILE)", re.IGNORECASE)
+
+
+def _as_text(value: Any) -> Any:
+    return str(value) if isinstance(value, int | float) and not isinstance(value, bool) else value
+
+
+def _one_line(text: str) -> str:
+    if not text or re.search(r"[\\\x00-\x1f]", text):
+        raise ValueError(f"{text!r} cannot be an sbatch option: write one line, without a backslash.")
+    return text
+
+
+def minutes_of(time: str) -> int:
+    """Of a time limit as sbatch reads it."""
+    days, _, clock = time.rpartition("-")
+    fields = [int(field) for field in clock.split(":")]
+    seconds_each = (3600, 60, 1) if days or len(fields) == 3 else (60, 1)
+    seconds = sum(field * each for field, each in zip(fields, seconds_each, strict=False))
+    return int(days or 0) * 1440 + math.ceil(seconds / 60)
+
+
+Word = Annotated[str, BeforeValidator(_as_text), AfterValidator(_one_line)]
+
+
+class Resources(Settings):
+    """What one job asks SLURM for. In an override, `null` takes a setting away."""
+
+    partition: Word | None = None
+    """By default the cluster's."""
+    account: Word | None = None
+    """The account to charge."""
+    qos: Word | None = None
+    """The quality of service."""
+    constraint: Word | None = None
+    """Node features, such as `h100&ib`."""
+    nodes: int = Field(1, ge=1)
+    """Nodes for one job, or for one task of the teacher's array."""
+    gpus: int = Field(1, ge=0)
+    """GPUs on each node. Each gets one rank."""
+    gpu_type: Word | None = None
+    """SLURM's name for the GPU model, such as `h100`."""
+    gpu_request: Literal["gres", "gpus-per-node"] = "gres"
+    """How the cluster wants GPUs asked for: `--gres=gpu:8` or `--gpus-per-node=8`."""
+    gpu_memory_gb: float | None = Field(None, gt=0)
+    """Of one GPU, for `kdhpc plan` and the checks before queueing."""
+    cpu_ranks: int = Field(1, ge=1)
+    """Ranks on each node where `gpus` is 0."""
+    cpus: int = Field(4, ge=1)
+    """CPUs for each rank."""
+    memory: Word | None = None
+    """On each node, such as `400G`; 0 is all of it. By default what the cluster gives."""
+    time: str = "04:00:00"
+    """The limit of one attempt, as `HH:MM:SS` or `D-HH:MM:SS`. Longer work is saved and requeued."""
+    sbatch: dict[str, Word | bool | None] = {}
+    """More sbatch options, such as `{exclusive: true, mail-type: FAIL}`."""
+
+    @field_validator("time", mode="before")
+    @classmethod
+    def _is_a_time(cls, time: Any) -> str:
+        if not (isinstance(time, str) and re.fullmatch(r"(\d+-)?\d+(:\d+){0,2}", time) and minutes_of(time)):
+            raise ValueError(f'{time!r} is no time limit. Write it as "HH:MM:SS" or "D-HH:MM:SS".')
+        return time
+
+    @field_validator("memory")
+    @classmethod
+    def _has_a_unit(cls, memory: str | None) -> str | None:
+        if memory is not None and not re.fullmatch(r"0|\d+[KMGT]B?", memory, re.IGNORECASE):
+            raise ValueError(f"'{memory}' is no amount of memory. Write a whole number and a unit, such as 64G.")
+        return memory
+
+    @field_validator("sbatch")
+    @classmethod
+    def _long_options(cls, options: dict[str, Any]) -> dict[str, Any]:
+        options = {name.removeprefix("--").replace("_", "-"): value for name, value in options.items()}
+        for name in options:
+            if not re.fullmatch(r"[a-z][a-z0-9-]+", name):
+                raise ValueError(f"'{name}' is not the long name of an sbatch option.")
+            if name in MANAGED_OPTIONS:
+                raise ValueError(f"kdhpc sets --{name} itself, from the job's stages and the site's other settings.")
+        return options
+
+    @property
+    def ranks_per_node(self) -> int:
+        return self.gpus or self.cpu_ranks
+
+    @property
+    def ranks(self) -> int:
+        return self.nodes * self.ranks_per_node
+
+    @property
+    def minutes(self) -> int:
+        return minutes_of(self.time)
+
+
+class ArraySettings(Settings):
+    """The teacher's job array."""
+
+    tasks: int = Field(1, ge=1, le=100_000)
+    """How many jobs share the teacher's work. It may differ from one submission to the next."""
+    throttle: int | None = Field(None, ge=1)
+    """How many of them may run at once."""
+    max_size: int = Field(1001, ge=1)
+    """The cluster's `MaxArraySize`. More tasks than this are queued as several arrays."""
+
+
+class Site(Resources):
+    """The resources at the top are those of every job, unless `stages` or a profile overrides them."""
+
+    stages: dict[str, Resources] = {}
+    """Overrides by stage, such as `teach` or `train`. Those under `cpu` are for prepare, finalize and report."""
+    profiles: dict[str, Resources] = {}
+    """Named overrides, which an arm asks for with `resources: NAME`."""
+    array: ArraySettings = ArraySettings()
+    """The teacher's job array."""
+    max_queued: int | None = Field(None, ge=1)
+    """How many jobs the cluster lets one user have queued or running. Each array task counts."""
+    max_requeues: int = Field(3, ge=0)
+    """A job gives up after this many requeues in a row that saved nothing."""
+    warning_seconds: int = Field(600, ge=1, le=65535)
+    """How long before its time limit a job saves and requeues; at most a quarter of the limit."""
+    setup: list[str] = []
+    """Shell lines that each job runs first, such as `module load apptainer`."""
+    environment: dict[str, Annotated[str, BeforeValidator(_as_text)]] = {}
+    """Variables for every rank, such as NCCL's. Their values are plain text."""
+    node_disk: str = "/tmp"
+    """A folder on each node's own disk, for compile caches. A `setup` line may export `KDHPC_NODE_DISK` instead."""
+    image: str | None = None
+    """The Apptainer image. Without one, jobs use the Python that submits them."""
+    binds: list[str] = []
+    """More folders for the image, as `PATH` or `SOURCE:DESTINATION[:ro]`. What the job file names is bound anyway."""
+    apptainer: str = "apptainer"
+    """The program that runs the image."""
+    apptainer_options: list[str] = []
+    """More options for `apptainer exec`."""
+
+    @field_validator("environment")
+    @classmethod
+    def _plain_variables(cls, environment: dict[str, str]) -> dict[str, str]:
+        for name in environment:
+            if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
+                raise ValueError(f"'{name}' cannot name an environment variable.")
+            if SECRET_NAME.search(name):
+                raise ValueError(f"{name} would be written into job scripts. Export it in the shell that submits.")
+        return environment
+
+    @model_validator(mode="after")
+    def _stages_exist(self) -> Self:
+        names = ("cpu", *CPU_STAGES, *GPU_STAGES)
+        for name, overrides in self.stages.items():
+            if name not in names:
+                raise ValueError(f"stages: no stage '{name}'. {did_you_mean(name, names)}")
+            for key in overrides.model_fields_set & set(ONE_PROCESS):
+                if name not in GPU_STAGES and getattr(overrides, key) != ONE_PROCESS[key]:
+                    raise ValueError(f"stages.{name}.{key}: this stage is one process without a GPU.")
+        return self
+
+    def resources(self, kind: str, profile: str | None = None) -> Resources:
+        """For one job of a stage."""
+        if profile is not None and profile not in self.profiles:
+            advice = did_you_mean(profile, self.profiles) if self.profiles else "Add it under `profiles`."
+            raise KdhpcError(f"An arm asks for the resources '{profile}', which the site file lacks. {advice}")
+        on_cpu = kind in CPU_STAGES
+        layers = [
+            self,
+            self.stages.get("cpu") if on_cpu else None,
+            self.stages.get(kind),
+            self.profiles.get(profile or ""),
+        ]
+        settings: dict[str, Any] = {}
+        for layer in filter(None, layers):
+            settings = merged(settings, layer.model_dump(include=set(Resources.model_fields), exclude_unset=True))
+        return Resources.model_validate(settings | (ONE_PROCESS if on_cpu else {}))
+
+
+def load_site(path: Path, overrides: Sequence[str] = ()) -> Site:
+    return load_settings(Site, path, overrides)
