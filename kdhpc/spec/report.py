@@ -1,12 +1,42 @@
-"""The `report` section of a job file."""
+"""The `report` section of a job file, and the metrics that it can name."""
 
+from typing import NamedTuple
+
+from pydantic import field_validator
+
+from kdhpc.errors import did_you_mean
 from kdhpc.spec.base import Settings
+
+
+class Metric(NamedTuple):
+    higher_is_better: bool
+    meaning: str
+
+
+# In order of preference, for a report whose `metric` is not set.
+METRICS = {
+    "kl": Metric(False, "KL divergence from the teacher, in nats a token; for decisions, from the gold answer."),
+    "ce": Metric(False, "Cross-entropy of the recorded answers, in nats a token or a decision."),
+    "agreement": Metric(True, "The share of tokens at which student and teacher have the same first choice."),
+}
+
+
+def metric_of(name: str) -> Metric:
+    """A name such as `kl/tool_calls` is a part of the metric before the slash."""
+    return METRICS.get(name.partition("/")[0], Metric(False, ""))
 
 
 class ReportSettings(Settings):
     """How arms are compared."""
 
-    metric: str = "kl"
-    """The held-out metric that decides which arm is best."""
+    metric: str | None = None
+    """The held-out metric that picks the best arm, such as `ce` or `kl/tool_calls`. By default `kl`, if measured."""
     control: str | None = None
     """The arm that the others are measured against. By default, the first."""
+
+    @field_validator("metric")
+    @classmethod
+    def _is_measured(cls, metric: str | None) -> str | None:
+        if metric is not None and (whole := metric.partition("/")[0]) not in METRICS:
+            raise ValueError(f"no metric '{whole}'. {did_you_mean(whole, METRICS)}")
+        return metric
