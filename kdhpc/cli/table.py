@@ -1,18 +1,34 @@
-"""report.json as a table in the terminal."""
+"""Tables in the terminal, and report.json as one of them."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
-from rich import box
-from rich.console import Console
-from rich.table import Table
-
 from kdhpc.files import read_json
+from kdhpc.reporting.numbers import figure
+
+
+def print_table(head: Sequence[str], rows: Sequence[Sequence[str]], numbers: Sequence[int] = ()) -> None:
+    """Plain text that is never cut to a width. The columns named in `numbers` are aligned on the right."""
+    widths = [max(map(len, column)) for column in zip(head, *rows, strict=True)]
+    for row in [head, ["-" * width for width in widths], *rows]:
+        cells = [cell.rjust(widths[i]) if i in numbers else cell.ljust(widths[i]) for i, cell in enumerate(row)]
+        print("  ".join(cells).rstrip())
 
 
 def print_report(path: Path) -> None:
-    arms = read_json(path)["arms"]
-    metrics = list(dict.fromkeys(name for row in arms.values() for name in row if "/" not in name))
-    table = Table("arm", *metrics, box=box.SIMPLE_HEAD)
-    for name, row in arms.items():
-        table.add_row(name, *(f"{row[metric]:.4f}" if metric in row else "" for metric in metrics))
-    Console(markup=False, highlight=False).print(table)
+    from kdhpc.reporting.results import columns_of
+
+    report = read_json(path)
+    if columns := columns_of(report["arms"]):
+        rows = [
+            [name, *("" if row.get(metric) is None else figure(row[metric]) for metric in columns)]
+            for name, row in report["arms"].items()
+        ]
+        print()
+        print_table(["arm", *columns], rows, range(1, len(columns) + 1))
+        if report["kl"] == "lower bound":
+            print("kl is a lower bound, from sparse targets.")
+        elif report["kl"] == "over the stored entries":
+            print("kl is over the stored entries alone.")
+    print(f"\n{report['verdict']['headline']}")
+    print(*report["verdict"]["reasons"], f"More in {path.with_suffix('.html')}", sep="\n")

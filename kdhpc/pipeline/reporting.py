@@ -1,10 +1,83 @@
 """Gathers what the report shows."""
 
+from pathlib import Path
+from typing import Any
+
+from kdhpc.files import MANIFEST, read_json
+from kdhpc.pipeline.graph import Stage
 from kdhpc.pipeline.run import Run
+from kdhpc.pipeline.state import attempts
+from kdhpc.reporting.facts import ArmFacts, RunFacts, StageFacts
+from kdhpc.spec.arm import without_seed
+from kdhpc.spec.models import ModelSettings
 from kdhpc.stages.report import report
+from kdhpc.training.layout import LOGS
+from kdhpc.training.metrics import read_lines
 
 
 def write_report(run: Run) -> None:
-    stage = run.stage("report")
     complete = run.is_done(run.stage("evaluate"))
-    report(run.scorings(), run.output, run.stage_key(stage) if complete else None)
+    stages = [stage for stage in run.stages() if stage.kind != "report"]
+    facts = RunFacts(
+        title=run.job.output,
+        settings=run.job.report,
+        arms={name: _arm(run, name) for name in run.job.arms},
+        stages=[StageFacts(s.name, run.is_done(s), attempts(run, s), _made(run, s)) for s in stages],
+        corpora={owner: folder for folder, owner in _corpora(run).items() if (folder / MANIFEST).exists()},
+        origins=_origins(run),
+    )
+    report(facts, run.scorings(), run.output, run.stage_key(run.stage("report")) if complete else None)
+
+
+def _arm(run: Run, name: str) -> ArmFacts:
+    arm, folder = run.outputs.arms[name], run.outputs.arm_folder(name)
+    settings = arm.model_dump(mode="json")
+    for term, loss in arm.loss.items():  # a term's defaults would each count as a difference from arms without it
+        own = loss.model_dump(mode="json", exclude_defaults=True, exclude={"kind"} if loss.kind == term else None)
+        settings["loss"][term] = own | {"weight": loss.weight}
+    for section in ("on_policy", "think", "decision", "teacher", "data"):
+        if (own := getattr(arm, section)) and not all(getattr(other, section) for other in run.job.arms.values()):
+            settings[section] = own.model_dump(mode="json", exclude_defaults=True)
+    return ArmFacts(without_seed(name, arm), settings, *(read_lines(folder / log) for log in LOGS))
+
+
+def _corpora(run: Run) -> dict[Path, str]:
+    owners = {run.outputs.corpus: "the job"}
+    for name, arm in run.job.arms.items():
+        owners.setdefault(run.outputs.arm_setup(name).corpus, without_seed(name, arm))
+    return owners
+
+
+def _made(run: Run, stage: Stage) -> dict[str, Any] | None:
+    outputs = run.outputs
+    if stage.kind == "evaluate":
+        folders = [scoring.destination for scoring in run.scorings()]
+    elif stage.arm:
+        folders = [outputs.arm_folder(stage.arm)]
+    else:
+        folders = {"prepare": list(outputs.corpora), "finalize": [outputs.cache]}.get(stage.kind, [])
+    return next((read_json(folder / MANIFEST)["made"] for folder in folders if (folder / MANIFEST).exists()), None)
+
+
+def _origins(run: Run) -> dict[str, dict[str, Any]]:
+    job, outputs, origins = run.job, run.outputs, {}
+
+    def add(role: str, owner: str, origin: dict[str, Any]) -> None:
+        if origin not in (known for label, known in origins.items() if label.startswith(role)):
+            origins[f"{role} of {owner}" if role in origins else role] = origin
+
+    if job.cache.path:
+        manifest = read_json(outputs.cache / MANIFEST)
+        add("cache", "", {"model": job.cache.path, "key": manifest["key"]})
+        add("teacher", "", manifest["origin"])
+    for owner, section in [("", job), *((without_seed(name, arm), arm) for name, arm in job.arms.items())]:
+        if section.data:
+            data = run.inputs.data(section.data)
+            sources = [*data.path, *(data.eval_path or ())]
+            names = ", ".join(source.path + (f"@{source.revision}" if source.revision else "") for source in sources)
+            add("data", owner, {"model": names, "key": run.inputs.data_digest(section.data)})
+        models: dict[str, ModelSettings | None] = {"teacher": section.teacher}
+        for role, model in (models | {"student": section.student if owner else None}).items():
+            if model and not model.arm:
+                add(role, owner, outputs.origin_of(model))
+    return origins

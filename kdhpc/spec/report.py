@@ -18,6 +18,10 @@ METRICS = {
     "kl": Metric(False, "KL divergence from the teacher, in nats a token; for decisions, from the gold answer."),
     "ce": Metric(False, "Cross-entropy of the recorded answers, in nats a token or a decision."),
     "agreement": Metric(True, "The share of tokens at which student and teacher have the same first choice."),
+    "accuracy": Metric(True, "The share of decisions whose likeliest option is the gold one."),
+    "brier": Metric(False, "The squared distance between the probabilities and the gold answer."),
+    "rps": Metric(False, "The ranked probability score, on ordinal questions."),
+    "ece": Metric(False, "Expected calibration error: how far confidence is from accuracy."),
 }
 
 

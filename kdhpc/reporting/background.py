@@ -1,0 +1,100 @@
+"""The sections on what the run cost, what it read and what made it."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kdhpc.data.corpus import EVAL, TRAIN, Corpus
+from kdhpc.reporting.facts import ArmFacts, RunFacts, StageFacts
+from kdhpc.reporting.numbers import duration
+from kdhpc.reporting.parts import Block, Cell, Section, Table, Text
+
+EXPANDED = ("seeds", "sweep")  # these have become arms of their own
+
+
+def gpu_hours(stage: StageFacts) -> float:
+    return sum((attempt.updated - attempt.started) * attempt.gpus for attempt in stage.attempts) / 3600
+
+
+def _state(stage: StageFacts) -> str:
+    if stage.done or not stage.attempts:
+        return "done" if stage.done else "not started"
+    last = max(stage.attempts, key=lambda attempt: attempt.updated)
+    if last.state == "failed":
+        return f"failed: {last.error}"
+    return f"unfinished, at {last.done:,.0f} of {last.total:,.0f} {last.unit}" if last.total else "unfinished"
+
+
+def cost(stages: Sequence[StageFacts]) -> Section:
+    rows: list[list[Cell]] = []
+    for stage in stages:
+        seconds = sum(attempt.updated - attempt.started for attempt in stage.attempts)
+        gpus = max((attempt.gpus for attempt in stage.attempts), default=0)
+        spent: list[Cell] = [len(stage.attempts), duration(seconds), gpus, gpu_hours(stage)]
+        rows.append([stage.name, _state(stage), *(spent if stage.attempts else [None] * len(spent))])
+    rows.append(["all", None, None, None, None, sum(map(gpu_hours, stages), 0.0)])
+    note = (
+        "Summed over array tasks and attempts, failed ones included. "
+        "Work that was reused from earlier settings, such as the teacher's on fewer rows, is not counted."
+    )
+    return Section("GPU-hours", [Table(["stage", "state", "jobs", "time", "GPUs", "GPU-hours"], rows), Text(note)])
+
+
+def _split_row(name: str, rows: np.ndarray) -> list[Cell]:
+    tokens, targets = (int(rows[field].sum(dtype=np.int64)) for field in ("nodes", "targets"))
+    lengths = [int(np.median(rows["longest"])), int(rows["longest"].max())] if len(rows) else [None, None]
+    return [name, len(rows), tokens, targets, *lengths]
+
+
+def corpus_statistics(corpora: Mapping[str, Path]) -> Section:
+    blocks: list[Block] = []
+    for owner, folder in corpora.items():
+        corpus, prefix = Corpus(folder), f"{owner}: " if len(corpora) > 1 else ""
+        splits = {f"{prefix}train": TRAIN, f"{prefix}eval": EVAL}
+        rows = [_split_row(name, corpus.rows[corpus.rows["split"] == split]) for name, split in splits.items()]
+        blocks.append(Table(["split", "conversations", "tokens", "supervised", "median length", "longest"], rows))
+        if counts := corpus.manifest.get("statistics"):
+            fates = {"read": counts["read"], "kept": counts["kept"], "cut at max_tokens": counts["cut"]}
+            fates |= {f"dropped: {reason}": count for reason, count in counts["dropped"].items()} | counts["notes"]
+            blocks.append(Table([f"{prefix}rows of the data", "count"], list(fates.items())))
+    return Section("Corpus", blocks)
+
+
+def _flat(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for key, value in settings.items():
+        if isinstance(value, Mapping) and value:
+            yield from _flat(value, f"{prefix}{key}.")
+        elif value is not None:
+            yield f"{prefix}{key}", value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def differences(arms: Mapping[str, ArmFacts]) -> Section:
+    """A setting with several values within one arm, as its seed has, lists them."""
+    values: dict[str, dict[str, dict[str, None]]] = {}
+    families = list(dict.fromkeys(arm.family for arm in arms.values()))
+    for arm in arms.values():
+        for key, value in _flat({name: value for name, value in arm.settings.items() if name not in EXPANDED}):
+            values.setdefault(key, {}).setdefault(arm.family, {})[value] = None
+    table = {key: [", ".join(found.get(family, ())) for family in families] for key, found in sorted(values.items())}
+    rows = [[key, *cells] for key, cells in table.items() if len(set(cells)) > 1]
+    if not rows:
+        return Section("How the arms differ", [Text("Their settings are the same.")] if families[1:] else [])
+    return Section("How the arms differ", [Table(["setting", *families], rows)])
+
+
+def origins(run: RunFacts) -> Section:
+    models = [[role, *map(origin.get, ("model", "revision", "key"))] for role, origin in run.origins.items()]
+    models = [[role, model, revision or key] for role, model, revision, key in models]
+    software: dict[tuple[str, str], list[str]] = {}
+    for stage in run.stages:
+        if made := stage.made:
+            versions = ", ".join(f"{name} {version}" for name, version in made["versions"].items())
+            image = " ".join(filter(None, [made["image"], made["image_digest"]])) or "none"
+            software.setdefault((versions, image), []).append(stage.name)
+    blocks: list[Block] = [Table(["input", "name", "revision or digest"], models)]
+    if software:
+        blocks.append(Table(["stages", "versions", "image"], [[", ".join(s), *used] for used, s in software.items()]))
+    return Section("What made the run", blocks)

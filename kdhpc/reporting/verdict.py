@@ -1,0 +1,157 @@
+"""The answer that a report opens with: which arm is best, by how much, and whether that is more than noise."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from kdhpc.reporting.numbers import counted, figure
+from kdhpc.reporting.statistics import FEWEST_GROUPS, Comparison, Difference, Sample
+from kdhpc.spec.report import METRICS, ReportSettings, metric_of
+
+Samples = Mapping[str, Mapping[str, Sample]]  # by the report's row, then by metric
+
+
+@dataclass(frozen=True)
+class Place:
+    """One arm with its seeds taken together. `low` and `high` bound its difference from the control."""
+
+    arm: str
+    value: float
+    seeds: int
+    seed_spread: float | None
+    difference: float | None = None
+    low: float | None = None
+    high: float | None = None
+    beyond_noise: bool | None = None
+
+
+@dataclass(frozen=True)
+class Verdict:
+    headline: str
+    reasons: list[str] = field(default_factory=list)
+    metric: str | None = None
+    higher_is_better: bool | None = None
+    control: str | None = None
+    best: str | None = None
+    against: str | None = None  # the control or, where that is best, the runner-up
+    beyond_noise: bool | None = None  # the lead of `best` over `against`; None where it cannot be told
+    groups: int = 0
+    ranking: list[Place] = field(default_factory=list)
+
+
+def decide(samples: Samples, families: Mapping[str, str], untrained: Sequence[str], asked: ReportSettings) -> Verdict:
+    """`families` gives each of the job's arms the name that its seeds share."""
+    measured = list(dict.fromkeys(name for arm in families for name in _measured(samples.get(arm, {}))))
+    if not measured:
+        if any(arm in samples for arm in families):
+            advice = "Hold some conversations out with data.eval_fraction or data.eval_path."
+            return Verdict("No arm has a held-out score, so none can be called best.", [advice])
+        return Verdict("No arm has been evaluated yet.")
+    usual = next((name for name in METRICS if name in measured), measured[0])
+    metric = asked.metric if asked.metric in measured else usual
+    arms = _by_family(samples, families, metric)
+    control = families.get(asked.control, asked.control) if asked.control else next(iter(families.values()))
+    comparison, higher = Comparison(arms), metric_of(metric).higher_is_better
+    order = sorted(arms, key=lambda arm: (comparison.value(arm) * (-1 if higher else 1), arm != control))
+    best, rivals = order[0], max(len(order) - 1, 1)
+    against = control if control in order[1:] else next(iter(order[1:]), None)
+
+    value = figure(comparison.value(best))
+    headline, reasons, clear = f"{best} is the only arm with a score: {metric} {value}.", [], None
+    if against:
+        lead = comparison.difference(best, against, rivals)
+        clear = None if lead.margin is None else lead.is_clear
+        headline = _headline(best, against, metric, lead)
+        role = "the control" if against == control else "the runner-up"
+        reasons += [_lead(comparison, best, against, role, metric, lead), _noise(comparison, lead, rivals)]
+        if clear and order[1] != against and not comparison.difference(best, order[1], rivals).is_clear:
+            reasons.append(f"Its lead over the runner-up, {order[1]}, is within noise.")
+    reasons += _other_views(samples, families, untrained, metric, best)
+    if asked.metric not in (None, metric):
+        reasons.append(f"report.metric is {asked.metric}, which was not measured. Measured: {', '.join(measured)}.")
+    if absent := [arm for arm in families if metric not in _measured(samples.get(arm, {}))]:
+        reasons.append(f"Left out, with no {metric} so far: {', '.join(absent)}.")
+    ranking = [_place(comparison, arm, control, rivals) for arm in order]
+    return Verdict(headline, reasons, metric, higher, control, best, against, clear, comparison.groups, ranking)
+
+
+def _measured(samples: Mapping[str, Sample]) -> list[str]:
+    return [metric for metric, sample in samples.items() if math.isfinite(sample.mean)]
+
+
+def _by_family(samples: Samples, families: Mapping[str, str], metric: str) -> dict[str, list[Sample]]:
+    arms: dict[str, list[Sample]] = {}
+    for arm, family in families.items():
+        if (sample := samples.get(arm, {}).get(metric)) and math.isfinite(sample.mean):
+            arms.setdefault(family, []).append(sample)
+    return arms
+
+
+def _place(comparison: Comparison, arm: str, control: str, rivals: int) -> Place:
+    own = (arm, comparison.value(arm), len(comparison.seeds[arm]), comparison.spread(arm))
+    if arm == control or control not in comparison.seeds:
+        return Place(*own)
+    gap = comparison.difference(arm, control, rivals)
+    if gap.margin is None:
+        return Place(*own, gap.value)
+    return Place(*own, gap.value, gap.value - gap.margin, gap.value + gap.margin, gap.is_clear)
+
+
+def _headline(best: str, against: str, metric: str, lead: Difference) -> str:
+    if not lead.value:
+        return f"{best} and {against} tie on {metric}."
+    if lead.margin is None:
+        return f"{best} leads on {metric}, on too little held-out data to tell that from noise."
+    if lead.is_clear:
+        return f"{best} is best on {metric}, and beats {against} by more than noise."
+    return f"{best} leads on {metric}, but is within noise of {against}."
+
+
+def _lead(comparison: Comparison, best: str, against: str, role: str, metric: str, lead: Difference) -> str:
+    theirs = comparison.value(against)
+    share = f" ({abs(lead.value / theirs):.1%})" if theirs else ""
+    return (
+        f"Its {metric} is {figure(comparison.value(best))}, against {figure(theirs)} for {role}, {against}: "
+        f"{figure(abs(lead.value))}{share} {'higher' if lead.value > 0 else 'lower'}."
+    )
+
+
+def _noise(comparison: Comparison, lead: Difference, rivals: int) -> str:
+    groups = counted(comparison.groups, "held-out group")
+    if lead.margin is None:
+        return f"The bootstrap needs {FEWEST_GROUPS} groups, and has {groups}. Raise data.eval_fraction, or add data."
+    size, widened = abs(lead.value), f", widened for {rivals} comparisons" if rivals > 1 else ""
+    interval = (
+        f"The lead's 95% interval is {figure(size - lead.margin)} to {figure(size + lead.margin)}, "
+        f"from a paired bootstrap over {groups}"
+    )
+    if lead.seed_error is None:
+        return f"{interval}{widened}. With one seed each, the luck of training is not counted; `seeds` adds it."
+    errors = f"standard errors {figure(lead.sample_error)} and {figure(lead.seed_error)}"
+    return f"{interval} and the spread over seeds ({errors}){widened}."
+
+
+def _other_views(
+    samples: Samples, families: Mapping[str, str], untrained: Sequence[str], metric: str, best: str
+) -> list[str]:
+    """What would make a reader think again."""
+
+    def means(rows: Mapping[str, str], name: str) -> dict[str, float]:
+        arms = _by_family(samples, rows, name)
+        return {arm: sum(sample.mean for sample in seeds) / len(seeds) for arm, seeds in arms.items()}
+
+    views, sign = [], -1 if metric_of(metric).higher_is_better else 1
+    entropies = means(families, "ce")
+    if metric.partition("/")[0] == "kl" and best in entropies and len(entropies) > 1:
+        lowest = min(entropies, key=lambda arm: (entropies[arm], arm != best))
+        if lowest == best:
+            views.append(f"It also has the lowest cross-entropy, {figure(entropies[best])}.")
+        else:
+            views.append(
+                f"On cross-entropy {lowest} is ahead of it, {figure(entropies[lowest])} against "
+                f"{figure(entropies[best])}. KL favours arms that were trained on it."
+            )
+    for row, value in means({row: row for row in untrained}, metric).items():
+        if sign * value <= sign * means(families, metric)[best]:
+            views.append(f"No arm beats the row '{row}', whose {metric} is {figure(value)}.")
+    return views
