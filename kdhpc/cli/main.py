@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import typer
 
-from kdhpc.cli import cluster, doctor, stages, status
+from kdhpc.cli import cache, cluster, doctor, inspect, stages, status
 from kdhpc.errors import KdhpcError
 from kdhpc.stopping import EXIT_INTERRUPTED, Interrupted
 
@@ -26,6 +26,7 @@ for command in (
     status.cancel,
     doctor.doctor,
     stages.prepare,
+    inspect.inspect,
     stages.teach,
     stages.finalize,
     stages.train,
@@ -33,6 +34,7 @@ for command in (
     stages.report,
 ):
     app.command()(command)
+app.add_typer(cache.app, name="cache")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
+import zstandard
 
 from kdhpc.data.tree import Tree
 from kdhpc.errors import KdhpcError
@@ -37,7 +38,8 @@ ROW = np.dtype(
 class Entry(NamedTuple):
     tree: Tree
     split: int
-    record: dict[str, Any]  # `id`, `group`, `columns`, `source`, `tools` (as JSON text) and whatever else a task needs
+    # `id`, `group`, `source`, `columns`, and whatever else a task needs. Bytes are stored apart, and each value once.
+    record: dict[str, Any]
 
 
 def write_entries(folder: Path, entries: Iterable[Entry]) -> None:
@@ -45,16 +47,19 @@ def write_entries(folder: Path, entries: Iterable[Entry]) -> None:
     with ExitStack() as stack:
         names = ("rows.bin", "tokens.bin", "kinds.bin", "branches.bin", "records.jsonl")
         rows, tokens, kinds, branches, records = (stack.enter_context((folder / name).open("wb")) for name in names)
-        tools, tool_places = stack.enter_context((folder / "tools.jsonl").open("wb")), {}
+        blobs, places = stack.enter_context((folder / "blobs.bin").open("wb")), {}
+
+        def placed(blob: bytes) -> list[int]:
+            if (key := xxhash.xxh3_128_digest(blob)) not in places:
+                places[key] = [blobs.tell(), blobs.write(blob)]
+            return places[key]
+
         for tree, split, record in entries:
-            if schemas := record.get("tools", "").encode():
-                if (key := xxhash.xxh3_128_digest(schemas)) not in tool_places:
-                    tool_places[key] = [tools.tell(), tools.write(schemas + b"\n")]
-                record = record | {"tools": tool_places[key]}
+            record = {key: placed(v) if isinstance(v, bytes) else v for key, v in record.items() if v != b""}
             starts, line = tree.branch_starts, json.dumps(record, default=str).encode() + b"\n"
             sizes = (len(tree), len(tree.targets), len(starts), tree.depth.max() + 1, tree.depth.sum(dtype=np.int64))
-            places = (kinds.tell(), branches.tell() // 8, records.tell(), len(line))
-            rows.write(np.array((tree.digest().hex(), split, *sizes, *places), ROW).tobytes())
+            offsets = (kinds.tell(), branches.tell() // 8, records.tell(), len(line))
+            rows.write(np.array((tree.digest().hex(), split, *sizes, *offsets), ROW).tobytes())
             tokens.write(tree.tokens.astype("<i4").tobytes())
             kinds.write(tree.kinds.astype("u1").tobytes())
             branches.write(np.stack([starts, tree.depth[starts]], 1).astype("<i4").tobytes())
@@ -105,13 +110,25 @@ class Corpus:
             raise KdhpcError(f"Row {row} of the corpus in {self.folder} is damaged. Delete the folder and run again.")
         return tree
 
+    def first_path(self, row: int) -> np.ndarray:
+        """The tokens of the row's first path, as a view that reads nothing yet."""
+        tokens, _, branches, _ = self._arrays
+        entry = self.rows[row]
+        length = branches[entry["path_start"] + 1, 0] if entry["paths"] > 1 else entry["nodes"]
+        return tokens[entry["node_start"] :][:length]
+
     def record(self, row: int) -> dict[str, Any]:
         entry = self.rows[row]
         return json.loads(self._arrays[3][entry["record_start"] :][: entry["record_bytes"]].tobytes())
 
     def tools(self, row: int) -> list[dict[str, Any]]:
         """The row's tool schemas, in OpenAI's form."""
-        if "tools" not in (record := self.record(row)):
-            return []
-        start, size = record["tools"]
-        return json.loads(self._map("tools.jsonl", "u1")[start : start + size].tobytes())
+        return json.loads(self._blob(row, "tools") or "[]")
+
+    def messages(self, row: int) -> list[dict[str, Any]]:
+        """The row's canonical messages, uncut; none for plain text or tokens."""
+        return json.loads(zstandard.decompress(blob)) if (blob := self._blob(row, "messages")) else []
+
+    def _blob(self, row: int, name: str) -> bytes:
+        start, size = self.record(row).get(name, (0, 0))
+        return self._map("blobs.bin", "u1")[start : start + size].tobytes() if size else b""

@@ -3,6 +3,7 @@
 What a row means is up to the function `convert`, so that each task can bring its own.
 """
 
+import math
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
@@ -14,7 +15,7 @@ from kdhpc.data.corpus import EVAL, TRAIN, Entry
 from kdhpc.data.layouts import Fields
 from kdhpc.data.ledger import BAD, FILTERED, Ledger, Unmatched
 from kdhpc.data.readers import RawRow, read_rows
-from kdhpc.data.rows import BadRow, Dropped, Row, as_name, column, matches, shown
+from kdhpc.data.rows import BadRow, Dropped, as_name, column, matches, shown
 from kdhpc.data.sources import files_of
 from kdhpc.data.tree import Tree
 from kdhpc.data.workers import ordered_map
@@ -37,7 +38,7 @@ class Converted:
     cut: bool = False
 
 
-Convert = Callable[[Row], Converted]  # raises BadRow or Dropped; any other KdhpcError stops the stage
+Convert = Callable[[Fields], Converted]  # raises BadRow or Dropped; any other KdhpcError stops the stage
 
 
 class Outcome(NamedTuple):
@@ -58,8 +59,9 @@ def where_of(source: Source, settings: DataSettings) -> dict[str, Any]:
     return settings.where if source.where is None else source.where
 
 
-def judge(raw: RawRow, where: dict[str, Any], settings: DataSettings, convert: Convert) -> Outcome:
+def judge(raw: RawRow, source: Source, settings: DataSettings, convert: Convert) -> Outcome:
     """All that can be decided from one row alone."""
+    where = where_of(source, settings)
     try:
         row = raw.parse()
         if not matches(row, where):
@@ -68,10 +70,11 @@ def judge(raw: RawRow, where: dict[str, Any], settings: DataSettings, convert: C
         group = column(row, settings.group_by) if settings.group_by else ""
         if group is None:
             raise BadRow(f"`data.group_by` names '{settings.group_by}', and the row's columns are {', '.join(row)}")
-        converted = convert(row)
+        fields = Fields(row, settings.fields | source.fields)
+        converted = convert(fields)
     except (KdhpcError, Dropped) as error:
         return Outcome(raw.place, error.with_traceback(None))
-    id = Fields(row, settings.fields)["id"]
+    id = fields["id"]
     record = {
         "id": converted.identity if id is None else as_name(id),
         "group": as_name(group) if settings.group_by else converted.prompt,
@@ -91,29 +94,31 @@ class Intake:
         self._unseen_columns = set(settings.keep)
 
     def __iter__(self) -> Iterator[Entry]:
-        settings, left = self._settings, self._settings.limit
-        sources = [*((s, True) for s in settings.eval_path or ()), *((s, False) for s in settings.path)]
-        progress = Progress(sum(file.stat().st_size for s, _ in sources for file in files_of(s)) // 1000, "kB")
-        for source, held_out in sources:
-            if left == 0:
-                break
-            with closing(self._outcomes(source, progress)) as outcomes:
-                for outcome in outcomes:
-                    yield from self._admit(outcome, source, held_out)
-                    if left and not held_out and not isinstance(outcome.result, Unmatched):
-                        left -= 1
-                    if left == 0:
-                        break
-            self._ledger.end_source(source.path, where_of(source, settings))
+        held_out, sources = self._settings.eval_path or [], self._settings.path
+        size = sum(file.stat().st_size for source in [*held_out, *sources] for file in files_of(source))
+        progress = Progress(size // 1000, "kB")
+        yield from self._entries(held_out, True, progress)
+        yield from self._entries(sources, False, progress)
         self._ledger.end()
         if self._unseen_columns:
             raise KdhpcError(f"data.keep: no row has a value under '{min(self._unseen_columns)}'.")
 
-    def _outcomes(self, source: Source, progress: Progress) -> Generator[Outcome, None, None]:
-        where = where_of(source, self._settings)
+    def _entries(self, sources: list[Source], held_out: bool, progress: Progress) -> Iterator[Entry]:
+        left = self._settings.limit or math.inf
+        for source in sources:
+            with closing(self._outcomes(source, progress)) as outcomes:
+                for outcome in outcomes:
+                    yield from self._admit(outcome, source, held_out)
+                    left -= not isinstance(outcome.result, Unmatched)
+                    if not left:
+                        break
+            self._ledger.end_source(source.path, where_of(source, self._settings))
+            if not left:
+                return
 
+    def _outcomes(self, source: Source, progress: Progress) -> Generator[Outcome, None, None]:
         def work(task: tuple[list[RawRow], float]) -> tuple[list[Outcome], float]:
-            return [judge(raw, where, self._settings, self._convert) for raw in task[0]], task[1]
+            return [judge(raw, source, self._settings, self._convert) for raw in task[0]], task[1]
 
         with closing(ordered_map(work, _tasks(source), self._workers)) as results:
             try:

@@ -61,12 +61,12 @@ class Fields:
         return None
 
 
-def read_layout(row: Row, names: Mapping[Any, str | None]) -> Conversation | Tokenised | str:
+def read_layout(fields: Fields) -> Conversation | Tokenised | str:
     """A conversation, tokens with their mask, or plain text."""
+    row, names = fields.row, fields.names
     for name in MEDIA_COLUMNS:
         if (value := row.get(name)) and (not isinstance(value, str) or MEDIA_FILE.search(value)):
             raise BadRow(f"the row holds `{name}`, and kdhpc takes text alone")
-    fields = Fields(row, names)
     named = [layout for layout in LAYOUTS if names.get(layout)]
     layout = next((layout for layout in named or LAYOUTS if fields[layout] is not None), None)
     if layout is None:

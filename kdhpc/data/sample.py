@@ -25,7 +25,7 @@ def sample_corpus(settings: DataSettings, convert: Convert, count: int) -> tuple
     for source in settings.path:
         where = where_of(source, settings)
         sample, largest, total = _scan(files_of(source), count, chance, math.inf if where else left)
-        outcomes = [judge(raw, where, settings, convert) for raw in [*sample, *largest]]
+        outcomes = [judge(raw, source, settings, convert) for raw in [*sample, *largest]]
         entries: list[Entry | None] = []
         for place, result in outcomes:
             if isinstance(result, KdhpcError) and not (isinstance(result, BadRow) and settings.skip_bad_rows):

@@ -37,7 +37,7 @@ def keyed_settings(settings: DataSettings) -> dict[str, Any]:
     """What names a corpus, with the contents of `source_files` and the tokenizer. It holds no file names."""
     keyed = settings.keyed("path", "eval_path", "chat_template")
     for name, sources in (("path", settings.path), ("eval_path", settings.eval_path or [])):
-        keyed[name] = [[len(files_of(source)), source.weight, source.where] for source in sources]
+        keyed[name] = [[len(files_of(source)), source.weight, source.where, source.fields] for source in sources]
     return keyed
 
 

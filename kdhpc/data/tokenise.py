@@ -6,11 +6,13 @@ import json
 from pathlib import Path
 
 import numpy as np
+import xxhash
+import zstandard
 
 from kdhpc.data.encoder import WIDTH, Encoder, load_tokenizer
 from kdhpc.data.intake import Converted
-from kdhpc.data.layouts import Conversation, Tokenised, read_layout
-from kdhpc.data.rows import BadRow, Dropped, Row
+from kdhpc.data.layouts import Conversation, Fields, Tokenised, read_layout
+from kdhpc.data.rows import BadRow, Dropped
 from kdhpc.data.template import ChatTemplate, declared_stop_tokens, template_text
 from kdhpc.data.tree import CONTEXT, PROSE, TOOL_CALL, Tree, common_prefix
 from kdhpc.data.turns import Transcript, transcripts
@@ -39,8 +41,8 @@ class RowTokeniser:
         self.encoder = self.template.encoder if self.template else Encoder(self.tokenizer, "")
         self._first = [id for id in self.tokenizer.encode("a")[:1] if id == self.tokenizer.bos_token_id]
 
-    def __call__(self, row: Row) -> Converted:
-        content = read_layout(row, self.settings.fields)
+    def __call__(self, fields: Fields) -> Converted:
+        content = read_layout(fields)
         if isinstance(content, Conversation):
             return self._conversation(content)
         tokens, mask = self._document(content) if isinstance(content, str) else content
@@ -81,11 +83,11 @@ class RowTokeniser:
             tree = _tree([(tokens, np.zeros(len(tokens), np.uint8))])
         else:
             raise Dropped("no supervised tokens")
-        identity = key_of(json.dumps(messages, default=str), conversation.tools)
+        stored = json.dumps(messages, default=str).encode()
+        identity = xxhash.xxh3_128_hexdigest(stored + conversation.tools.encode())[:16]
         prompt = key_of([[message["role"], message["content"]] for message in conversation.prompt])
-        return Converted(
-            tree, identity, prompt, {"tools": conversation.tools} if conversation.tools else {}, notes, cut
-        )
+        record = {"messages": zstandard.compress(stored, 1), "tools": conversation.tools.encode()}
+        return Converted(tree, identity, prompt, record, notes, cut)
 
     def _fitted(self, whole: Tree) -> tuple[Tree, bool]:
         """The tree within `max_tokens` that ends with its last targets, and whether it lost any."""

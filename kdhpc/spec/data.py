@@ -8,7 +8,7 @@ from kdhpc.spec.base import Settings
 
 FieldName = Literal[
     "id", "messages", "tools", "system", "role", "content", "prompt", "completion", "instruction", "input", "output",
-    "question", "answer", "text", "input_ids", "loss_mask", "labels",
+    "question", "answer", "text", "input_ids", "loss_mask", "labels", "options", "rationale", "state", "type",
 ]  # fmt: skip
 
 
@@ -21,6 +21,8 @@ class Source(Settings):
     """How often an epoch shows each of its training rows: 2 repeats them, and 0.5 takes half."""
     where: dict[str, Any] | None = None
     """In place of `data.where`, for this source."""
+    fields: dict[FieldName, str | None] = {}
+    """Laid over `data.fields`, for this source."""
     split: str | None = None
     """Of a hub data set or a `save_to_disk` folder. By default, `train`."""
     subset: str | None = None
@@ -52,7 +54,7 @@ class DataSettings(Settings):
     where: dict[str, Any] = {}
     """Keep the rows with these values. A list stands for any of its values."""
     limit: int | None = Field(None, gt=0)
-    """Take the first rows of `path` that `where` keeps."""
+    """Take the first rows that `where` keeps, of `path` and of `eval_path` each."""
     fields: dict[FieldName, str | None] = {}
     """Other names for columns, such as `{messages: dialogue}`. `null` ignores a column."""
     max_tokens: int = Field(32768, gt=1)

@@ -1,0 +1,113 @@
+"""`kdhpc inspect`: what is supervised."""
+
+import contextlib
+import json
+import re
+import sys
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from kdhpc.cli.options import JobFile, Overrides
+from kdhpc.cli.stages import ensure_prepared
+from kdhpc.errors import KdhpcError
+
+if TYPE_CHECKING:
+    from kdhpc.data.corpus import Corpus
+
+STYLES = ("dim", "green", "cyan")  # by a node's kind: context, prose, tool call
+CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # tool output holds them, and terminals obey them
+
+
+def inspect(
+    job: JobFile,
+    overrides: Overrides = None,
+    row: Annotated[int | None, typer.Option(min=0, help="The conversation to show.", show_default="0")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Tokens and masks, a line a conversation.")] = False,
+) -> None:
+    """Show which tokens are supervised, and what became of the data's rows."""
+    from kdhpc.data.corpus import Corpus
+    from kdhpc.pipeline.run import Run
+
+    with contextlib.redirect_stdout(sys.stderr):
+        run = Run.open(job, overrides or [])
+        ensure_prepared(run)
+    corpus = Corpus(run.corpus_folder)
+    if row is not None and row >= len(corpus):
+        raise KdhpcError(f"There is no row {row}: the corpus has rows 0 to {len(corpus) - 1}.")
+    if as_json:
+        for number in range(len(corpus)) if row is None else [row]:
+            print(_json_line(corpus, number))
+    else:
+        _print_conversation(corpus, row or 0)
+        print(*_summary_lines(corpus), sep="\n")
+
+
+def _json_line(corpus: "Corpus", row: int) -> str:
+    tree = corpus.tree(row)
+    paths = [
+        {"input_ids": tree.tokens[nodes].tolist(), "loss_mask": mask.astype(int).tolist()}
+        for nodes, mask in tree.paths()
+    ]
+    return json.dumps({"id": corpus.record(row)["id"], "paths": paths})
+
+
+def _print_conversation(corpus: "Corpus", row: int) -> None:
+    import numpy as np
+    from rich.console import Console
+    from rich.text import Text
+    from tokenizers import Tokenizer
+
+    from kdhpc.data.corpus import EVAL
+
+    console = Console(soft_wrap=True)
+    coloured = console.color_system is not None and not console.no_color
+    tokenizer_file = corpus.folder / "tokenizer" / "tokenizer.json"
+    tokenizer = Tokenizer.from_file(str(tokenizer_file)) if tokenizer_file.exists() else None
+
+    def spelt(ids: list[int]) -> str:
+        text = tokenizer.decode(ids, skip_special_tokens=False) if tokenizer else "".join(f"{id} " for id in ids)
+        return _printable(text)
+
+    tree, record = corpus.tree(row), corpus.record(row)
+    split = "eval" if corpus.rows[row]["split"] == EVAL else "train"
+    print(_printable(f"Row {row}: id {record['id']}, {split}, from {record.get('source', 'an import')}"))
+    legend = "green, and tool calls cyan" if coloured else "between [[ and ]]"
+    print(f"{len(tree):,} tokens, {len(tree.targets):,} supervised. Supervised tokens are {legend}.\n")
+    starts, previous = tree.branch_starts.tolist(), tree.tokens[:0]
+    for start, stop in zip(starts, [*starts[1:], len(tree)], strict=True):
+        shared = previous[: tree.depth[start]]
+        if start:
+            print(f"\n--- A branch after token {len(shared):,}: ...{spelt(shared[-12:].tolist())!r}")
+        kinds = tree.kinds[start:stop] if coloured else tree.kinds[start:stop] > 0
+        text = Text()
+        for nodes in np.split(np.arange(start, stop), np.flatnonzero(np.diff(kinds)) + 1):
+            kind, words = tree.kinds[nodes[0]], spelt(tree.tokens[nodes].tolist())
+            text.append(words if coloured or not kind else f"[[{words}]]", STYLES[kind])
+        console.print(text)
+        previous = np.concatenate([shared, tree.tokens[start:stop]])
+    print()
+
+
+def _printable(text: str) -> str:
+    return CONTROL_CHARACTERS.sub(lambda match: repr(match.group())[1:-1], text)
+
+
+def _summary_lines(corpus: "Corpus") -> list[str]:
+    from kdhpc.data.ledger import LISTING
+    from kdhpc.data.summary import summarise
+
+    figures, counts = summarise(corpus), corpus.manifest.get("statistics", {})
+    lines = {}
+    if "read" in counts:  # an imported corpus has read no rows
+        lines["rows"] = "{read:,} read, {kept:,} kept, {cut:,} of them cut".format(**counts)
+        lines["dropped"] = ", ".join(f"{count:,} {reason}" for reason, count in counts["dropped"].items()) or "none"
+        lines["conversations"] = "{train:,} train, {eval:,} eval, {prompt_only:,} only a prompt".format(**counts)
+        lines["repeated"] = f"{counts['repeated']:,} by weights" if counts["repeated"] else ""
+        lines["listed in"] = str(corpus.folder / LISTING) if counts["dropped"] or counts["cut"] else ""
+    lines["length"] = ", ".join(f"{name} {length:,}" for name, length in figures["lengths"].items())
+    lines["supervised"] = f"{figures['supervised_share']:.1%} of {figures['tokens']:,} tokens"
+    lines["common prefixes"] = f"save {'at least ' * bool(figures['branching'])}{figures['shared_share']:.1%} of them"
+    lines["branching"] = f"{figures['branching']:,} conversations" if figures["branching"] else ""
+    notes = [f"{'note':16} {note} ({count:,} rows)" for note, count in counts.get("notes", {}).items()]
+    return [*(f"{name:16} {line}" for name, line in lines.items() if line), *notes]
