@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -22,12 +22,33 @@ MaskMaker = Callable[[Reach, dict[str, Any]], "PackMask"]  # also gets all that 
 _mask_maker: ContextVar[MaskMaker] = ContextVar("mask_maker")
 
 
+class Options(NamedTuple):
+    """What a layer asks of attention."""
+
+    scale: float
+    reach: Reach
+    softcap: float | None
+    sinks: Tensor | None  # [heads]
+    dropout: float
+
+
+# A caller's own attention, from the layer's number, query, key and value. Tensors are [1, nodes, heads, size].
+OwnAttention = Callable[[int, Tensor, Tensor, Tensor, Options], Tensor]
+
+
+class Tap:
+    """Where one layer leaves its keys and values."""
+
+    states: tuple[Tensor, Tensor]
+
+
 @dataclass(frozen=True)
 class PackMask:
-    kernel: str  # runs, flex or chunks
-    layout: Any  # what that kernel reads
+    kernel: str  # runs, flex, chunks, or own
+    layout: Any  # what that kernel reads; for own, the function
     forest: Forest
     reach: Reach
+    tap: Tap | None = None
     watcher: Callable[..., None] | None = None  # sees each call, during the start-up check
 
 
@@ -55,6 +76,10 @@ def attend(
         mask.watcher(module, query, key, value, softcap, s_aux, others)
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    if mask.tap is not None:
+        mask.tap.states = key, value
+    if mask.kernel == "own":
+        return mask.layout(query, key, value, Options(scale, mask.reach, softcap, s_aux, dropout)), None
     if mask.kernel == "chunks" or dropout > 0:
         return chunks.attend(query, key, value, mask.forest, mask.reach, scale, softcap, s_aux, dropout), None
     if mask.kernel == "flex":

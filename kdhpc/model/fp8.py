@@ -6,6 +6,7 @@ every kind of sharding, and the exact teacher is at hand to compare with.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -62,13 +63,13 @@ def convert(packed: PackedModel) -> list[Any]:
 
 @contextmanager
 def switched_off(packed: PackedModel, converted: list[Any]) -> Iterator[None]:
-    compiled, packed.layers.compiled = packed.layers.compiled, False  # one pack is not worth a compilation
+    method, packed.method = packed.method, replace(packed.method, compiled=False)  # not worth it for one pack
     for module in converted:
         module.__class__ = nn.Linear
     try:
         yield
     finally:
-        packed.layers.compiled = compiled
+        packed.method = method
         for module in converted:
             module.__class__ = Fp8Linear
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 
-LOGITS_IN_A_CHUNK = {"cuda": 2**29, "cpu": 2**24}
+from kdhpc.model.placement import LOGITS_IN_A_CHUNK
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from kdhpc.model.attention import PackMask, implementation
+from kdhpc.model.attention import PackMask, Tap, implementation
 from kdhpc.model.memory import is_out_of_memory
 from kdhpc.model.router import Routers
 from kdhpc.model.structure import decoder, decoder_layers, first_tensor, is_partitioned, mlp_of, with_first_tensor
@@ -27,14 +27,20 @@ class Pass:
     """One trip through the layers: what is wanted of it, and what it leaves."""
 
     attention: str  # the implementation's name
-    rows: Tensor  # the nodes whose states are read
+    rows: Tensor | slice  # the nodes whose states are read
     layers: Sequence[int] = ()
     routed: bool = False  # keep the routers' logits
+    compiled: bool = False
+    keys_and_values: dict[int, tuple[Tensor, Tensor]] | None = None  # filled by layer, if given
     last_rows: Tensor | None = None  # distinct nodes to which the last layer's MLP is limited
     last_runs: Tensor | None = None  # encoded runs to which its attention is limited
     states: dict[int, Tensor] = field(default_factory=dict)
     router_logits: list[Tensor] = field(default_factory=list)
     out_of_memory: str = ""
+
+    def raise_failure(self) -> None:
+        if self.out_of_memory:
+            raise torch.OutOfMemoryError(self.out_of_memory)
 
 
 class Layers:
@@ -43,7 +49,6 @@ class Layers:
         self.routers = Routers(model, self.modules)
         self.last_mlp = mlp_of(self.modules[-1])
         self.checkpointing = False
-        self.compiled = False
         self.decoder = decoder(model)
         self._graphs: dict[int, Callable[..., Any]] = {}
         self._outputs: dict[int, Any] = {}  # the form of each layer's output
@@ -82,10 +87,10 @@ class Layers:
     def _output(self, current: Pass, index: int, forward: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
         layer, is_last = self.modules[index], index == len(self.modules) - 1
         attention, last_rows = current.attention, current.last_rows if is_last else None
-        if is_last and current.last_runs is not None:
-            args = tuple(_limited(value, current.last_runs) for value in args)
-            kwargs = {name: _limited(value, current.last_runs) for name, value in kwargs.items()}
-        if self.compiled:
+        tap = None if current.keys_and_values is None else Tap()
+        adapted = partial(_adapted, index, tap, current.last_runs if is_last else None)
+        args, kwargs = tuple(map(adapted, args)), {name: adapted(value) for name, value in kwargs.items()}
+        if current.compiled:
             if index not in self._graphs:
                 self._graphs[index] = torch.compile(forward, dynamic=True)
             forward = self._graphs[index]
@@ -98,12 +103,16 @@ class Layers:
                     stack.enter_context(replaced_forward(self.last_mlp, on_rows))
                 return forward(*args, **kwargs)
 
-        if not torch.is_grad_enabled():
-            return compute(*args)
-        if self.checkpointing:
-            return checkpoint(compute, *args, use_reentrant=False)
-        with _weights_by_reference(layer) if is_partitioned(layer) else contextlib.nullcontext():
-            return compute(*args)
+        if torch.is_grad_enabled() and self.checkpointing:
+            output = checkpoint(compute, *args, use_reentrant=False)
+        elif torch.is_grad_enabled() and is_partitioned(layer):
+            with _weights_by_reference(layer):
+                output = compute(*args)
+        else:
+            output = compute(*args)
+        if tap is not None and current.keys_and_values is not None:
+            current.keys_and_values[index] = tap.states
+        return output
 
 
 @contextlib.contextmanager
@@ -118,8 +127,13 @@ def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator
             module.__dict__["forward"] = own
 
 
-def _limited(value: Any, runs: Tensor) -> Any:
-    return replace(value, layout=runs) if isinstance(value, PackMask) and value.kernel == "runs" else value
+def _adapted(layer: int, tap: Tap | None, runs: Tensor | None, value: Any) -> Any:
+    """One of a layer's arguments. The mask becomes that layer's own."""
+    if not isinstance(value, PackMask):
+        return value
+    if value.kernel == "own":
+        return replace(value, tap=tap, layout=partial(value.layout, layer))
+    return replace(value, tap=tap, layout=runs if value.kernel == "runs" and runs is not None else value.layout)
 
 
 def _on_rows(forward: Callable[..., Any], rows: Tensor, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:

@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 from kdhpc.errors import KdhpcError, did_you_mean
 from kdhpc.model.checkpoint import Checkpoint
 from kdhpc.model.ranks import Ranks, import_deepspeed
-from kdhpc.model.sizes import read_config, weight_files, with_overrides
+from kdhpc.model.sizes import is_masked, read_config, weight_files, with_overrides
 from kdhpc.model.structure import decoder_layers
 from kdhpc.spec.models import ModelSettings
 
@@ -62,11 +62,15 @@ def shard_by_layer(model: Any) -> None:
         import_deepspeed().utils.set_z3_leaf_module(layer, True)
 
 
+def _model_class(config: Any) -> Any:
+    return transformers.AutoModelForMaskedLM if is_masked(config.to_dict()) else transformers.AutoModelForCausalLM
+
+
 def _load_whole(folder: Path, config: Any, settings: ModelSettings, dtype: torch.dtype, device: torch.device) -> Any:
     extra: dict[str, Any] = {"device_map": {"": device}} if device.type == "cuda" else {}
     if quantised := getattr(config, "quantization_config", None):
         extra["quantization_config"] = getattr(transformers, DEQUANTISERS[quantised["quant_method"]])(dequantize=True)
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+    model, report = _model_class(config).from_pretrained(
         folder,
         config=config,
         dtype=dtype,
@@ -91,9 +95,7 @@ def _load_slices(
     if not weight_files(folder):
         raise KdhpcError(f"{folder} has no safetensors files, which sharded loading reads. Save it again as such.")
     with init_empty_weights(include_buffers=False):
-        model = transformers.AutoModelForCausalLM.from_config(
-            config, dtype=dtype, trust_remote_code=settings.trust_remote_code
-        )
+        model = _model_class(config).from_config(config, dtype=dtype, trust_remote_code=settings.trust_remote_code)
     if (folder / "generation_config.json").exists():
         model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
     checkpoint = Checkpoint(folder, model)

@@ -18,21 +18,24 @@ def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
-    neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-    return min([psutil.virtual_memory().available, *_left_in_control_groups()]) // neighbours
+    return _share(min([psutil.virtual_memory().available, *(limit - used for limit, used in _control_groups())]))
 
 
-def _left_in_control_groups() -> list[int]:
-    """SLURM and containers limit memory through control groups, and kill a process that goes beyond."""
+def _share(of_node: int) -> int:
+    return max(0, of_node) // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+
+
+def _control_groups() -> list[tuple[int, int]]:
+    """(limit, used) of each group around this process. SLURM and containers kill a process that goes beyond."""
     membership = Path("/proc/self/cgroup")
     names = [line[4:] for line in membership.read_text().splitlines() if line.startswith("0::/")]
-    left = []
+    found = []
     for name in names:
         for group in (Path("/sys/fs/cgroup", part) for part in (Path(name), *Path(name).parents)):
             if (group / "memory.max").exists() and (limit := (group / "memory.max").read_text().strip()) != "max":
                 usage = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
-                left.append(max(0, int(limit) - int(usage["anon"])))
-    return left
+                found.append((int(limit), int(usage["anon"])))
+    return found
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -57,7 +60,7 @@ def total_bytes(device: torch.device) -> int:
     """This rank's whole share, which unlike the free part is the same in every run."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
-    return psutil.virtual_memory().total // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    return _share(min([psutil.virtual_memory().total, *(limit for limit, _ in _control_groups())]))
 
 
 def peak_bytes(device: torch.device) -> int:

@@ -1,6 +1,7 @@
 """The one forward pass of teacher, student and evaluation: a pack in, hidden states out."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal, TypeVar
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 from kdhpc.data.packs import Pack, make_pack, split_into_packs
 from kdhpc.data.tree import Tree
 from kdhpc.errors import KdhpcError
-from kdhpc.model.attention import IMPLEMENTATION, MaskMaker, masks_from
+from kdhpc.model.attention import IMPLEMENTATION, MaskMaker, OwnAttention, PackMask, masks_from
 from kdhpc.model.forest import Forest
 from kdhpc.model.head import Head
 from kdhpc.model.kernels import runs
@@ -43,21 +44,22 @@ class PackedModel(nn.Module):
         self.model, self.ranks = model, ranks
         self.sizes = sizes_of(model.config.to_dict())
         self.layers = Layers(model)
-        self._method: Method | None = None
+        self.whole_head: Head | None = None  # a frozen model's, which then need not be gathered
+        self.method: Method  # from `verify`
 
     def verify(self) -> None:
         """Finds the fastest way that gives the plain forward pass's numbers. All ranks call it together."""
         modes = {module: module.training for module in self.modules()}
         self.eval()
         with torch.no_grad():
-            self._method = find_method(self)
+            self.method = find_method(self)
         for module, training in modes.items():
             module.training = training
 
     @property
-    def method(self) -> Method:
-        assert self._method is not None, "verify() comes first"
-        return self._method
+    def is_fast(self) -> bool:
+        """Whether any pack is one pass with shared prefixes."""
+        return not self.method.varies_passes
 
     def set_checkpointing(self, on: bool) -> None:
         self.layers.checkpointing = on
@@ -81,22 +83,55 @@ class PackedModel(nn.Module):
         return self.pack([])
 
     def forward(
-        self, pack: Pack, layers: Sequence[int] = (), positions: Literal["supervised", "all"] = "supervised"
+        self,
+        pack: Pack,
+        layers: Sequence[int] = (),
+        positions: Literal["supervised", "all"] = "supervised",
+        keys_and_values: dict[int, tuple[Tensor, Tensor]] | None = None,
     ) -> States:
         """States at the targets' predictors, or at all of the pack's nodes.
 
+        On the fast path, `keys_and_values` is filled with each layer's, [1, nodes, heads, size] and in the graph.
         Without gradients, a ZeRO-3 rank that runs out of memory raises only after its last collective.
         """
         if unknown := [layer for layer in layers if not -1 <= layer < self.sizes.layers]:
             raise KdhpcError(f"The model has no layer {unknown[0]}: they go from -1 to {self.sizes.layers - 1}.")
-        return self.run(self.method, pack, layers, pack.predictors if positions == "supervised" else None)
+        assert keys_and_values is None or self.is_fast
+        rows = pack.predictors if positions == "supervised" else np.arange(len(pack))
+        return self.compute(self.method, pack, layers, rows, keys_and_values=keys_and_values)
 
-    def run(
-        self, method: Method, pack: Pack, layers: Sequence[int], rows: np.ndarray | None, masks: Any = None
+    def from_embeddings(
+        self, embeddings: Tensor, positions: Tensor, attention: OwnAttention, layers: Sequence[int] = ()
+    ) -> States:
+        """States of all `embeddings` [rows, hidden] under the caller's attention, which may add earlier keys."""
+        assert self.is_fast
+        current, nobody = Pass(IMPLEMENTATION, slice(None), layers), Forest(np.empty(0, np.int32))
+        inputs = {"inputs_embeds": embeddings[None], "position_ids": positions[None]}
+        last = self._pass(current, inputs, lambda reach, _: PackMask("own", attention, nobody, reach))
+        current.raise_failure()
+        return States(last, current.states, last.new_zeros(()))
+
+    @contextmanager
+    def plain(self) -> Iterator[Any]:
+        """The stock model with its own attention, under the checkpointing and memory handling that packs get."""
+        current = Pass(self.layers.decoder.config._attn_implementation, slice(None))
+        try:
+            with self.layers.running(current):
+                yield self.model
+        finally:
+            current.raise_failure()
+
+    def compute(
+        self,
+        method: Method,
+        pack: Pack,
+        layers: Sequence[int],
+        rows: np.ndarray,
+        masks: Callable[[MaskMaker], MaskMaker] = lambda maker: maker,
+        keys_and_values: dict[int, tuple[Tensor, Tensor]] | None = None,
     ) -> States:
         """`forward` by a given method, at given nodes. `masks` wraps the maker of masks, to watch it."""
         device = self.ranks.device
-        rows = np.arange(len(pack)) if rows is None else rows
         routed = bool(self.layers.routers) and self.model.training and torch.is_grad_enabled()
         work = [(pack, start, stop) for start, stop in pack.passes]
         if method.varies_passes and is_partitioned(self.model):
@@ -108,15 +143,17 @@ class PackedModel(nn.Module):
         for source, start, stop in work:
             places.append(np.flatnonzero((rows >= start) & (rows < stop) & (source is pack)))
             read, forest = rows[places[-1]] - start, Forest(source.depth[start:stop])
-            done.append(Pass(method.attention, to_device(read, device), layers, routed))
+            done.append(
+                Pass(method.attention, to_device(read, device), layers, routed, method.compiled, keys_and_values)
+            )
             done[-1].out_of_memory = done[-2].out_of_memory if len(done) > 1 else ""
             if method.skips_unread and not routed and len(read) < 0.9 * (stop - start):
                 self._skip_unread(done[-1], forest, read)
             maker: MaskMaker = partial(method.mask, forest, source.align, device)
             positions = source.depth[start:stop] * source.real[start:stop]  # padding must not look like a long row
-            lasts.append(self._pass(done[-1], source.tokens[start:stop], positions, masks(maker) if masks else maker))
-        if done[-1].out_of_memory:
-            raise torch.OutOfMemoryError(done[-1].out_of_memory)
+            ids = to_device(np.stack([source.tokens[start:stop], positions]).astype(np.int64), device)
+            lasts.append(self._pass(done[-1], {"input_ids": ids[:1], "position_ids": ids[1:]}, masks(maker)))
+        done[-1].raise_failure()
 
         def joined(pieces: list[Tensor]) -> Tensor:
             # Idle passes have no rows, but stay in the graph: the backward pass has to go through them too.
@@ -135,14 +172,14 @@ class PackedModel(nn.Module):
         if self.ranks.device.type == "cpu":  # cuDNN would plan each of these shapes
             current.last_runs = runs.encode(forest.runs_over(nodes, LEAST_SKIPPED))
 
-    def _pass(self, current: Pass, tokens: np.ndarray, positions: np.ndarray, maker: MaskMaker) -> Tensor:
-        input_ids, position_ids = to_device(np.stack([tokens, positions]).astype(np.int64)[:, None], self.ranks.device)
-        inputs = {"input_ids": input_ids, "use_cache": False}
+    def _pass(self, current: Pass, inputs: dict[str, Tensor], maker: MaskMaker) -> Tensor:
         if current.attention == IMPLEMENTATION:
             # Without a padding mask, transformers would search the positions for packed rows, and wait for the GPU.
-            inputs |= {"position_ids": position_ids, "attention_mask": torch.ones_like(input_ids, dtype=torch.bool)}
+            inputs["attention_mask"] = torch.ones_like(inputs["position_ids"], dtype=torch.bool)
+        else:
+            del inputs["position_ids"]  # one path, which the model numbers itself
         with masks_from(maker), self.layers.running(current):
-            last = self.layers.decoder(**inputs)[0]
+            last = self.layers.decoder(**inputs, use_cache=False)[0]
         return last if current.out_of_memory else last[0, current.rows]
 
     def with_head(self, hidden: Tensor, function: Callable[[Tensor, Head], T]) -> T:
@@ -150,6 +187,8 @@ class PackedModel(nn.Module):
 
         It must return tensors, and when training use the head's weight even for no rows, as the other ranks do.
         """
+        if self.whole_head is not None:
+            return function(hidden, self.whole_head)
         module = self.model.get_output_embeddings()
 
         def forward(hidden: Tensor) -> T:

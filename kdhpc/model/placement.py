@@ -7,7 +7,8 @@ from kdhpc.model.sizes import ModelSizes
 from kdhpc.spec.models import TeacherSettings
 
 USABLE = 0.92  # of the memory; the rest goes to fragmentation and to the libraries' workspaces
-LOGITS_BYTES = {True: 4 * 2**30, False: 2**27}  # a chunk of logits and its copies, on a GPU and on a CPU
+LOGITS_IN_A_CHUNK = {"cuda": 2**29, "cpu": 2**24}
+LOGIT_BYTES = 8  # with its copies
 LEAST_PACK = 4096  # tokens; a form that leaves room for fewer does not count as fitting
 # Gathering a layer takes the same time whatever the pack holds, so sharded teachers get all the room there is.
 MOST_PACK = {"replicate": 98_304, "tensor": 98_304, "zero3": 262_144, "offload": 262_144}
@@ -74,7 +75,7 @@ def _place(
     if form == "tensor":  # all but the residual stream is divided
         residual = 6 * sizes.hidden * width
         token_bytes = residual + (token_bytes - residual) // ranks
-    room = int(memory * USABLE - weights - LOGITS_BYTES[gpu]) // token_bytes
+    room = int(memory * USABLE - weights - LOGIT_BYTES * LOGITS_IN_A_CHUNK["cuda" if gpu else "cpu"]) // token_bytes
     derived = _rounded_down(max(1024, min(room, MOST_PACK[form] if gpu else MOST_PACK_ON_CPU)))
     needed = max(settings.pack_tokens or LEAST_PACK, longest)
     return Placement(form, settings.pack_tokens or derived, weights, token_bytes, room >= needed)

@@ -26,6 +26,7 @@ class ModelSizes:
     context: int | None  # None if unbounded
     key_value_heads: int
     experts: int  # 0 for a dense model
+    masked: bool  # a masked language model, not a causal one
     attention_weight: float  # the cost of one query-key pair, in units of one token's linear work
     flops_per_token: int  # of the linear work in one forward pass, without the head
     inference_bytes: int  # activations of one token, without gradients
@@ -95,11 +96,17 @@ def rope_settings(config: Mapping[str, Any]) -> list[Mapping[str, Any]]:
     return [value for value in rope.values() if isinstance(value, Mapping)] or [rope]
 
 
+def is_masked(config: Mapping[str, Any]) -> bool:
+    return any(name.endswith("ForMaskedLM") for name in config.get("architectures") or ())
+
+
 def _context(config: Mapping[str, Any]) -> int | None:
     keys = ("max_position_embeddings", "n_positions", "max_seq_len")
     context = next((config[key] for key in keys if config.get(key)), -1)
     if context < 0:
         return None
+    if is_masked(config) and config.get("pad_token_id") == 1 and context % 256 == 2:
+        return context - 2  # RoBERTa and its kin count positions from after the padding id
     stretched = [
         int((rope.get("original_max_position_embeddings") or context) * (rope.get("factor") or 1))
         for rope in rope_settings(config)
@@ -115,7 +122,10 @@ def sizes_of(whole: Mapping[str, Any]) -> ModelSizes:
         values = (max(value) if isinstance(value, list) and value else value for value in map(config.get, keys))
         return next((value for value in values if isinstance(value, int) and value > 0), default)
 
-    hidden, layers = number("hidden_size", "n_embd", "d_model"), number("num_hidden_layers", "n_layer", "n_layers")
+    hidden, layers = (
+        number("hidden_size", "n_embd", "d_model", "dim"),
+        number("num_hidden_layers", "n_layer", "n_layers"),
+    )
     if not hidden or not layers:
         raise KdhpcError(f"The config of this '{whole.get('model_type')}' model gives no hidden size or layer count.")
     vocabulary = number("vocab_size")
@@ -131,7 +141,7 @@ def sizes_of(whole: Mapping[str, Any]) -> ModelSizes:
 
     gated = "intermediate_size" in config and config.get("hidden_act") not in ("gelu", "gelu_new", "relu", "relu2")
     unit = (3 if gated else 2) * hidden  # parameters for each unit of an MLP's width
-    dense = number("intermediate_size_mlp", "intermediate_size", "n_inner", "ffn_dim", default=4 * hidden)
+    dense = number("intermediate_size_mlp", "intermediate_size", "n_inner", "ffn_dim", "hidden_dim", default=4 * hidden)
     experts, expert = number(*EXPERT_COUNT_KEYS), number("moe_intermediate_size", "intermediate_size")
     common = number("shared_expert_intermediate_size") + number("n_shared_experts") * expert
     active_width = number("num_experts_per_tok", default=1) * expert + common if experts else dense
@@ -158,6 +168,7 @@ def sizes_of(whole: Mapping[str, Any]) -> ModelSizes:
         context=_context(config),
         key_value_heads=key_value_heads,
         experts=experts,
+        masked=is_masked(whole),
         attention_weight=2 * queries * layers / in_layers(active_width),
         flops_per_token=2 * in_layers(active_width),
         inference_bytes=2 * live,

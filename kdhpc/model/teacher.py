@@ -39,7 +39,7 @@ def load_teacher(
 
 
 class _Root(nn.Module):
-    """The module that DeepSpeed wraps. It hands back a lack of memory, so that the engine's forward ends normally."""
+    """The module that DeepSpeed wraps."""
 
     def __init__(self, packed: PackedModel) -> None:
         super().__init__()
@@ -75,7 +75,7 @@ class Teacher:
             weight, bias = packed.with_head(nothing, lambda _, head: (copy(head.weight), _maybe(copy, head.bias)))
             return replace(packed.method.head, weight=weight, bias=bias)
 
-        self._head = self.run(start)
+        self._head = self.packed.whole_head = self.run(start)
         self._fp8 = fp8.convert(self.packed) if settings.precision == "fp8" else []
 
     def run(self, function: Callable[[PackedModel], T]) -> T:
@@ -87,7 +87,7 @@ class Teacher:
         results: list[T] = []
         failure = ""
 
-        def work() -> None:
+        def work() -> None:  # hands the failure back, so that the engine's forward ends normally
             nonlocal failure
             try:
                 results.append(function(self.packed))

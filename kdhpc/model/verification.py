@@ -11,7 +11,7 @@ from torch import Tensor
 from kdhpc.data.packs import make_pack
 from kdhpc.data.tree import CONTEXT, PROSE, Tree
 from kdhpc.errors import KdhpcError
-from kdhpc.model.attention import IMPLEMENTATION, implementation
+from kdhpc.model.attention import IMPLEMENTATION, MaskMaker, implementation
 from kdhpc.model.features import Watcher, recurrence, rope_switches
 from kdhpc.model.head import Head
 from kdhpc.model.kernels.runs import CUDNN_BLOCK
@@ -33,6 +33,8 @@ def find_method(packed: "PackedModel") -> Method:
     name, config = type(model).__name__, text_config(model)
     if getattr(config, "attn_logit_softcapping", None):
         config._attn_implementation = "eager"  # the default one would leave the soft-capping out
+    if packed.sizes.masked:  # its tokens see each other both ways, so there is nothing to share
+        return Method(Head(torch.empty(0)), config._attn_implementation, shares_prefixes=False)
     sample = Sample(packed)
 
     def tell(line: str) -> None:
@@ -63,6 +65,7 @@ def find_method(packed: "PackedModel") -> Method:
         return method
     if unmergeable:
         tell(f"runs one path at a time: {unmergeable}")
+    method = replace(method, reaches=tuple(call.reach for call in watcher.calls))
 
     on_gpu, calls, kernels = ranks.device.type == "cuda", list(dict.fromkeys(watcher.calls)), []
     for kernel in ("runs", "flex") if on_gpu else ("runs",):
@@ -82,10 +85,9 @@ def find_method(packed: "PackedModel") -> Method:
 
     if on_gpu and method.shares_prefixes and method.kernels:
         torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, MOST_GRAPHS)
-        packed.layers.compiled = True
-        if fault := agreed(sample.fault(method)):
-            packed.layers.compiled = False
-            tell(f"runs without compiled layers: {fault}")
+        if not (fault := agreed(sample.fault(replace(method, compiled=True)))):
+            return replace(method, compiled=True)
+        tell(f"runs without compiled layers: {fault}")
     return method
 
 
@@ -107,14 +109,14 @@ class Sample:
         self._expected, jittered = last[:, length // 2 : -1].flatten(0, 1).chunk(2)
         self._tolerance = 4 * _typical_error(jittered, self._expected) + 4 * torch.finfo(last.dtype).eps + 1e-5
 
-    def fault(self, method: Method, watcher: Watcher | None = None) -> str | None:
+    def fault(self, method: Method, watcher: Callable[[MaskMaker], MaskMaker] = lambda maker: maker) -> str | None:
         """What is wrong with this method, if anything."""
         if method.attention == IMPLEMENTATION and method.block > 1 and "runs" in method.kernels:
             pack = make_pack(self._trees, method.block, method.multiple, method.group)
         else:
             pack = method.pack(self._trees, 0.0)
         try:
-            actual = self._packed.run(method, pack, (), pack.predictors, watcher).last
+            actual = self._packed.compute(method, pack, (), pack.predictors, watcher).last
         except Exception as error:  # a model that does more with its mask than pass it on, a compiler that is missing
             if is_out_of_memory(error):
                 raise
