@@ -15,11 +15,11 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from kdhpc.model.attention import PackMask, Tap, implementation
+from kdhpc.model.compiling import Compiler
 from kdhpc.model.memory import is_out_of_memory
 from kdhpc.model.router import Routers
 from kdhpc.model.structure import decoder, decoder_layers, first_tensor, is_partitioned, mlp_of, with_first_tensor
 
-MOST_GRAPHS = 64  # kernels x layer types x with and without gradients x teacher and student
 
 
 @dataclass
@@ -47,10 +47,11 @@ class Layers:
     def __init__(self, model: Any) -> None:
         self.modules = decoder_layers(model)
         self.routers = Routers(model, self.modules)
-        self.last_mlp = mlp_of(self.modules[-1])
+        mlp = mlp_of(self.modules[-1])
+        self._last_mlp = mlp and _LimitedMlp(mlp)
         self.checkpointing = False
         self.decoder = decoder(model)
-        self._graphs: dict[int, Callable[..., Any]] = {}
+        self._compiler = Compiler()
         self._outputs: dict[int, Any] = {}  # the form of each layer's output
 
     @contextlib.contextmanager
@@ -91,16 +92,14 @@ class Layers:
         adapted = partial(_adapted, index, tap, current.last_runs if is_last else None)
         args, kwargs = tuple(map(adapted, args)), {name: adapted(value) for name, value in kwargs.items()}
         if current.compiled:
-            if index not in self._graphs:
-                self._graphs[index] = torch.compile(forward, dynamic=True)
-            forward = self._graphs[index]
+            forward = self._compiler.fastest(index, forward)
 
         def compute(*args: Any) -> Any:  # may run again in the backward pass, long after `running` has ended
             with contextlib.ExitStack() as stack:
                 stack.enter_context(implementation(self.decoder.config, attention))
-                if last_rows is not None and self.last_mlp is not None:
-                    on_rows = partial(_on_rows, self.last_mlp.forward, last_rows)
-                    stack.enter_context(replaced_forward(self.last_mlp, on_rows))
+                if last_rows is not None and self._last_mlp:
+                    self._last_mlp.rows = last_rows
+                    stack.enter_context(replaced_forward(self._last_mlp.module, self._last_mlp))
                 return forward(*args, **kwargs)
 
         if torch.is_grad_enabled() and self.checkpointing:
@@ -136,12 +135,22 @@ def _adapted(layer: int, tap: Tap | None, runs: Tensor | None, value: Any) -> An
     return replace(value, tap=tap, layout=runs if value.kernel == "runs" and runs is not None else value.layout)
 
 
-def _on_rows(forward: Callable[..., Any], rows: Tensor, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """An MLP takes each node alone, so it can skip those that nothing reads."""
-    output = forward(hidden[..., rows, :], *args, **kwargs)
-    computed = first_tensor(output)
-    whole = computed.new_zeros(*computed.shape[:-2], hidden.shape[-2], computed.shape[-1])
-    return with_first_tensor(output, whole.index_copy(-2, rows, computed))
+class _LimitedMlp:
+    """An MLP takes each node alone, so it can skip those that nothing reads.
+
+    One object serves all packs, because a compiled layer recognises its MLP's forward by identity.
+    """
+
+    rows: Tensor
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+
+    def __call__(self, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
+        output = type(self.module).forward(self.module, hidden.index_select(-2, self.rows), *args, **kwargs)
+        computed = first_tensor(output)
+        whole = computed.new_zeros(*computed.shape[:-2], hidden.shape[-2], computed.shape[-1])
+        return with_first_tensor(output, whole.index_copy(-2, self.rows, computed))
 
 
 def _weights_by_reference(layer: nn.Module) -> torch.autograd.graph.saved_tensors_hooks:

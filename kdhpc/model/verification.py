@@ -12,11 +12,11 @@ from kdhpc.data.packs import make_pack
 from kdhpc.data.tree import CONTEXT, PROSE, Tree
 from kdhpc.errors import KdhpcError
 from kdhpc.model.attention import IMPLEMENTATION, MaskMaker, implementation
+from kdhpc.model.compiling import first_line
 from kdhpc.model.features import Watcher, recurrence, rope_switches
 from kdhpc.model.head import Head
 from kdhpc.model.kernels.runs import CUDNN_BLOCK
-from kdhpc.model.kernels.trial import describe, kernel_fault
-from kdhpc.model.layers import MOST_GRAPHS
+from kdhpc.model.kernels.trial import kernel_fault
 from kdhpc.model.memory import is_out_of_memory
 from kdhpc.model.method import Method
 from kdhpc.model.structure import decoder, text_config
@@ -84,7 +84,6 @@ def find_method(packed: "PackedModel") -> Method:
         tell(f"does without fused attention: {fault}")
 
     if on_gpu and method.shares_prefixes and method.kernels:
-        torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, MOST_GRAPHS)
         if not (fault := agreed(sample.fault(replace(method, compiled=True)))):
             return replace(method, compiled=True)
         tell(f"runs without compiled layers: {fault}")
@@ -117,10 +116,10 @@ class Sample:
             pack = method.pack(self._trees, 0.0)
         try:
             actual = self._packed.compute(method, pack, (), pack.predictors, watcher).last
-        except Exception as error:  # a model that does more with its mask than pass it on, a compiler that is missing
+        except Exception as error:  # a model that does more with its mask than pass it on
             if is_out_of_memory(error):
                 raise
-            return describe(error)
+            return f"a trial raised {first_line(error)}"
         error_size = _typical_error(actual, self._expected)
         if error_size <= self._tolerance:
             return None

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
+from kdhpc.model.compiling import compiled
 from kdhpc.model.forest import Forest, Reach
 from kdhpc.model.memory import to_device
 
@@ -64,7 +65,7 @@ def attend(
 
 @functools.cache
 def _compiled() -> Callable[..., Tensor]:
-    return torch.compile(_attend, dynamic=True, fullgraph=True)
+    return compiled(_attend, fullgraph=True)
 
 
 def _attend(

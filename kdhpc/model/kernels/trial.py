@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from kdhpc.model.attention import attend, make_mask
+from kdhpc.model.compiling import first_line
 from kdhpc.model.features import Call
 from kdhpc.model.forest import Forest, Reach
 from kdhpc.model.kernels.runs import CUDNN_BLOCK
@@ -28,16 +29,11 @@ def kernel_fault(kernel: str, calls: Sequence[Call], device: torch.device, backw
         try:
             actual = _results(kernel, call, forest, device, call.dtype, backward)
         except Exception as error:  # the libraries raise many kinds for a shape or a GPU that they do not serve
-            return describe(error)
+            return f"a trial raised {first_line(error)}"
         for got, wanted in zip(actual, expected, strict=True):
             if not (got.float() - wanted).norm() <= max(5 * torch.finfo(call.dtype).eps, 5e-3) * wanted.norm():
                 return "a trial gave wrong numbers"
     return None
-
-
-def describe(error: Exception) -> str:
-    first_line = str(error).strip().partition("\n")[0]
-    return f"a trial raised {type(error).__name__} ({first_line[:200]})"
 
 
 def _results(
