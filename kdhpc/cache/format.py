@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from kdhpc.cache.part import SUFFIX
+from kdhpc.cache.part import SUFFIX, Damaged, Part
 from kdhpc.data.corpus import Corpus
 from kdhpc.errors import KdhpcError
 from kdhpc.files import MANIFEST, file_digest, key_of, new_file, point, read_manifest, temporary_beside, write_json
@@ -19,6 +19,7 @@ FORMAT, FORMAT_VERSION = "kdhpc cache", 1
 CORPUS, PARTS, DAMAGED, INDEX_FILE = "corpus", "parts", "damaged", "index.bin"
 HEAD = f"head{SUFFIX}"  # a part with one entry: the teacher's output head
 INDEX = np.dtype([("part", "<i4"), ("position", "<i4")])  # for each row of the corpus; -1 without targets
+FP8_NOTE = "fp8-kl.json"  # in the pool: how far an fp8 teacher was from the 16-bit one
 LAST = "last"
 
 
@@ -31,9 +32,9 @@ def scales_name(name: str) -> str:
 
 
 def write_cache_manifest(
-    folder: Path, index: np.ndarray, parts: dict[str, int], contents: Contents, origin: dict[str, Any], **facts: Any
+    folder: Path, index: np.ndarray, parts: list[Part], contents: Contents, origin: dict[str, Any], **facts: Any
 ) -> None:
-    """Finishes a folder that has its corpus and its parts. `parts` are their sizes, in the order of the index."""
+    """Finishes a folder that has its corpus and its parts. `parts` are in the order of the index."""
     with new_file(folder / INDEX_FILE) as temporary:
         temporary.write_bytes(index.tobytes())
     corpus = Corpus(folder / CORPUS)
@@ -44,9 +45,10 @@ def write_cache_manifest(
     manifest = {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
-        "key": key_of(digests[f"{CORPUS}/rows.bin"], origin["key"], contents.keyed()),
+        "key": key_of(digests[f"{CORPUS}/rows.bin"], origin["targets"], contents.keyed()),
         "origin": origin,
         "contents": contents.model_dump(mode="json"),
+        "hidden_size": None,
         "entries": True,
         "normalised": True,
         "tokenizer": f"{CORPUS}/tokenizer" if (corpus.folder / "tokenizer").exists() else None,
@@ -54,7 +56,7 @@ def write_cache_manifest(
         "conversations": len(rows),
         "tokens": int(rows["nodes"].sum(dtype=np.int64)),
         "targets": int(rows["targets"].sum(dtype=np.int64)),
-        "parts": parts,
+        "parts": {part.path.name: {"bytes": part.size, "checksum": part.checksum} for part in parts},
         "files": digests,
         "made": provenance(),
     } | facts
@@ -64,8 +66,15 @@ def write_cache_manifest(
 def read_cache_manifest(folder: Path) -> dict[str, Any]:
     manifest = read_manifest(folder, FORMAT, FORMAT_VERSION)
     if manifest.get("checksum") != key_of({key: value for key, value in manifest.items() if key != "checksum"}):
-        raise KdhpcError(f"{folder / MANIFEST} is damaged: it does not match its checksum.")
+        raise KdhpcError(f"{folder / MANIFEST} is damaged. Run the job that made it again, or restore it.")
     return manifest
+
+
+def open_listed(path: Path, manifest: dict[str, Any]) -> Part:
+    part = Part(path)
+    if part.checksum != manifest["parts"][path.name]["checksum"]:
+        raise Damaged(path, "it is not the file that the manifest lists")
+    return part
 
 
 def require_contents(folder: Path, needs: Contents, reader: str, entries: bool = True) -> None:
@@ -87,13 +96,15 @@ def require_contents(folder: Path, needs: Contents, reader: str, entries: bool =
         raise KdhpcError(f"{reader} needs {', '.join(lacking)}, which the cache in {folder} does not hold. {remedy}.")
 
 
-def mark_damaged(folder: Path, name: str, reason: str) -> str:
+def mark_damaged(folder: Path, manifest: dict[str, Any], name: str, reason: str) -> str:
     """Leaves a mark for the next run, and says what to do. A mark is a suspicion: that run checks the file itself."""
+    if "imported" in manifest.get("origin", {}):
+        return "Import the cache again, or restore that file from a copy."
     with contextlib.suppress(OSError):  # a shared cache may be read-only
         (folder / DAMAGED).mkdir(exist_ok=True)
         (folder / DAMAGED / Path(name).name).write_text(reason + "\n", encoding="utf-8")
-        return "Run the job that made this cache again, which redoes that file alone, or restore it from a copy."
-    return "Its owner can run `kdhpc cache verify` and then the job that made it, which redoes that file alone."
+        return "Run the job that made this cache again, which redoes only what is damaged."
+    return "Its owner can run `kdhpc cache verify` and then the job that made it, which redoes only what is damaged."
 
 
 def marked(folder: Path) -> set[str]:
@@ -113,10 +124,10 @@ def is_finished(folder: Path) -> bool:
     """Whether it has a manifest, no mark of damage, and every part at its full size."""
     try:
         parts = read_cache_manifest(folder)["parts"]
-        whole = all((folder / PARTS / name).stat().st_size == size for name, size in parts.items())
+        whole = all((folder / PARTS / name).stat().st_size == part["bytes"] for name, part in parts.items())
     except (KdhpcError, FileNotFoundError):
         return False
-    return whole and (folder / INDEX_FILE).exists() and not marked(folder)
+    return whole and (folder / INDEX_FILE).exists() and (folder / CORPUS / MANIFEST).exists() and not marked(folder)
 
 
 def link(source: Path, destination: Path) -> None:

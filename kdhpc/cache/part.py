@@ -8,19 +8,21 @@ import json
 import math
 import mmap
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import xxhash
 
+from kdhpc.cache.maps import private_map
 from kdhpc.errors import KdhpcError
 from kdhpc.files import new_file
 
 FORMAT, FORMAT_VERSION = "kdhpc part", "1"
 SUFFIX = ".safetensors"
-BFLOAT16 = np.dtype([("bfloat16", "<u2")])  # numpy has no such type, so its bits travel under this name
+BFLOAT16 = np.dtype("V2")  # numpy has no such type, so it travels as two raw bytes
 DTYPES = {"BF16": BFLOAT16, "BOOL": np.dtype(bool)} | {
     f"{kind.upper()}{8 * size}": np.dtype(f"<{kind}{size}")
     for kind, sizes in (("u", (1, 2, 4, 8)), ("i", (1, 2, 4, 8)), ("f", (2, 4, 8)))
@@ -29,11 +31,12 @@ DTYPES = {"BF16": BFLOAT16, "BOOL": np.dtype(bool)} | {
 DIGEST = np.dtype("S32")  # as the corpus has it
 TABLES = ("offsets", "checksums", "digests")
 CHECKSUM_AT = slice(37, 53)  # after the header's length and {"__metadata__":{"checksum":"
+LARGE_BYTES = 1 << 19  # from here on, a map of its own is cheaper than a copy
 
 Arrays = Mapping[str, np.ndarray]
 
 
-class DamagedPart(KdhpcError):
+class Damaged(KdhpcError):
     def __init__(self, path: Path, reason: str) -> None:
         super().__init__(f"{path} is damaged: {reason}.")
 
@@ -57,7 +60,7 @@ def write_part(path: Path, digests: np.ndarray, conversations: Sequence[Arrays],
     tensors = {name: [table] for name, table in zip(TABLES, tables, strict=True)}
     tensors |= {name: [arrays[name] for arrays in conversations] for name in names}
 
-    metadata = {"checksum": "0" * 16, "format": FORMAT, "format_version": FORMAT_VERSION}
+    metadata = {"checksum": "0" * 16, "format": FORMAT, "format_version": FORMAT_VERSION, "name": path.name}
     header: dict[str, Any] = {"__metadata__": metadata | {"arrays": json.dumps(names), "facts": json.dumps(facts)}}
     end = 0
     for name, pieces in tensors.items():
@@ -81,15 +84,9 @@ class Part:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._map: mmap.mmap | None = None
-        self._open_front()
-
-    def __len__(self) -> int:
-        return len(self.digests)
-
-    def _open_front(self) -> None:
         with self.path.open("rb") as file:
-            status = os.fstat(file.fileno())
-            self.size, self._identity = status.st_size, (status.st_ino, status.st_size)
+            self._status = os.fstat(file.fileno())
+            self.size = self._status.st_size
             try:
                 front = file.read(8)
                 front += file.read(min(int.from_bytes(front, "little"), 1 << 20))
@@ -97,14 +94,16 @@ class Part:
                 metadata = header.pop("__metadata__")
                 front += file.read(min(header[TABLES[-1]]["data_offsets"][1], self.size))
             except (ValueError, LookupError, TypeError, AttributeError):
-                raise DamagedPart(self.path, "its header cannot be read") from None
+                raise Damaged(self.path, "its header cannot be read") from None
         if front[CHECKSUM_AT] != _front_checksum(front):
-            raise DamagedPart(self.path, "its header does not match its checksum")
+            raise Damaged(self.path, "its header does not match its checksum")
         if (metadata["format"], metadata["format_version"]) != (FORMAT, FORMAT_VERSION):
             raise KdhpcError(f"{self.path} has format version {metadata['format_version']}. Upgrade kdhpc.")
+        if metadata["name"] != path.name:
+            raise Damaged(path, f"it is a copy of {metadata['name']}, which was made for other tokens")
         expected = start + max(tensor["data_offsets"][1] for tensor in header.values())
         if self.size != expected:
-            raise DamagedPart(self.path, f"it has {self.size:,} bytes and should have {expected:,}")
+            raise Damaged(self.path, f"it has {self.size:,} bytes and should have {expected:,}")
 
         self.checksum: str = metadata["checksum"]
         self.facts: dict[str, Any] = json.loads(metadata["facts"])
@@ -117,38 +116,44 @@ class Part:
         self.digests = digests.view(DIGEST)[:, 0]
         self._checked = np.zeros(self._checksums.shape, bool)
 
-    def mapped(self) -> mmap.mmap:
-        if self._map is None:
-            with self.path.open("rb") as file:
-                status = os.fstat(file.fileno())
-                if (status.st_ino, status.st_size) != self._identity:  # redone, or cut, since it was last open
-                    self._open_front()
-                self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        return self._map
+    def __len__(self) -> int:
+        return len(self.digests)
+
+    @contextmanager
+    def _opened(self) -> Iterator[int]:
+        with self.path.open("rb", buffering=0) as file:
+            status = os.fstat(file.fileno())
+            if status.st_size != self.size:  # reading a map past the end of its file kills the process
+                raise Damaged(self.path, "it has changed since it was first opened")
+            if (status.st_ino, status.st_mtime_ns) != (self._status.st_ino, self._status.st_mtime_ns):
+                self._status, self._checked = status, np.zeros_like(self._checked)
+            yield file.fileno()
+
+    def _mapped(self) -> mmap.mmap:
+        if (mapped := self._map) is None:
+            with self._opened() as descriptor:
+                mapped = self._map = mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
+        return mapped
 
     def close(self) -> None:
         """Gives up the file, once no array of it is held. The next read opens it again."""
         self._map = None
 
-    def total(self, name: str) -> int:
-        """The length of one array over all conversations."""
-        return self._tensors[name][2][0]
-
-    def bytes_of(self, position: int, name: str) -> int:
-        column, (_, dtype, (_, *shape)) = self.names.index(name), self._tensors[name]
-        length = self._offsets[position + 1, column] - self._offsets[position, column]
-        return int(length) * math.prod(shape) * dtype.itemsize
-
-    def read(self, position: int, name: str, buffer: Any = None) -> np.ndarray:
-        """One conversation's array, as a read-only view of the file, or as a view of another `buffer` that maps it."""
-        buffer = self.mapped() if buffer is None else buffer
+    def read(self, position: int, name: str, own: bool = False) -> np.ndarray:
+        """One conversation's array: a read-only view of the file or, with `own`, the caller's to change and keep."""
         column, (start, dtype, (_, *shape)) = self.names.index(name), self._tensors[name]
         first, last = self._offsets[position : position + 2, column].tolist()
         width = math.prod(shape) * dtype.itemsize
-        stored = np.frombuffer(buffer, np.uint8, (last - first) * width, start + first * width)
+        start, size = start + first * width, (last - first) * width
+        if own and size >= LARGE_BYTES:
+            with self._opened() as descriptor:
+                stored = private_map(descriptor, start, size)
+        else:
+            stored = np.frombuffer(self._mapped(), np.uint8, size, start)
+            stored = stored.copy() if own else stored
         if not self._checked[position, column]:
             if xxhash.xxh3_64_intdigest(stored) != self._checksums[position, column]:
-                raise DamagedPart(self.path, f"'{name}' of its conversation {position} does not match its checksum")
+                raise Damaged(self.path, f"'{name}' of its conversation {position} does not match its checksum")
             self._checked[position, column] = True
         return stored.view(dtype).reshape(last - first, *shape)
 

@@ -1,6 +1,7 @@
 """Which parts a cache is made of: those that the pool already has, and those that the teacher must write."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,7 +13,7 @@ import xxhash
 
 from kdhpc.cache.cost import cache_bytes, describe_cost, gpu_seconds, teacher_cost
 from kdhpc.cache.format import HEAD, PARTS, is_finished, marked
-from kdhpc.cache.part import SUFFIX, DamagedPart, Part
+from kdhpc.cache.part import SUFFIX, Damaged, Part
 from kdhpc.cache.prefixes import order_by_prefix
 from kdhpc.data.corpus import Corpus
 from kdhpc.data.packs import share_by_cost
@@ -49,7 +50,7 @@ class CacheSetup:
 
 
 class PlannedPart(NamedTuple):
-    name: str  # of the file that teaching it writes
+    name: str  # of the file that teaching it writes: a key of teacher and conversations, then one of contents
     reused: str | None  # an earlier file that holds its conversations, and perhaps others
     start: int  # its place in the plan's rows
     stop: int
@@ -90,23 +91,36 @@ def plan_parts(setup: CacheSetup) -> Plan:
     return Plan(parts, np.load(folder / "rows.npy", mmap_mode="r"), stored["lacking"])
 
 
-def find_part(setup: CacheSetup, part: PlannedPart, suspects: set[str]) -> Part | None:
-    """The first sound file that holds a planned part. Only suspects are read whole."""
-    for name in filter(None, [part.name, part.reused]):
-        for folder in (setup.pool, setup.folder / PARTS):
-            try:
-                found = Part(folder / name)
-                if name in suspects:
-                    found.verify()
-                return found
-            except (FileNotFoundError, DamagedPart):
-                continue
-    return None
+def find_parts(setup: CacheSetup, parts: list[PlannedPart]) -> Iterator[Part | None]:
+    """For each planned part, the first sound file that holds it. Only files that are marked damaged are read whole."""
+    suspects, files = marked(setup.folder), defaultdict(list)
+    for path in [*sorted(setup.pool.glob(f"*{SUFFIX}")), *sorted((setup.folder / PARTS).glob(f"*{SUFFIX}"))]:
+        files[path.name.partition("-")[0]].append(path)
+    for part in parts:
+        # Since the plan was made, another cache may have taught the same conversations with more contents.
+        paths = [path for name in (part.name, part.reused) if name for path in files[name.partition("-")[0]]]
+        paths.sort(key=lambda path: path.name not in (part.name, part.reused))
+        sound = filter(None, (_sound(path, path.name in suspects) for path in paths))
+        yield next((found for found in sound if part.name == HEAD or not _lacks(found, setup)), None)
+
+
+def _sound(path: Path, suspect: bool = False) -> Part | None:
+    try:
+        part = Part(path)
+        if suspect:
+            part.verify()
+    except (FileNotFoundError, Damaged):
+        return None
+    return part
+
+
+def _lacks(part: Part, setup: CacheSetup) -> list[str]:
+    return Contents.model_validate(part.facts["contents"]).lacks(setup.contents)
 
 
 def missing_parts(setup: CacheSetup, task: int = 0, tasks: int = 1) -> list[PlannedPart]:
-    suspects = marked(setup.folder)
-    return [part for part in plan_parts(setup).share(task, tasks) if find_part(setup, part, suspects) is None]
+    share = plan_parts(setup).share(task, tasks)
+    return [part for part, found in zip(share, find_parts(setup, share), strict=True) if found is None]
 
 
 def written_parts(setup: CacheSetup, task: int = 0, tasks: int = 1) -> int:
@@ -133,9 +147,11 @@ def _make_plan(setup: CacheSetup) -> Plan:
         raise KdhpcError(f"The teacher has no layer {beyond[0]}: its layers are -1 to {setup.sizes.layers - 1}.")
     corpus = Corpus(setup.corpus)
     supervised = corpus.supervised_rows()
+    if not len(supervised):
+        raise KdhpcError(f"The corpus in {setup.corpus} holds only prompts, so a teacher has nothing to read.")
     digests, first = np.unique(corpus.rows["digest"][supervised], return_index=True)
     distinct = supervised[first]
-    holder, names, lacking = _search_pool(setup, digests)
+    holder, names, lacking = search_pool(setup, digests)
 
     groups: list[tuple[np.ndarray, float, str | None]] = []
     groups += [(rows, cost, None) for rows, cost in _cut(setup, corpus, np.sort(distinct[holder < 0]))]
@@ -148,7 +164,8 @@ def _make_plan(setup: CacheSetup) -> Plan:
     parts, start = [], 0
     for rows, cost, reused in groups:
         table = corpus.rows[rows]
-        name = key_of(xxhash.xxh3_128_hexdigest(np.sort(table["digest"]).tobytes()), setup.contents.keyed()) + SUFFIX
+        held = xxhash.xxh3_128_hexdigest(table["digest"].tobytes())
+        name = f"{key_of(setup.pool.name, held)}-{key_of(setup.contents.keyed())[:8]}{SUFFIX}"
         sizes = int(table["nodes"].sum()), int(table["targets"].sum())
         parts.append(PlannedPart(name, reused, start, start := start + len(rows), *sizes, cost))
     if setup.contents.last_hidden:
@@ -156,17 +173,15 @@ def _make_plan(setup: CacheSetup) -> Plan:
     return Plan(parts, np.concatenate([distinct[:0], *(rows for rows, _, _ in groups)]), lacking)
 
 
-def _search_pool(setup: CacheSetup, digests: np.ndarray) -> tuple[np.ndarray, list[str], list[str]]:
+def search_pool(setup: CacheSetup, digests: np.ndarray) -> tuple[np.ndarray, list[str], list[str]]:
     """For each of the sorted digests the number of a part that serves it, or -1; those parts; what others lack."""
     holder, names, lacks = np.full(len(digests), -1), [], []
     for path in sorted(setup.pool.glob(f"[0-9a-f]*{SUFFIX}")):
-        try:
-            part = Part(path)
-        except (FileNotFoundError, DamagedPart):
+        if (part := _sound(path)) is None:
             continue
         places = np.searchsorted(digests, part.digests)
         places = places[digests.take(places, mode="clip") == part.digests]
-        if lacking := Contents.model_validate(part.facts["contents"]).lacks(setup.contents):
+        if lacking := _lacks(part, setup):
             lacks.append((lacking, places))
         elif (holder[places] < 0).any():
             holder[places[holder[places] < 0]] = len(names)
@@ -189,7 +204,7 @@ def _cut(setup: CacheSetup, corpus: Corpus, rows: np.ndarray) -> Iterator[tuple[
     if setup.part_tokens:
         fill = (nodes - shared) / setup.part_tokens
     else:
-        fill = costs / _part_cost(costs.sum(), float(np.average(prefix, weights=costs + 1)), setup.sizes)
+        fill = costs / part_cost(costs.sum(), float(np.average(prefix, weights=costs + 1)), setup.sizes)
     fill = np.maximum(fill, cache_bytes(nodes, targets, setup.contents, setup.sizes, setup.teacher.dtype) / PART_BYTES)
 
     # A conversation goes where its middle falls. One that overfills a part counts as a full one.
@@ -202,7 +217,7 @@ def _cut(setup: CacheSetup, corpus: Corpus, rows: np.ndarray) -> Iterator[tuple[
     yield from zip(np.split(rows, starts[1:]), totals.tolist(), strict=True)
 
 
-def _part_cost(total: float, prefix: float, sizes: ModelSizes) -> float:
+def part_cost(total: float, prefix: float, sizes: ModelSizes) -> float:
     """Every part computes its prefix again: 3% is a fair price for that, and 8% for sharing out a small corpus."""
     efficient = max(FULL_PACKS, 32 * prefix)
     several = max(total / 8, 12 * prefix)

@@ -13,6 +13,7 @@ from kdhpc.cache.part import Arrays
 from kdhpc.cache.tensors import to_int8
 from kdhpc.data.packs import Pack
 from kdhpc.errors import KdhpcError
+from kdhpc.model.head import Head
 from kdhpc.model.memory import to_device
 from kdhpc.model.packed import PackedModel
 from kdhpc.spec.cache import Contents
@@ -34,15 +35,14 @@ class TokenTargets:
 
     contents: Contents
     vocabulary: int
+    head: Head  # whole, so that a rank that runs out of memory here misses no collective
 
     def compute(self, packed: PackedModel, pack: Pack) -> dict[str, Tensor]:
         contents = self.contents
         everywhere = contents.has_states and contents.positions == "all"
         states = packed(pack, contents.layers, "all" if everywhere else "supervised")
         hidden = states.last[to_device(pack.predictors, states.last.device)] if everywhere else states.last
-        computed = packed.with_head(
-            hidden, lambda hidden, head: entries.entries_of_states(hidden, head, contents, self.vocabulary)
-        )
+        computed = entries.entries_of_states(hidden, self.head, contents, self.vocabulary)
         if contents.last_hidden:
             computed[LAST] = states.last
         for layer in contents.layers:

@@ -13,15 +13,14 @@ from kdhpc.cache.plan import CacheSetup, PlannedPart, plan_parts
 from kdhpc.cache.targets import Targets
 from kdhpc.cache.writer import PartWriter
 from kdhpc.data.corpus import Corpus
-from kdhpc.data.packs import Pack, split_into_packs
+from kdhpc.data.packs import Pack
 from kdhpc.data.tree import Tree
 from kdhpc.errors import KdhpcError
-from kdhpc.files import key_of, read_json, write_json
-from kdhpc.model.memory import is_out_of_memory, release_memory
+from kdhpc.model.memory import release_memory
 from kdhpc.model.ranks import Ranks
 from kdhpc.model.teacher import Teacher
 from kdhpc.progress import Progress, say
-from kdhpc.stopping import Interrupted, stop_requested
+from kdhpc.stopping import stop_requested
 
 
 class Work(NamedTuple):
@@ -38,49 +37,50 @@ class Teaching:
         self.setup, self.teacher, self.targets, self.ranks = setup, teacher, targets, ranks
         self.corpus, self.plan = Corpus(setup.corpus), plan_parts(setup)
         self._stop_file = setup.folder / f".stop-{ranks.from_first(uuid.uuid4().hex)}"
-        device = torch.cuda.get_device_name() if ranks.device.type == "cuda" else "cpu"
-        self._budget_file = setup.folder / "plan" / f"pack-tokens-{key_of(teacher.sharding, ranks.size, device)}.json"
         self.budget = teacher.pack_tokens
         if setup.teacher.pack_tokens is None:  # leave room for this pack's states and the last one's
             states = 2 * float(cache_bytes(1, 1, setup.contents, setup.sizes, setup.teacher.dtype, entries=0))
             self.budget = int(self.budget / (1 + setup.contents.has_states * states / setup.sizes.inference_bytes))
-        if self._budget_file.exists():
-            self.budget = min(self.budget, read_json(self._budget_file))
 
     def run(self, parts: list[PlannedPart], task_tokens: int) -> bool:
         """Whether every rank finished its parts. One that is asked to stop gives up the part that it has begun."""
-        progress = Progress(task_tokens, "tokens")
-        scale = task_tokens / max(1, sum(part.tokens for part in parts))  # the shares are even, so one stands for all
+        progress = Progress(task_tokens, "tokens") if self.ranks.is_first else None
+        tokens, done = sum(part.tokens for part in parts), 0
         works = self._works(parts)
+        again: list[Work] = []  # the pieces of packs that did not fit
         with ThreadPoolExecutor(1, "pack") as builder, PartWriter(self.ranks.device) as writer:
             ahead = builder.submit(next, works, None)
-            while self._goes_on((work := ahead.result()) is not None):
+            while self._goes_on((work := again[0] if again else ahead.result()) is not None):
                 if work is None:
-                    self.teacher.run(partial(self.targets.compute, pack=self.teacher.packed.idle_pack()))
+                    self._compute(self.teacher.packed.idle_pack())
                     continue
-                ahead = builder.submit(next, works, None)
-                self._teach(work, writer)
-                if work.ends_part and self.teacher.writes:
-                    digests = self.corpus.rows["digest"][self.plan.rows_of(work.part)]
-                    facts = {"contents": self.setup.contents.model_dump(mode="json")}
-                    writer.finish(self.setup.pool / work.part.name, digests, facts)
-                if self.ranks.is_first:
-                    progress.advance(scale * sum(map(len, work.trees.values())))
+                if again:
+                    del again[0]
+                else:
+                    ahead = builder.submit(next, works, None)
+                if not self._teach(work, writer):
+                    again[:0] = self._smaller(work)
+                elif progress:  # the shares are even, so this rank's stands for all
+                    before, done = done, done + sum(map(len, work.trees.values()))
+                    progress.advance(task_tokens * done // tokens - task_tokens * before // tokens)
         finished = not self.ranks.any(work is not None)
         self._stop_file.unlink(missing_ok=True)
         return finished
+
+    def sample(self, parts: list[PlannedPart]) -> list[Tree]:
+        """One pack's worth of these parts' conversations."""
+        return next((list(work.trees.values()) for work in self._works(parts)), [])
 
     def _works(self, parts: list[PlannedPart]) -> Iterator[Work]:
         for part in parts:
             yield from self._packed(part, dict(enumerate(map(self.corpus.tree, self.plan.rows_of(part)))), True)
 
     def _packed(self, part: PlannedPart, trees: dict[int, Tree], ends_part: bool) -> Iterator[Work]:
-        positions = list(trees)
-        packs = split_into_packs(list(trees.values()), self.budget)
+        positions, packed = list(trees), self.teacher.packed
+        packs = packed.split(list(trees.values()), self.budget)
         for members in packs:
             chosen = {positions[member]: trees[positions[member]] for member in members}
-            pack = self.teacher.packed.pack(list(chosen.values()))
-            yield Work(part, chosen, pack, ends_part and members is packs[-1])
+            yield Work(part, chosen, packed.pack(list(chosen.values())), ends_part and members is packs[-1])
 
     def _goes_on(self, has_work: bool) -> bool:
         if self.teacher.lockstep:
@@ -91,33 +91,33 @@ class Teaching:
             self._stop_file.touch()
         return has_work and not self._stop_file.exists()
 
-    def _teach(self, work: Work, writer: PartWriter) -> None:
-        try:
-            computed = self.teacher.run(partial(self.targets.compute, pack=work.pack))
-        except Exception as error:
-            if not is_out_of_memory(error):
-                raise
-        else:
-            if self.teacher.writes:
-                writer.add(list(work.trees), computed, partial(self.targets.split, pack=work.pack))
-            return
-        release_memory()
-        self._shrink(work)
-        for smaller in self._packed(work.part, work.trees, False):
-            self._teach(smaller, writer)
+    def _compute(self, pack: Pack) -> dict[str, torch.Tensor]:
+        return self.teacher.run(lambda packed: self.targets.compute(packed, pack))
 
-    def _shrink(self, work: Work) -> None:
+    def _teach(self, work: Work, writer: PartWriter) -> bool:
+        """False if the pack did not fit. The ranks are still in step then."""
+        try:
+            computed = self._compute(work.pack)
+        except torch.OutOfMemoryError:
+            return False
+        if self.teacher.writes:
+            writer.add(list(work.trees), computed, partial(self.targets.split, pack=work.pack))
+            if work.ends_part:
+                digests = self.corpus.rows["digest"][self.plan.rows_of(work.part)]
+                facts = {"contents": self.setup.contents.model_dump(mode="json")}
+                writer.finish(self.setup.pool / work.part.name, digests, facts)
+        return True
+
+    def _smaller(self, work: Work) -> list[Work]:
+        release_memory()
         if len(work.trees) == 1:
             ((position, tree),) = work.trees.items()
             record = self.corpus.record(self.plan.rows_of(work.part)[position])
             raise KdhpcError(
-                f"The teacher is out of memory on one conversation alone: {record.get('id')}, of {len(tree):,} tokens. "
-                "Give each task more ranks with teacher.sharding=zero3 or offload, or lower data.max_tokens. "
-                "The finished parts are kept."
+                f"The teacher is out of memory on the conversation at {record.get('source')} alone, which has "
+                f"{len(tree):,} tokens. Give each task more ranks, set teacher.sharding to zero3 or offload, or lower "
+                "data.max_tokens. The finished parts are kept."
             )
         self.budget = min(self.budget, int(work.pack.real.sum()) // 2)
-        message = f"Out of memory on a pack of {len(work.pack):,} tokens: going on with packs of {self.budget:,}."
-        if self.teacher.sharding != "replicate":  # the other ranks wait in a collective that this one has left
-            write_json(self._budget_file, self.budget)
-            raise Interrupted(message)
-        say(message)
+        say(f"Out of memory on a pack of {len(work.pack):,} tokens: going on with packs of {self.budget:,}.")
+        return list(self._packed(work.part, work.trees, work.ends_part))

@@ -2,8 +2,9 @@
 
 import errno
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
@@ -82,12 +83,14 @@ def _split(on_host: dict[str, Tensor], copied: Any, split: Split) -> list[Arrays
 
 def _write(path: Path, digests: np.ndarray, packs: list[tuple[list[int], Future]], facts: Mapping[str, Any]) -> None:
     held = {at: arrays for positions, pack in packs for at, arrays in zip(positions, pack.result(), strict=True)}
-    try:
+    with writing(path):
         write_part(path, digests, [held[position] for position in range(len(digests))], facts)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
-        raise cannot_write(path, error) from error
-
-
-def cannot_write(path: Path, error: OSError) -> KdhpcError:
-    remedy = "Free some space and run again" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Run again"
-    return KdhpcError(f"Cannot write {path}: {error.strerror}. {remedy}; the finished parts are kept.")
+        remedy = "Free some space and run again" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Run again"
+        raise KdhpcError(f"Cannot write {path}: {error.strerror}. {remedy}; the finished parts are kept.") from error

@@ -8,18 +8,18 @@ import time
 from rich.filesize import decimal
 
 from kdhpc.cache.cost import cache_bytes
-from kdhpc.cache.format import HEAD
+from kdhpc.cache.format import FP8_NOTE, HEAD
 from kdhpc.cache.plan import CacheSetup, PlannedPart, describe_work, is_finished, missing_parts, plan_parts
 from kdhpc.cache.targets import Targets, TokenTargets
 from kdhpc.cache.teaching import Teaching
 from kdhpc.cache.tensors import write_head
-from kdhpc.cache.writer import cannot_write
+from kdhpc.cache.writer import writing
 from kdhpc.data.corpus import Corpus
 from kdhpc.data.packs import share_by_cost
 from kdhpc.errors import KdhpcError
-from kdhpc.files import TEMPORARY_PREFIX
+from kdhpc.files import TEMPORARY_PREFIX, write_json
 from kdhpc.model.ranks import Ranks
-from kdhpc.model.teacher import Teacher, load_teacher
+from kdhpc.model.teacher import load_teacher
 from kdhpc.progress import say
 from kdhpc.stopping import Interrupted
 
@@ -30,14 +30,21 @@ def teach(setup: CacheSetup, ranks: Ranks, task: int = 0, tasks: int = 1, target
     missing = ranks.from_first(_begin(setup, task, tasks) if ranks.is_first else [])
     if not missing:
         return
-    teacher = load_teacher(setup.teacher_folder, setup.teacher, ranks)
+    corpus = Corpus(setup.corpus)
+    teacher = load_teacher(setup.teacher_folder, setup.teacher, ranks, longest=int(corpus.rows["nodes"].max()))
     parts = [part for part in missing if part.name != HEAD]
-    if len(parts) < len(missing):
-        _store_head(setup, teacher, ranks)
-    share = share_by_cost([part.cost for part in parts], teacher.shares)[teacher.share]
-    targets = targets or TokenTargets(setup.contents, Corpus(setup.corpus).manifest["vocabulary_size"])
+    if len(parts) < len(missing) and ranks.is_first:
+        with writing(setup.pool / HEAD):
+            write_head(setup.pool / HEAD, teacher.head())
+    mine = [parts[index] for index in share_by_cost([part.cost for part in parts], teacher.shares)[teacher.share]]
+    targets = targets or TokenTargets(setup.contents, corpus.manifest["vocabulary_size"], teacher.head())
     teaching = Teaching(setup, teacher, targets, ranks)
-    if not teaching.run([parts[index] for index in share], sum(part.tokens for part in parts)):
+    if setup.teacher.precision == "fp8" and parts:
+        kl = teacher.fp8_kl(teaching.sample(mine))
+        if ranks.is_first:
+            say(f"On a sample, the fp8 teacher's KL to {setup.teacher.dtype} is {kl:.3g} a supervised token.")
+            write_json(setup.pool / FP8_NOTE, kl)
+    if not teaching.run(mine, sum(part.tokens for part in parts)):
         raise Interrupted("Asked to stop. The finished parts are kept.")
 
 
@@ -76,12 +83,3 @@ def _require_room(setup: CacheSetup) -> None:
             "space, choose another `output`, or store less under `cache`: fewer layers, positions=supervised or "
             "layer_dtype=int8. The finished parts are kept."
         )
-
-
-def _store_head(setup: CacheSetup, teacher: Teacher, ranks: Ranks) -> None:
-    head = teacher.head()
-    if ranks.is_first:
-        try:
-            write_head(setup.pool / HEAD, head)
-        except OSError as error:
-            raise cannot_write(setup.pool / HEAD, error) from error
