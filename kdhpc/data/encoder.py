@@ -80,7 +80,7 @@ class Encoder:
         self._cache: dict[str, bytes] = {}
         self._cached_characters = 0
         adds_space = self.encode("\na") != self.encode("\n") + self.encode("a")
-        self._lead = "\n" if adds_space else ""
+        self._leads = "\n0~" if adds_space else ""
 
     def _safe_cuts(self) -> list[str]:
         """The control tokens before which a text can be cut with no change to its tokens.
@@ -120,8 +120,11 @@ class Encoder:
 
     def continuation(self, text: str) -> bytes:
         """The tokens of `text` alone, without the space that some tokenizers put before a text."""
-        lead, tokens = self.encode(self._lead), self.encode(self._lead + text)
-        return tokens[len(lead) :] if tokens.startswith(lead) else self.encode(text)
+        for lead in self._leads:  # takes that space, unless it merges with the text
+            before, tokens = self.encode(lead), self.encode(lead + text)
+            if tokens.startswith(before):
+                return tokens[len(before) :]
+        return self.encode(text)
 
     def first_token_end(self, text: str) -> int:
         """Where the first token that is not blank ends."""

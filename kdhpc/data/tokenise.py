@@ -118,11 +118,7 @@ def _paths(encoder: Encoder, transcript: Transcript) -> Paths:
         # All before the context's last piece is the trunk's. Offsets and lengths count bytes.
         piece = max(0, bisect.bisect_right(cuts, start, key=lambda cut: cut[1]) - 1)
         since, offset = cuts[piece][0], offsets[piece]
-        head, tokens = encoder.encode(text[since:start] + forced), encoder.encode(text[since:end])
-        if forced:
-            head = head[: WIDTH * common_prefix(_array(head), _array(tokens))]
-        elif not tokens.startswith(head):  # no token may span the end of the prompt
-            tokens = head + encoder.continuation(text[start:end])
+        head, tokens = _split(encoder, text[since:start], forced, text[start:end])
         kinds = paths[0][1]
         if not trunk.startswith(tokens, offset):
             kinds = np.zeros((offset + len(tokens)) // WIDTH, np.uint8)
@@ -130,9 +126,17 @@ def _paths(encoder: Encoder, transcript: Transcript) -> Paths:
         own = kinds[offset // WIDTH : (offset + len(tokens)) // WIDTH]
         own[len(head) // WIDTH :] = PROSE
         if call_start < end:
-            prose = common_prefix(_array(encoder.encode(text[since:call_start])), _array(tokens))
-            own[max(prose, len(head) // WIDTH) :] = TOOL_CALL
+            prose = _split(encoder, text[since:start], forced, text[start:call_start])[1]
+            own[max(common_prefix(_array(prose), _array(tokens)), len(head) // WIDTH) :] = TOOL_CALL
     return paths
+
+
+def _split(encoder: Encoder, context: str, forced: str, turn: str) -> tuple[bytes, bytes]:
+    """The tokens of the context, and those with the turn's after them. No token spans the two."""
+    head, tokens = encoder.encode(context + forced), encoder.encode(context + turn)
+    if forced:
+        return head[: WIDTH * common_prefix(_array(head), _array(tokens))], tokens
+    return head, tokens if tokens.startswith(head) else head + encoder.continuation(turn)
 
 
 def _array(tokens: bytes) -> np.ndarray:

@@ -1,0 +1,62 @@
+import json
+import random
+
+import numpy as np
+import pytest
+
+from kdhpc.data import summary
+from kdhpc.data.tree import merge_paths
+from tests import tiny
+
+# Only the last turn shows its first word, so each earlier turn is a branch.
+REWRITING = tiny.TEMPLATE.replace("{{ m.content", "{{ 'NEW ' if loop.last and m.role == 'assistant' }}{{ m.content")
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory, tiny_job, kdhpc):
+    folder = tmp_path_factory.mktemp("inspect")
+    texts = ["[red]one\x1b[2J", "two", "three", "four"]
+    first = {
+        "id": "first",
+        "messages": [{"role": ("user", "assistant")[n % 2], "content": t} for n, t in enumerate(texts)],
+    }
+    tiny.write_jsonl(folder / "data.jsonl", [first, first, *tiny.dialogues(6)])
+    (folder / "template.jinja").write_text(REWRITING)
+    path = tiny_job(folder, data={"chat_template": str(folder / "template.jinja")})
+    assert "7 kept" in kdhpc("inspect", path)  # prepares the corpus
+    return path
+
+
+def test_a_conversation_and_the_corpus_s_figures(kdhpc, job):
+    printed = kdhpc("inspect", job)
+    for words in ("[red]one\\x1b[2J", "[[NEW two<|im_end|>]]", "[[NEW four<|im_end|>]]", "A branch after token"):
+        assert words in printed
+    for words in ("8 read, 7 kept, 0 of them cut", "1 duplicate", "median", "supervised ", "common prefixes"):
+        assert words in printed
+    assert "id d2" in kdhpc("inspect", job, "--row", 3)
+    assert "rows 0 to 6" in kdhpc("inspect", job, "--row", 7, code=1)
+
+
+def test_a_terminal_gets_colours(kdhpc, job, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    assert "\x1b[32mNEW two<|im_end|>\x1b[0m" in kdhpc("inspect", job)
+
+
+def test_json_has_a_line_a_conversation(kdhpc, job):
+    lines = [json.loads(line) for line in kdhpc("inspect", job, "--json").splitlines()]
+    assert [line["id"] for line in lines] == ["first", *(f"d{n}" for n in range(6))]
+    supervised = [np.compress(path["loss_mask"], path["input_ids"]) for path in lines[0]["paths"]]
+    assert sorted(tiny.tokenizer().batch_decode(supervised)) == ["NEW four<|im_end|>", "NEW two<|im_end|>"]
+    assert json.loads(kdhpc("inspect", job, "--json", "--row", 2)) == lines[2]
+
+
+def test_the_saving_is_that_of_merging_all_paths(monkeypatch):
+    monkeypatch.setattr(summary, "BLOCK", 3)
+    for seed in range(50):
+        chance = random.Random(seed)
+        paths = [
+            np.array(chance.choices([1, 256, 257], [8, 1, 1], k=chance.randint(1, 12)), np.int32) for _ in range(12)
+        ]
+        assert summary.shared_tokens(paths) == sum(map(len, paths)) - len(merge_paths(paths)[0])

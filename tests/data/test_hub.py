@@ -1,0 +1,79 @@
+"""Hub data sets, from a small stand-in for the hub on this machine."""
+
+import hashlib
+import json
+import os
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlparse
+
+from tests import tiny
+
+COMMITS = {"main": "a" * 40, "v1": "b" * 40}
+ROWS = tiny.dialogues(4)
+FILES = {
+    COMMITS["main"]: {"train.jsonl": ROWS[0], "test.jsonl": ROWS[1]},
+    COMMITS["v1"]: {"train.jsonl": ROWS[2], "test.jsonl": ROWS[3]},
+}
+SCRIPT = """
+import json, sys
+from kdhpc.data.sources import pin_sources, source_files
+from kdhpc.errors import KdhpcError
+from kdhpc.spec.data import DataSettings
+for path in json.loads(sys.argv[1]):
+    try:
+        pinned = pin_sources(DataSettings(path=path)).model_dump(mode="json", exclude_unset=True)
+        rows = [json.loads(file.read_text())["id"] for file in source_files(DataSettings(**pinned))]
+        print(pinned["path"][0]["revision"], *rows)
+    except KdhpcError as error:
+        print(repr(str(error)))
+"""
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        parts = unquote(urlparse(self.path).path).removeprefix("/api").split("/")[2:]
+        action, revision, name = [*parts[2:], "", "", ""][:3]
+        commit = COMMITS.get(revision or "main", revision)
+        files = {name: json.dumps(row).encode() for name, row in FILES.get(commit, {}).items()}
+        entries = [{"type": "file", "path": n, "size": len(data), "oid": "0" * 40} for n, data in files.items()]
+        info = {"id": "lab/talks", "sha": commit, "siblings": [{"rfilename": name} for name in files]}
+        asked = self.rfile.read(int(self.headers.get("Content-Length", 0))).decode()
+        answers = {"tree": entries, "paths-info": [entry for entry in entries if entry["path"] in asked]}
+        body = files.get(name) if action == "resolve" else json.dumps(answers.get(action, info)).encode()
+        error = "RepoNotFound" if parts[:2] != ["lab", "talks"] else "EntryNotFound" if body is None else ""
+        body = b"" if error else body
+        self.send_response(404 if error else 200)
+        headers = {"X-Repo-Commit": commit, "ETag": hashlib.sha1(body).hexdigest(), "Content-Length": len(body)}
+        for key, value in (headers | {"X-Error-Code": error}).items():
+            self.send_header(key, value)
+        self.end_headers()
+        self.wfile.write(body if self.command != "HEAD" else b"")
+
+    do_HEAD = do_POST = do_GET
+
+    def log_message(self, *_):
+        pass
+
+
+def test_a_split_is_fixed_at_a_commit_and_then_works_offline(tmp_path):
+    def pinned(paths, **more):
+        environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
+        environment |= {"HF_HOME": str(tmp_path), "HF_ENDPOINT": endpoint, "NO_PROXY": "127.0.0.1", **more}
+        command = [sys.executable, "-c", SCRIPT, json.dumps(paths)]
+        ended = subprocess.run(command, env=environment, cwd=tmp_path, capture_output=True, text=True)
+        assert ended.returncode == 0, ended.stderr
+        return ended.stdout.splitlines()
+
+    paths = ["lab/talks", {"path": "lab/talks", "split": "test", "revision": "v1"}]
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        endpoint = f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        *found, wrong_split, absent = pinned([*paths, {"path": "lab/talks", "split": "tset"}, "lab/absent"])
+        server.shutdown()
+    assert found == [f"{COMMITS['main']} d0", f"{COMMITS['v1']} d3"]
+    assert "Did you mean 'test'" in wrong_split and "'lab/absent' is no local path" in absent
+    *again, unfetched = pinned([*paths, "lab/other"], HF_HUB_OFFLINE="1")
+    assert again == found and "cannot be fetched" in unfetched

@@ -1,0 +1,157 @@
+import gzip
+import json
+
+import datasets
+import pyarrow
+import pyarrow.parquet
+import pytest
+import zstandard
+
+from kdhpc.data import readers
+from kdhpc.data.rows import MAX_ROW_CHARACTERS
+from kdhpc.data.sources import keyed_settings, source_files
+from kdhpc.errors import KdhpcError
+from kdhpc.spec.data import DataSettings
+from tests import tiny
+from tests.data.helpers import TOOLS, dialogue, ids_of
+
+OTHER = {
+    "name": "other",
+    "description": "Else.",
+    "parameters": {"type": "object", "properties": {"x": {"type": "null"}}},
+}
+ROWS = [
+    {"id": f"r{n}", "messages": dialogue(n, reasoning=True), "tools": [*TOOLS, {"type": "function", "function": OTHER}]}
+    for n in range(6)
+] + [
+    {
+        "id": "odd",
+        "messages": [{"role": "user", "content": "a\u2028b\x85c\r\nd ]"}, {"role": "assistant", "content": "é😀"}],
+    }
+]
+LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+ARRAY = json.dumps(ROWS, indent=2)
+FILES = {
+    "windows.jsonl": ("\n" + LINES.replace("\n", "\r\n \r\n")).encode("utf-8-sig"),
+    "powershell.jsonl": LINES.replace("\n", "\r\n").encode("utf-16"),
+    "joined.jsonl": b"".join((line + "\n").encode("utf-8-sig") for line in LINES.split("\n")),
+    "lines.json": LINES.rstrip().encode(),
+    "array.json": ARRAY.replace("\n", "\r\n").encode("utf-8-sig"),
+    "one-line.jsonl": json.dumps(ROWS).encode(),
+    "indented.json": "\n".join(json.dumps(row, indent=1) for row in ROWS).encode(),
+    "a.jsonl.gz": gzip.compress(LINES.encode()),
+    "a.JSON.GZ": gzip.compress(ARRAY.encode()),
+    "a.json.zst": zstandard.compress(ARRAY.encode()),
+    "frames.jsonl.zst": zstandard.compress(LINES.encode()[:3000]) + zstandard.compress(LINES.encode()[3000:]),
+}
+
+
+def same(first, second):
+    return all(first.rows[name].tolist() == second.rows[name].tolist() for name in ("digest", "split"))
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_a_file_as_users_save_it_gives_the_same_corpus(prepared, tmp_path, name, monkeypatch):
+    monkeypatch.setattr(readers, "BLOCK", 7)  # so that blocks end inside every kind of value
+    (tmp_path / name).write_bytes(FILES[name])
+    assert same(prepared(tmp_path / name), prepared(ROWS))
+
+
+def test_tables_give_the_same_corpus(prepared, tmp_path):
+    expected = prepared(ROWS)
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(ROWS), tmp_path / "rows.parquet", row_group_size=3)
+    assert same(prepared(tmp_path / "rows.parquet"), expected)
+    table = datasets.Dataset.from_list(ROWS)
+    table.save_to_disk(tmp_path / "one", num_shards=2)
+    assert same(prepared(tmp_path / "one"), expected)
+    datasets.DatasetDict(train=table, test=table.select([1])).save_to_disk(tmp_path / "two")
+    assert same(prepared(tmp_path / "two"), expected)
+    assert ids_of(prepared(({"path": str(tmp_path / "two"), "split": "test"},))) == ["r1"]
+    with pytest.raises(KdhpcError, match="Did you mean 'test'"):
+        prepared(({"path": str(tmp_path / "two"), "split": "tests"},))
+
+
+def test_arrow_s_json_type_is_decoded(prepared, tmp_path):
+    message = pyarrow.struct({"role": pyarrow.string(), "content": pyarrow.json_()})
+    stored = [[m | {"content": json.dumps(m["content"])} for m in ROWS[-1]["messages"]]]
+    pyarrow.parquet.write_table(
+        pyarrow.table({"messages": pyarrow.array(stored).cast(pyarrow.list_(message))}), tmp_path / "json.parquet"
+    )
+    assert same(prepared(tmp_path / "json.parquet"), prepared(ROWS[-1:]))
+
+
+def test_globs_folders_and_lists(prepared, tmp_path):
+    (tmp_path / "in [1]/deep").mkdir(parents=True)
+    files = [
+        tiny.write_jsonl(tmp_path / "in [1]" / name, ROWS[n::2]) for n, name in enumerate(["a.jsonl", "deep/b.jsonl"])
+    ]
+    for ignored in ("README.md", ".hidden.jsonl"):
+        (tmp_path / "in [1]" / ignored).write_text("no data")
+    expected = [row["id"] for row in ROWS[::2] + ROWS[1::2]]
+    for path in (tmp_path / "in [1]", tmp_path / "in*/**/*.jsonl", tuple(map(str, files))):
+        assert ids_of(prepared(path)) == expected
+    settings = DataSettings(path=str(files[1]), eval_path=str(files[0]), chat_template="chatml-tools")
+    assert [file.name for file in source_files(settings)] == ["b.jsonl", "a.jsonl", "chatml-tools.jinja"]
+
+
+def test_the_key_covers_which_source_a_file_is_in_but_no_name(tmp_path):
+    def key(train, held_out, **more):
+        return keyed_settings(
+            DataSettings(path={"path": f"{tmp_path}/{train}", **more}, eval_path=f"{tmp_path}/{held_out}")
+        )
+
+    for name in "abc":
+        (tmp_path / f"{name}.jsonl").touch()
+    assert key("a.jsonl", "b.jsonl") == key("b.jsonl", "c.jsonl") != key("b.jsonl", "c.jsonl", weight=2)
+    assert key("[ab].jsonl", "c.jsonl") != key("a.jsonl", "[bc].jsonl")
+
+
+GOOD = json.dumps(ROWS[-1]).encode()
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", GOOD + b"\n\n{broken\n", "a.jsonl:3: the row is not valid JSON"),
+        ("a.jsonl", GOOD + b"\n[1]", "a.jsonl:2: a row must be a JSON object"),
+        ("a.jsonl", GOOD + b'\n{"text": "caf\xe9"}', "a.jsonl:2: character 14 is not UTF-8"),
+        ("a.jsonl", b'{"text": "a \\ud83d"}', "a.jsonl:1: .*half a character"),
+        ("a.jsonl", b'{"text": "a", "x": ' + b"[" * 70 + b"]" * 70 + b"}", "a.jsonl:1: .*nested more than 64"),
+        ("a.jsonl", b'{"x": ' + b"[" * 10**6, "a.jsonl:1: .*nested"),
+        ("a.json", b"[" * 10**6, "a.json:1: .*nested"),
+        ("a.json", b"[\n" + GOOD + b",\n{}\n]", "a.json:3: the row has nothing"),
+        ("a.json", b"[\n" + GOOD + b',\n{"a":\n oops}\n]', "a.json:4: not valid JSON"),
+        ("a.json", b"[\n" + GOOD, "a.json:2: the JSON array needs"),
+        ("a.json", b"[" + GOOD + b"]\n[]", "a.json:2: there is more"),
+        ("a.json", b"[]", "holds no rows"),
+        ("a.jsonl", b"", "holds no rows"),
+        ("a.jsonl.gz", FILES["a.jsonl.gz"][:-30], "cannot be read"),
+        ("a.jsonl.zst", zstandard.compress(LINES.encode())[:-30], "ends early"),
+        ("a.parquet", GOOD, "cannot be read"),
+        ("a.csv", b"a,b", "reads JSON"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_damage_is_named_with_its_line(prepared, tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(KdhpcError, match=message):
+        prepared(tmp_path / name)
+    assert [path.name for path in tmp_path.iterdir()] == [name]
+
+
+def test_a_row_past_the_size_limit_is_refused(prepared, tmp_path):
+    huge = b'{"text": "' + b"a" * 3 * MAX_ROW_CHARACTERS + b'"}'
+    (tmp_path / "a.jsonl").write_bytes(huge + b"\n" + GOOD)
+    assert prepared(tmp_path / "a.jsonl", skip_bad_rows=0.5).record(0)["source"].endswith("a.jsonl:2")
+    (tmp_path / "a.json").write_bytes(b"[" + huge + b"]")
+    for name in ("a.json", "a.jsonl"):
+        with pytest.raises(KdhpcError, match=":1: the row has more than 16,000,000 characters"):
+            prepared(tmp_path / name)
+
+
+def test_a_missing_file_is_named(prepared, tmp_path):
+    tiny.write_jsonl(tmp_path / "train.jsonl", ROWS)
+    with pytest.raises(KdhpcError, match=r"no data at .*trian.jsonl. Did you mean 'train.jsonl'"):
+        prepared(tmp_path / "trian.jsonl")
+    with pytest.raises(KdhpcError, match="neither a file nor a built-in template"):
+        prepared(ROWS, chat_template="chatml")
