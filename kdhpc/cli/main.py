@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import typer
 
-from kdhpc.cli import cache, cluster, doctor, inspect, stages, status
+from kdhpc.cli import cache, clean, cluster, decide, doctor, init, inspect, plan, stages, status
 from kdhpc.errors import KdhpcError
 from kdhpc.stopping import EXIT_INTERRUPTED, Interrupted
 
@@ -18,12 +18,15 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for command in (
+    init.init,
+    plan.plan,
     stages.run,
     cluster.submit,
     cluster.sbatch,
     status.status,
     status.logs,
     status.cancel,
+    clean.clean,
     doctor.doctor,
     stages.prepare,
     inspect.inspect,
@@ -32,6 +35,7 @@ for command in (
     stages.train,
     stages.evaluate,
     stages.report,
+    decide.decide,
 ):
     app.command()(command)
 app.add_typer(cache.app, name="cache")

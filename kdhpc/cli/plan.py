@@ -1,0 +1,119 @@
+"""`plan`: the cost of a job, before it is queued."""
+
+import textwrap
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from kdhpc.cli.cluster import SITE_HELP, open_site
+from kdhpc.cli.options import JobFile, Overrides
+from kdhpc.cli.table import print_table
+from kdhpc.errors import KdhpcError
+from kdhpc.reporting.numbers import counted, duration, short
+
+if TYPE_CHECKING:
+    from kdhpc.pipeline.estimate import Estimate
+
+
+def _say(label: str, text: str) -> None:
+    print(textwrap.fill(text, 110, initial_indent=f"{label:9}", subsequent_indent=" " * 9, break_on_hyphens=False))
+
+
+def _print_data(estimate: "Estimate") -> None:
+    for work in estimate.workloads.values():
+        amount = "{:,}".format if work.prepared else lambda count: f"about {short(count)}"
+        _say(
+            "data",
+            f"{amount(work.rows)} conversations, {amount(work.held_out)} of them held out: "
+            f"{amount(work.tokens)} tokens, {amount(work.targets)} supervised"
+            f"{'' if work.prepared else f' (from a sample of {len(work.sample)})'}.",
+        )
+        seen = "" if work.prepared else " seen"
+        _say("", f"The longest{seen} has {work.longest:,} tokens: {work.longest_source}")
+    savings = [(one.stage.name, one.demand.shared) for one in estimate.stages if one.demand and one.demand.shared]
+    if savings:
+        by_share = {f"{share:.0%}": name for name, share in reversed(savings)}
+        shares = ", ".join(f"{share} in {name}" for share, name in reversed(by_share.items()))
+        _say("", f"Shared prefixes save this share of the tokens: {shares}.")
+
+
+def _print_disk(estimate: "Estimate") -> None:
+    from rich.filesize import decimal
+
+    if cache := estimate.cache:
+        size = f"{decimal(cache.size)} in {cache.files:,} files"
+        if cache.basis == "finished":
+            _say("cache", f"{size}, finished.")
+        elif cache.basis == "measured" or not cache.entries:
+            entries = f", at the {cache.entries:.0f} entries a supervised token of this teacher's earlier parts"
+            _say("cache", f"about {size}{entries if cache.entries else ''}.")
+        else:
+            spread = f"{decimal(cache.low)} with a very sure teacher, {decimal(cache.high)} with an unsure one"
+            _say("cache", f"about {size}, assuming {cache.entries:.0f} entries a supervised token: {spread}.")
+    arms = f"The arms' checkpoints and students will take up to {decimal(estimate.arm_bytes)}. "
+    _say("disk", f"{arms * bool(estimate.arm_bytes)}{decimal(estimate.free_bytes)} are free; quotas are not seen.")
+
+
+def _print_stages(estimate: "Estimate") -> None:
+    from kdhpc.pipeline.estimate_stages import GIB
+
+    rows = []
+    for one in estimate.stages:
+        state = "to do" if one.left == 1 else f"{1 - one.left:.0%} done" if one.left else "done"
+        rows.append([one.stage.name, state, *[""] * 5])
+        if one.machine and one.demand and one.left:
+            gpus = f"{one.jobs} x {one.machine.ranks}" if one.jobs > 1 else str(one.machine.ranks)
+            memory = f"{one.demand.peak_bytes / GIB:,.1f} of {one.machine.memory / GIB:g}"
+            steps = f"{counted(one.demand.steps, 'step')}, " if one.demand.steps else ""
+            rows[-1][2:] = gpus, memory, f"{one.gpu_hours:,.2f}", duration(one.wall_seconds), steps + one.demand.layout
+    hours = sum(one.gpu_hours for one in estimate.stages)
+    rows.append(["all", "", "", "", f"{hours:,.2f}", duration(estimate.wall_seconds), ""])
+    print_table(["stage", "state", "GPUs", "GiB a GPU", "GPU-hours", "wall time", "how"], rows, range(2, 6))
+
+
+def _print_assumptions(estimate: "Estimate", tflops: float) -> None:
+    from kdhpc.pipeline import estimate_stages as rates
+
+    words = [
+        f"{tflops:g} TFLOP/s a GPU (--tflops; an H100 by default), {rates.START_SECONDS} s to start a job, "
+        "and no wait for the queue or the network."
+    ]
+    if any(one.machine and not one.machine.is_known for one in estimate.stages):
+        where = "the site file has no gpu_memory_gb" if estimate.site else "one for each stage, without --site"
+        words.append(f"GPUs of {rates.ASSUMED_MEMORY_GIB} GiB: {where}.")
+    if any(one.demand and one.demand.host_bytes for one in estimate.stages):
+        words.append(f"{rates.HOST_LINK / 1e9:g} GB/s between a GPU and its host.")
+    if any(arm.on_policy for arm in estimate.run.job.arms.values()):
+        words.append(f"Every sampled turn reaches its limit, at {rates.DECODE_SECONDS * 1e3:g} ms a token or more.")
+    _say("assumed", " ".join(words))
+
+
+def plan(
+    job: JobFile,
+    overrides: Overrides = None,
+    site: Annotated[Path | None, typer.Option("--site", metavar="SITE", help=SITE_HELP)] = None,
+    tflops: Annotated[float | None, typer.Option(min=0.001, help="What one GPU sustains.", show_default="400")] = None,
+) -> None:
+    """Estimate tokens, bytes, memory and GPU-hours, and name what cannot work. It reads no weights."""
+    from kdhpc.cache.cost import GPU_FLOPS
+    from kdhpc.pipeline.checks import check
+    from kdhpc.pipeline.estimate import Estimate
+    from kdhpc.pipeline.run import Run
+
+    cluster, job_overrides = open_site(site, overrides) if site else (None, overrides or [])
+    run, tflops = Run.open(job, job_overrides), tflops or GPU_FLOPS / 1e12
+    run.inputs.reads_weights = False
+    check(run)
+    estimate = Estimate(run, cluster, tflops * 1e12)
+    _print_data(estimate)
+    _print_disk(estimate)
+    print()
+    _print_stages(estimate)
+    print()
+    _print_assumptions(estimate, tflops)
+    for problem in estimate.problems:
+        if not problem.is_sure:
+            _say("warning", problem.message)
+    if sure := [problem.message for problem in estimate.problems if problem.is_sure]:
+        raise KdhpcError("\n".join(sure))

@@ -1,0 +1,230 @@
+"""What a job will cost and what cannot work, from model configs and a sample of the data."""
+
+import math
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+from rich.filesize import decimal
+
+from kdhpc.cache.cost import GPU_FLOPS
+from kdhpc.errors import KdhpcError
+from kdhpc.model.sizes import read_config
+from kdhpc.pipeline import estimate_stages as stages
+from kdhpc.pipeline.checks import require_length_fits
+from kdhpc.pipeline.estimate_data import Workload, workload_of
+from kdhpc.pipeline.estimate_disk import CacheEstimate, arm_bytes, cache_estimate, free_bytes
+from kdhpc.pipeline.estimate_stages import GIB, START_SECONDS, Demand, Machine
+from kdhpc.pipeline.graph import Stage
+from kdhpc.pipeline.run import Run
+from kdhpc.spec.arm import Arm
+from kdhpc.spec.models import LoraSettings, TeacherSettings
+from kdhpc.spec.site import Site
+
+DOUBT = 1.25  # an estimate must exceed a limit by this much before a job is refused for it
+MOST_RANKS = 1024
+
+
+@dataclass(frozen=True)
+class Problem:
+    message: str
+    is_sure: bool  # or else only likely
+
+
+@dataclass(frozen=True)
+class StageEstimate:
+    stage: Stage
+    left: float  # the share of its work that is still to do
+    machine: Machine | None = None  # None for a stage without a GPU
+    demand: Demand | None = None
+    jobs: int = 1
+    at_once: int = 1
+
+    @property
+    def seconds(self) -> float:
+        """Summed over its jobs."""
+        return self.demand.seconds * self.left + self.jobs * START_SECONDS if self.demand and self.left else 0
+
+    @property
+    def gpu_hours(self) -> float:
+        return self.seconds * self.machine.ranks / 3600 if self.machine else 0
+
+    @property
+    def wall_seconds(self) -> float:
+        return self.seconds / self.jobs * math.ceil(self.jobs / self.at_once)
+
+
+class Estimate:
+    """Without a site, each stage has one GPU of an assumed size, and a lack of memory is never sure."""
+
+    def __init__(self, run: Run, site: Site | None, flops: float = GPU_FLOPS) -> None:
+        self.run, self.site, self._flops, self._outputs = run, site, flops, run.outputs
+        self.problems: list[Problem] = []
+        corpora = dict.fromkeys([run.outputs.corpus, *run.outputs.corpora])
+        self.workloads = {folder: workload_of(run, folder) for folder in corpora}
+        self.work = self.workloads[run.outputs.corpus]
+        for folder, work in self.workloads.items():
+            try:
+                require_length_fits(run, folder, work.longest, work.longest_source)
+            except KdhpcError as error:
+                self.problems.append(Problem(str(error), True))
+        self.cache: CacheEstimate | None = None
+        self.stages = [self._estimate(stage) for stage in run.stages()]
+        unfinished = [one.stage.arm for one in self.stages if one.stage.arm and one.left]
+        self.arm_bytes = sum(arm_bytes(self._student(name), run.job.arms[name]) for name in unfinished)
+        self.free_bytes = free_bytes(run.output)
+        self.problems += self._lack_of_space()
+
+    @property
+    def wall_seconds(self) -> float:
+        """Of the longest chain of stages, if the queue never makes one wait."""
+        ends: dict[str, float] = {}
+        for one in self.stages:
+            began = max((ends[name] for name in (*one.stage.needs, *one.stage.after)), default=0)
+            ends[one.stage.name] = began + one.wall_seconds
+        return max(ends.values())
+
+    def _student(self, name: str) -> stages.ModelSizes:
+        return self._outputs.sizes_of(self._outputs.student_of(name))
+
+    def _estimate(self, stage: Stage) -> StageEstimate:
+        # Whether the teacher is done is asked of its pool, since asking the stage would plan its parts.
+        left = float(not self.run.is_done(self.run.stage("finalize") if stage.kind == "teach" else stage))
+        if not stage.gpu:
+            return StageEstimate(stage, left)
+        machine = Machine(flops=self._flops)
+        if self.site:
+            profile = self.run.job.arms[stage.arm].resources if stage.arm else None
+            machine = Machine.of(self.site.resources(stage.kind, profile), self._flops)
+        if stage.kind == "teach":
+            return self._teach(stage, machine)
+        return self._train(stage, stage.arm, left, machine) if stage.arm else self._evaluate(stage, left, machine)
+
+    def _teach(self, stage: Stage, machine: Machine) -> StageEstimate:
+        setup, work = self._outputs.cache_setup(), self.work
+        if setup.teacher.arm:  # which has no folder until it is trained
+            first = self._outputs.untrained(setup.teacher)
+            teacher = setup.teacher.model_copy(update={"config": first.config | setup.teacher.config})
+            setup = replace(setup, teacher_folder=self.run.inputs.model_folder(first), teacher=teacher)
+        placement, packs = stages.teacher_packs(setup.sizes, setup.teacher, work, machine)
+        self.cache = cache_estimate(setup, work, packs, sparse=self.run.job.task == "chat")
+
+        def demand(settings: TeacherSettings = setup.teacher, ranks: int = machine.ranks) -> Demand:
+            return stages.teaching(setup.sizes, settings, work, replace(machine, ranks=ranks))
+
+        def remedies() -> Iterator[str]:
+            auto = setup.teacher.model_copy(update={"sharding": "auto", "pack_tokens": None})
+            if (chosen := demand(auto)).fits:
+                yield f"teacher.sharding: {chosen.layout.partition(',')[0]}, without teacher.pack_tokens"
+            sharded = auto.model_copy(update={"sharding": "zero3"})
+            yield from _more_ranks(machine, lambda ranks: demand(sharded, ranks), " for each task, with sharding: auto")
+            yield "a lower data.max_tokens"
+
+        own, array = demand(), self.site.array if self.site else None
+        if self.cache.untaught:
+            self._require_room(stage, own, machine, work, remedies)
+            if placement.sharding in ("zero3", "offload") and read_config(setup.teacher_folder).get(
+                "quantization_config"
+            ):
+                message = f"teach: the teacher is quantised, and so cannot be sharded by {placement.sharding}."
+                self.problems.append(Problem(f"{message} Use its 16-bit weights.", machine.is_known))
+        jobs = min(array.tasks, self.cache.parts) if array else 1
+        return StageEstimate(stage, self.cache.untaught, machine, own, jobs, (array and array.throttle) or jobs)
+
+    def _train(self, stage: Stage, name: str, left: float, machine: Machine) -> StageEstimate:
+        outputs, student, arm = self._outputs, self._student(name), self._outputs.arms[name]
+        work = self.workloads[outputs.arm_setup(name).corpus]
+        head = 0
+        if arm.reads_last_hidden and not arm.on_policy:
+            teacher = outputs.sizes_of(outputs.job.teacher) if outputs.job.teacher else student
+            head = 2 * teacher.vocabulary * teacher.hidden
+
+        def demand(arm: Arm = arm, ranks: int = machine.ranks) -> Demand:
+            if arm.teacher:
+                return stages.acting(student, outputs.sizes_of(arm.teacher), arm, work, replace(machine, ranks=ranks))
+            return stages.training(student, arm, work, replace(machine, ranks=ranks), head)
+
+        def changed(**settings: object) -> Arm:
+            return arm.model_copy(update={"train": arm.train.model_copy(update={"checkpointing": None, **settings})})
+
+        def remedies() -> Iterator[str]:
+            options = {
+                "train.checkpointing: true": changed(),
+                "train.zero: 3": changed(zero=3),
+                "train.zero: 3 with train.offload: true": changed(zero=3, offload=True),
+                "student.lora: {}": changed().model_copy(
+                    update={"student": arm.student.model_copy(update={"lora": LoraSettings()})}
+                ),
+            }
+            fitting = [words for words, option in options.items() if demand(option).fits]
+            yield from fitting[:1] + fitting[1:][-1:]
+            yield from _more_ranks(machine, lambda ranks: demand(changed(zero=3), ranks), " with train.zero: 3")
+            lengths = (2**power for power in range(work.longest.bit_length() - 1, 8, -1))
+            yield from [f"train.max_tokens: {n}" for n in lengths if demand(changed(max_tokens=n)).fits][:1]
+            yield from [f"a smaller arms.{name}.teacher"] if arm.teacher else []
+
+        own = demand()
+        if left:
+            self._require_room(stage, own, machine, work, remedies)
+            left -= self.run.progress_mark(stage) / (own.steps + 1)
+        return StageEstimate(stage, left, machine, own)
+
+    def _evaluate(self, stage: Stage, left: float, machine: Machine) -> StageEstimate:
+        demands, seconds = [], 0.0
+        for scoring in self.run.scorings():
+            arm, sizes = scoring.setup.arm, self._outputs.sizes_of(scoring.model)
+            work = self.workloads[scoring.setup.corpus]
+            demands.append(stages.evaluation(sizes, arm.train, work, machine))
+            seconds += 0 if scoring.destination.exists() else demands[-1].seconds
+        own = replace(max(demands, key=lambda demand: demand.peak_bytes), seconds=seconds)
+        if left:
+            self._require_room(stage, own, machine, self.work, lambda: iter(["GPUs with more memory for `evaluate`"]))
+        return StageEstimate(stage, left, machine, own)
+
+    def _require_room(
+        self, stage: Stage, demand: Demand, machine: Machine, work: Workload, remedies: Callable[[], Iterator[str]]
+    ) -> None:
+        if not demand.fits:
+            need = max(demand.least_bytes, demand.peak_bytes * (demand.least_bytes <= machine.memory * 0.85))
+            message = (
+                f"{stage.name} needs about {need / GIB:,.0f} GiB on each of {machine.ranks} x "
+                f"{machine.memory / GIB:g} GiB GPUs, where the longest conversation has {work.largest:,} tokens. "
+                f"What would fit: {'; or '.join(remedies()) or 'a smaller model'}."
+            )
+            self.problems.append(Problem(message, machine.is_known and demand.least_bytes > DOUBT * machine.memory))
+        if machine.host_memory and demand.host_bytes > machine.host_memory:
+            message = (
+                f"{stage.name} offloads {demand.host_bytes / GIB:,.0f} GiB to its nodes, which have "
+                f"{machine.host_memory / GIB:,.0f} GiB. Raise `memory` or `nodes` in the site file."
+            )
+            self.problems.append(Problem(message, demand.host_bytes > DOUBT * machine.host_memory))
+
+    def _lack_of_space(self) -> Iterator[Problem]:
+        cache, free = self.cache, self.free_bytes
+        new, least = (cache.size * cache.untaught, cache.least * cache.untaught) if cache else (0, 0)
+        if new + self.arm_bytes > free:
+            smaller = "Lower train.keep_checkpoints"
+            if new > self.arm_bytes:
+                states = "Store fewer states (cache.layers, layer_dtype, last_hidden, positions, and `exact` losses)"
+                smaller = states if self._outputs.contents.has_states else "Lower cache.top_k"
+            message = (
+                f"The cache needs about {decimal(round(new))} and the arms {decimal(self.arm_bytes)}, and "
+                f"{self.run.output} has {decimal(free)} free. {smaller}, or choose another `output`."
+            )
+            yield Problem(message, least > DOUBT * free)
+
+
+def _more_ranks(machine: Machine, demand: Callable[[int], Demand], words: str) -> Iterator[str]:
+    counts = (machine.ranks << power for power in range(1, MOST_RANKS.bit_length()))
+    if enough := next((ranks for ranks in counts if ranks <= MOST_RANKS and demand(ranks).fits), None):
+        yield f"{enough} GPUs{words}"
+
+
+def require_feasible(run: Run, site: Site | None) -> None:
+    """Refuses what surely cannot work, and warns of what may not."""
+    problems = Estimate(run, site).problems
+    for problem in problems:
+        if not problem.is_sure:
+            print(f"warning: {problem.message}", file=sys.stderr)
+    if sure := [problem.message for problem in problems if problem.is_sure]:
+        raise KdhpcError("\n".join(sure))

@@ -1,0 +1,203 @@
+"""The memory and time of each GPU stage, by the arithmetic that the stages themselves decide with."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from kdhpc.cache.cost import GPU_FLOPS
+from kdhpc.data.packs import share_trees
+from kdhpc.data.tree import CONTEXT, PROSE, Tree
+from kdhpc.model.placement import LOGITS_BYTES, Placement, place_teacher
+from kdhpc.model.sizes import ModelSizes
+from kdhpc.pipeline.estimate_data import Packed, Workload, packed
+from kdhpc.spec.arm import Arm
+from kdhpc.spec.models import TeacherSettings
+from kdhpc.spec.site import Resources
+from kdhpc.spec.train import TrainSettings
+from kdhpc.tasks.on_policy.memory import share_memory
+from kdhpc.training.budget import USABLE_SHARE, bytes_per_token, choose_budget, state_bytes
+from kdhpc.training.schedule import Schedule
+
+GIB = 2**30
+ASSUMED_MEMORY_GIB = 80
+START_SECONDS = 120  # for one job to load its model and compile
+HOST_LINK = 20e9  # bytes a second, for offloaded weights and optimizers
+DECODE_SECONDS, MEMORY_LINK = 0.005, 2e12  # a step of sampling takes this long, and reads the weights at this rate
+SIMULATED_STEPS = 4
+EVALUATION_PACK = 32768
+
+
+@dataclass(frozen=True)
+class Machine:
+    """What one job of a stage gets."""
+
+    ranks: int = 1
+    memory: int = ASSUMED_MEMORY_GIB * GIB  # of one GPU
+    is_known: bool = False  # the site file gives that memory
+    host_memory: int | None = None  # of all its nodes
+    flops: float = GPU_FLOPS
+
+    @classmethod
+    def of(cls, resources: Resources, flops: float) -> "Machine":
+        stated = resources.gpu_memory_gb if resources.gpus else None
+        amount = (resources.memory or "0").upper().removesuffix("B")
+        host = None if amount == "0" else int(amount[:-1]) * 1024 ** " KMGT".index(amount[-1]) * resources.nodes
+        return cls(resources.ranks, int((stated or ASSUMED_MEMORY_GIB) * GIB), bool(stated), host or None, flops)
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What a stage asks of its machine."""
+
+    layout: str
+    peak_bytes: int  # on one GPU, with the packs that the stage will choose
+    least_bytes: int  # the same with only the largest conversation
+    fits: bool
+    seconds: float  # for all its work, in one job
+    host_bytes: int = 0
+    steps: int = 0
+    shared: float = 0  # the share of its tokens that merged prefixes save
+
+
+def _seconds(packs: list[Packed], sizes: ModelSizes, machine: Machine) -> float:
+    return sum(pack.cost for pack in packs) * sizes.flops_per_token / machine.flops
+
+
+def _width(dtype: str) -> int:
+    return 4 if dtype == "float32" else 2
+
+
+def teacher_bytes(placement: Placement, tokens: int) -> int:
+    return placement.weight_bytes + LOGITS_BYTES[True] + tokens * placement.token_bytes
+
+
+def teacher_packs(
+    sizes: ModelSizes, settings: TeacherSettings, work: Workload, machine: Machine
+) -> tuple[Placement, list[Packed]]:
+    placement = place_teacher(sizes, settings, machine.memory, machine.ranks, work.largest)
+    return placement, packed(work.sample, placement.pack_tokens, sizes)
+
+
+def teaching(sizes: ModelSizes, settings: TeacherSettings, work: Workload, machine: Machine) -> Demand:
+    placement, packs = teacher_packs(sizes, settings, work, machine)
+    seconds = _seconds(packs, sizes, machine) * work.scale / machine.ranks
+    weights = sizes.parameters * _width(settings.dtype) * (placement.sharding == "offload")
+    seconds = max(seconds, len(packs) * work.scale / machine.ranks * weights / machine.ranks / HOST_LINK)
+    tokens = round(sum(pack.tokens for pack in packs) * work.scale)
+    return Demand(
+        layout=f"{placement.sharding}, packs of {placement.pack_tokens:,} tokens",
+        peak_bytes=teacher_bytes(placement, max(work.largest, min(placement.pack_tokens, tokens))),
+        least_bytes=teacher_bytes(placement, work.largest),
+        fits=placement.fits,
+        seconds=seconds,
+        host_bytes=weights,
+        shared=1 - tokens / work.tokens,
+    )
+
+
+def trained_parameters(sizes: ModelSizes, arm: Arm) -> int:
+    """An adapter is taken to be on a layer's seven matrices, each with the hidden size on one side."""
+    if lora := arm.student.lora:
+        return lora.rank * (sizes.flops_per_token // 2 // sizes.hidden + 7 * sizes.hidden * sizes.layers)
+    return sizes.parameters
+
+
+def training(sizes: ModelSizes, arm: Arm, work: Workload, machine: Machine, reserved_bytes: int = 0) -> Demand:
+    """`reserved_bytes` are held beside the student: a teacher's head, or a live teacher."""
+    settings, trained = arm.train, trained_parameters(sizes, arm)
+    trees = [tree.cut(settings.max_tokens)[0] for tree in work.sample] if settings.max_tokens else work.sample
+    trees = [tree for tree in trees if len(tree)] or work.sample
+    largest = work.largest
+    if settings.max_tokens and work.longest > settings.max_tokens:
+        largest = max(settings.max_tokens, *map(len, trees))
+    typical = int(np.median([len(tree) for tree in trees]))
+    budget = choose_budget(sizes, settings, trained, machine.ranks, machine.memory - reserved_bytes, typical)
+    state = state_bytes(sizes, settings, trained, machine.ranks) + reserved_bytes
+
+    def held(tokens: int, checkpointed: bool) -> int:
+        return state + tokens * bytes_per_token(sizes, settings, checkpointed)
+
+    # A few steps are dealt out as the loop would. Where the sample is less than a batch, it stands for fewer ranks.
+    examples, chance = max(1, work.rows - work.held_out), np.random.default_rng(0)
+    schedule, whole_batch = Schedule(settings, examples), min(settings.batch, examples)
+    batch = min(whole_batch, len(trees))
+    ranks = max(1, round(machine.ranks * batch / whole_batch))
+    step_seconds, pack_sizes, unmerged = [], [], 0
+    for _ in range(SIMULATED_STEPS):
+        chosen = [trees[index] for index in chance.permutation(len(trees))[:batch]]
+        shares = share_trees(chosen, ranks, sizes.attention_weight)
+        packs_of = [packed([chosen[index] for index in share], budget.tokens, sizes) for share in shares]
+        unmerged += sum(map(len, chosen))
+        pack_sizes += [pack.tokens for packs in packs_of for pack in packs]
+        slowest = max(sum(p.cost * _passes(arm, budget.checkpoints(p.tokens)) for p in packs) for packs in packs_of)
+        step_seconds.append(
+            slowest * sizes.flops_per_token / machine.flops * ranks / batch * whole_batch / machine.ranks
+        )
+    filled = examples / (schedule.steps_per_epoch * whole_batch)  # an epoch's last batch is smaller
+    offloaded = trained * 16 * settings.offload
+    step = float(np.mean(step_seconds)) * filled + offloaded / 2 / machine.ranks / HOST_LINK
+    evaluations = 1 + math.ceil(schedule.steps / (settings.eval_every or math.ceil(schedule.planned / 4)))
+    least = held(largest, settings.checkpointing is not False)
+    return Demand(
+        layout=_layout(settings) + f", {budget}",
+        peak_bytes=max(held(tokens, budget.checkpoints(tokens)) for tokens in (largest, *pack_sizes)),
+        least_bytes=least,
+        fits=least <= machine.memory * USABLE_SHARE,
+        seconds=schedule.steps * step + evaluations * evaluation(sizes, settings, work, machine).seconds,
+        host_bytes=offloaded,
+        steps=schedule.steps,
+        shared=1 - sum(pack_sizes) / unmerged,
+    )
+
+
+def _passes(arm: Arm, checkpointed: bool) -> int:
+    """A step's work in forward passes. Frozen weights need no gradient."""
+    return (2 if arm.student.lora else 3) + checkpointed
+
+
+def _layout(settings: TrainSettings) -> str:
+    return f"ZeRO-{settings.zero}{' with offload' * settings.offload}"
+
+
+def evaluation(sizes: ModelSizes, settings: TrainSettings, work: Workload, machine: Machine) -> Demand:
+    """Of one student, which every rank holds whole."""
+    width, share = _width(settings.dtype), work.held_out / work.rows
+    seconds = _seconds(packed(work.sample, EVALUATION_PACK, sizes), sizes, machine) * work.scale * share / machine.ranks
+    fixed, each = sizes.parameters * width + LOGITS_BYTES[True], sizes.inference_bytes * width // 2
+    tokens = max(work.largest, min(EVALUATION_PACK, round(work.tokens * share / machine.ranks)))
+    least = fixed + work.largest * each
+    return Demand("replicate", fixed + tokens * each, least, fixed + tokens * each <= machine.memory, seconds)
+
+
+def _episodes(tree: Tree, arm: Arm, new_tokens: int, number: int) -> Tree:
+    """A prompt with its samples, each as long as the limits allow."""
+    assert arm.on_policy is not None
+    nodes, _ = tree.paths()[-1]
+    answers = np.flatnonzero(np.diff(tree.kinds[nodes] != CONTEXT, prepend=False))[::2]
+    prompt = tree.tokens[nodes[: answers[0 if arm.on_policy.start == "first" else -1] if len(answers) else None]]
+    kinds = np.repeat(np.array([CONTEXT, PROSE], np.uint8), [len(prompt), new_tokens])
+    own = range(number * arm.on_policy.samples, (number + 1) * arm.on_policy.samples)
+    return Tree.from_paths([(np.append(prompt, np.full(new_tokens, token, np.int32)), kinds) for token in own])
+
+
+def acting(student: ModelSizes, teacher: ModelSizes, arm: Arm, work: Workload, machine: Machine) -> Demand:
+    """An on-policy arm, whose teacher stays beside the student. Every turn is taken to reach its limit."""
+    assert arm.on_policy is not None and arm.teacher is not None
+    new_tokens = arm.on_policy.max_new_tokens * (arm.on_policy.max_turns if arm.on_policy.tools else 1)
+    trees = [_episodes(tree, arm, new_tokens, number) for number, tree in enumerate(work.sample)]
+    tokens = round(work.rows * np.mean([len(tree) for tree in trees]))
+    work = replace(work, sample=trees, tokens=tokens, largest=max(map(len, trees)))
+    shares = share_memory(arm, student, teacher, trained_parameters(student, arm), machine.ranks, machine.memory)
+    own = training(student, arm, work, machine, shares.teacher_bytes)
+    reading = teaching(teacher, arm.teacher.model_copy(update={"sharding": shares.teacher_sharding}), work, machine)
+    sampling = new_tokens * (DECODE_SECONDS + student.parameters * _width(arm.train.dtype) / MEMORY_LINK)
+    step = sampling + reading.seconds * min(1, arm.train.batch / work.rows)
+    return replace(
+        own,
+        layout=f"{own.layout}; teacher: {shares.teacher_sharding}",
+        least_bytes=max(own.least_bytes, shares.student_bytes + teacher_bytes(shares.teacher, work.largest)),
+        fits=own.fits and shares.fits,
+        seconds=own.seconds + own.steps * arm.on_policy.fraction * step,
+        host_bytes=own.host_bytes + reading.host_bytes,
+    )

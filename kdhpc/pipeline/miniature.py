@@ -1,0 +1,88 @@
+"""A tiny random model with the architecture, vocabulary and tokenizer of a real one, made from its small files."""
+
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from kdhpc.errors import KdhpcError
+from kdhpc.files import new_folder
+from kdhpc.model.sizes import EXPERT_COUNT_KEYS
+from kdhpc.pipeline.inputs import TOKENIZER_FILES
+from kdhpc.spec.models import ModelSettings
+
+# The largest value of each size, under the names that configs give it. Heads keep their size, which kernels, RoPE
+# sections and recurrent layers depend on.
+LIMITS = {
+    **dict.fromkeys(["intermediate_size", "intermediate_size_mlp", "ffn_dim", "n_inner", "hidden_dim"], 128),
+    **dict.fromkeys(["moe_intermediate_size", "shared_expert_intermediate_size", "shared_intermediate_size"], 32),
+    **dict.fromkeys(["kv_lora_rank", "q_lora_rank"], 32),
+    **dict.fromkeys(["linear_num_key_heads", "linear_num_value_heads"], 2),
+    **dict.fromkeys(EXPERT_COUNT_KEYS, 4),
+    **dict.fromkeys(["num_experts_per_tok", "top_k_experts", "depth"], 2),
+    **dict.fromkeys(["n_group", "topk_group", "first_k_dense_replace"], 1),
+    **dict.fromkeys(["num_kv_shared_layers", "num_nextn_predict_layers"], 0),
+    "hidden_size_per_layer_input": 16,
+}
+WIDTHS = ("hidden_size", "n_embd", "d_model", "dim")
+HEADS = ("num_attention_heads", "n_head", "n_heads", "num_heads")
+LAYERS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
+FEWEST_LAYERS, WIDTH = 2, 64
+
+
+def _first(config: Mapping[str, Any], keys: tuple[str, ...]) -> str | None:
+    return next((key for key in keys if isinstance(config.get(key), int)), None)
+
+
+def shrunk(config: Mapping[str, Any], key_value_heads: int = 1) -> dict[str, Any]:
+    """`config` with few layers, though one of each kind, and small sizes. Its sub-configs too."""
+    small = {
+        key: shrunk(value, key_value_heads) if key.endswith("_config") and isinstance(value, dict) else value
+        for key, value in config.items()
+        if key != "quantization_config"
+    }
+    small |= {key: min(config[key], limit) for key, limit in LIMITS.items() if isinstance(config.get(key), int)}
+    if (width := _first(config, WIDTHS)) and (heads := _first(config, HEADS)):
+        size = config.get("head_dim") or config[width] // config[heads]
+        grouped = (config.get("num_key_value_heads") or config[heads]) < config[heads]
+        small[heads] = min(config[heads], key_value_heads * (1 + grouped))
+        small[width] = min(config[width], small[heads] * size if not config.get("head_dim") else WIDTH * small[heads])
+        for key in ("num_key_value_heads", "num_global_key_value_heads"):
+            if config.get(key):
+                small[key] = min(config[key], key_value_heads)
+    if layers := _first(config, LAYERS):
+        each = {key: value for key, value in config.items() if isinstance(value, list) and len(value) == config[layers]}
+        each = {key: value for key, value in each.items() if "layer" in key and key != "mlp_only_layers"}
+        needed = (value.index(kind) + 1 for key, value in each.items() if key != "moe_layers" for kind in value)
+        small[layers] = min(config[layers], max(FEWEST_LAYERS, *needed, 0))
+        small |= {key: value[: small[layers]] for key, value in each.items()}
+    return small
+
+
+def write_miniature(source: Path, settings: ModelSettings, key_value_heads: int, destination: Path) -> None:
+    import torch
+    import transformers
+
+    from kdhpc.model.loading import load_config
+
+    transformers.logging.disable_progress_bar()
+    real = load_config(source, settings)
+    named = getattr(transformers, (real.architectures or [""])[0], None)
+    torch.manual_seed(int(destination.name.rpartition("-")[2], 16) % 2**32)
+    try:
+        config = type(real).from_dict(shrunk(real.to_dict(), key_value_heads))
+        if named:
+            model = named._from_config(config, dtype=torch.float32)
+        else:
+            trusted = settings.trust_remote_code
+            model = transformers.AutoModelForCausalLM.from_config(
+                config, dtype=torch.float32, trust_remote_code=trusted
+            )
+    except Exception as error:  # each architecture has its own checks, and its own classes of error
+        raise KdhpcError(
+            f"Cannot make a tiny '{real.model_type}' model to stand for {settings.model}: {error}"
+        ) from None
+    with new_folder(destination) as folder:
+        model.save_pretrained(folder)
+        for file in {file for pattern in (*TOKENIZER_FILES, "*.py") for file in source.glob(pattern) if file.is_file()}:
+            shutil.copyfile(file, folder / file.name)
