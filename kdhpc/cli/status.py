@@ -1,6 +1,7 @@
 """`status`, `logs` and `cancel`: follow or stop a run."""
 
 import os
+import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -42,6 +43,8 @@ def status(job: JobFile, overrides: Overrides = None) -> None:
     print(render(survey.standings()))
     if others := sorted({f"{s.stage} (job {s.job.partition('_')[0]})" for s in survey.superseded()}):
         print(f"Also in the queue, with other settings than these: {', '.join(others)}.")
+    if survey.submissions and not survey.is_current(last := survey.submissions[-1]):
+        print(f"The last submission had other settings or data. To see it: kdhpc status {shlex.quote(last.frozen)}")
 
 
 def _logs_of(survey: "Survey", stage: "Stage", task: int | None) -> list[Path]:

@@ -10,6 +10,7 @@ from pathlib import Path
 from kdhpc.errors import KdhpcError
 from kdhpc.files import key_of, new_file
 from kdhpc.launch.container import image_of, python_command
+from kdhpc.launch.environment import CACHE_VARIABLES
 from kdhpc.spec.site import Resources, Site
 
 CONTINUED = " \\\n    "
@@ -93,9 +94,10 @@ def describe(
     options = {"job-name": name, **sbatch_options(resources, site.warning_seconds)}
     options["output"] = str(place.folder / ("%A_%a.out" if array else "%j.out"))
     preamble = [f"source {shlex.quote(str(place.job_library()))} || exit 1"]
+    preamble.append(f"unset {' '.join(CACHE_VARIABLES)} # the login node's; ranks keep these on the node's disk")
     preamble += _exports({"KDHPC_NODE_DISK": site.node_disk})
     for number, line in enumerate(site.setup, 1):
-        preamble.append(f"{{\n{line}\n}} || fail 'entry {number} of `setup` in the site file'")
+        preamble.append(f"{{\n{line}\n}} || fail 'entry {number} of setup in the site file'")
     preamble.append("unset HF_TOKEN # all is fetched")
     preamble += _exports({"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": str(resources.cpus), **site.environment})
     if image := image_of(site):

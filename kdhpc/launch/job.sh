@@ -33,7 +33,7 @@ record_image() {
     export KDHPC_IMAGE_DIGEST=sha256:${digest%% *}
 }
 
-# requeue_if_due STOPPED: STOPPED is not empty if the ranks have ended at a request to stop.
+# requeue_if_due RANKS: the ranks are still `working`, have `stopped` at a request, or have `failed`.
 requeue_if_due() {
     local state reason restarts preempted why=
     [[ -z $kdhpc_requeued ]] || return 0
@@ -45,7 +45,8 @@ requeue_if_due() {
     elif [[ $reason == TimeLimit ]]; then
         why="the time limit"
     elif [[ $state == RUNNING ]]; then
-        why=${1:+a request to stop}
+        [[ $1 == stopped ]] && why="a request to stop"
+        [[ $1 != working && $preempted == *:* ]] && why="a preemption" # in its grace time
     # SLURM shows both a cancelled and a preempted job as COMPLETING, and one can be cancelled in its grace time.
     elif [[ $preempted == *:* && $(grep -a '\*\*\* JOB ' "$kdhpc_folder/$kdhpc_job.out" | tail -n 1) == *PREEMPT* ]]; then
         why="a preemption"
@@ -62,14 +63,14 @@ requeue_if_due() {
 # After SIGTERM this script may be killed before the ranks have saved, so the decision cannot wait for them.
 on_signal() {
     kdhpc_told_to_stop=yes
-    requeue_if_due ""
+    requeue_if_due working
     [[ -z ${kdhpc_srun:-} ]] || kill -USR2 "$kdhpc_srun" 2>/dev/null # srun passes it on
 }
 trap on_signal TERM USR1 USR2
 
 # run_ranks LOG COMMAND...: runs COMMAND once for each rank, and exits with the result.
 run_ranks() {
-    local log=$1 code=75 stopped=
+    local log=$1 code=75 ranks=failed
     shift
     mkdir -p "$(dirname "$log")"
     if [[ -z $kdhpc_told_to_stop ]]; then
@@ -79,11 +80,12 @@ run_ranks() {
         wait "$kdhpc_srun"
         code=$?
     fi
-    # Ranks that a stop signal catches while they start up die of it: 128 + USR1, USR2 or TERM.
-    if [[ -e $KDHPC_STOP_NOTE || -n $kdhpc_told_to_stop || $code =~ ^(75|138|140|143)$ ]]; then stopped=yes; fi
+    # Ranks that a warning catches while they start up die of it: 128 + USR1 or USR2. Death by SIGTERM is no such
+    # sign, since that is also how srun ends the other ranks after a failure.
+    if [[ -e $KDHPC_STOP_NOTE || -n $kdhpc_told_to_stop || $code =~ ^(75|138|140)$ ]]; then ranks=stopped; fi
     trap '' TERM USR1 USR2 # a requeue brings a SIGTERM
     rm -f "$KDHPC_STOP_NOTE"
-    ((code == 0)) || requeue_if_due "$stopped"
+    ((code == 0)) || requeue_if_due "$ranks"
     echo "kdhpc: ended with exit code $code"
     exit "$code"
 }

@@ -36,10 +36,10 @@ def unfinished_stages(run: Run) -> list[Stage]:
 
 
 def array_size(site: Site, other_jobs: int) -> int:
-    """Under a limit on queued jobs, fewer and longer tasks let the whole graph be queued at once."""
+    """Under a limit on queued jobs, fewer and longer tasks make room for the other stages, down to a quarter of it."""
     if site.max_queued is None:
         return site.array.tasks
-    return min(site.array.tasks, max(site.max_queued - other_jobs, site.max_queued // 2, 1))
+    return min(site.array.tasks, max(site.max_queued - other_jobs, site.max_queued // 4, 1))
 
 
 def prerequisites(stage: Stage) -> tuple[tuple[str, ...], tuple[str, ...]]:
@@ -74,6 +74,6 @@ class JobMaker:
             some = indices[start : start + size]
             logs = {task: run.log_file(stage, task) for task in some}
             batch = describe(self.place, name, resources, logs, self.site.array.throttle)
-            record = record_text(stage.name, key, some, tasks)
+            record = record_text(stage.name, key, self.frozen, some, tasks)
             jobs.append(StageJob(stage, some, tasks, batch, [*arguments, f"--tasks={tasks}"], record))
         return jobs

@@ -11,7 +11,7 @@ from kdhpc.errors import KdhpcError
 from kdhpc.files import read_json, write_json
 from kdhpc.launch.environment import adopt_step, keep_caches_on_node
 from kdhpc.launch.local import SECONDS_TO_REPORT, leave
-from kdhpc.stopping import EXIT_INTERRUPTED, stop_requested, watch_for_stop
+from kdhpc.stopping import EXIT_INTERRUPTED, watch_for_stop
 
 if TYPE_CHECKING:
     from kdhpc.pipeline.graph import Stage
@@ -72,11 +72,10 @@ def main(arguments: list[str]) -> None:
     for name in ("--task", "--tasks", "--max-requeues"):
         parser.add_argument(name, type=int, required=True)
     code = _run(parser.parse_args(arguments))
-    # A failure after a stop signal is likely its doing: it also reaches compilers and other helper processes.
-    if code == EXIT_INTERRUPTED or (code and stop_requested()):
+    if code == EXIT_INTERRUPTED:
         Path(os.environ["KDHPC_STOP_NOTE"]).touch()
     if code and os.environ["WORLD_SIZE"] != "1":
-        time.sleep(SECONDS_TO_REPORT)  # srun kills the other ranks as soon as this one has left
+        time.sleep(SECONDS_TO_REPORT)  # srun ends the other ranks as soon as this one has left
     leave(code)
 
 

@@ -19,6 +19,7 @@ class Submission:
     job: str
     stage: str
     key: str
+    frozen: str  # the job file that it runs
     task: int
     tasks: int
     time: float
@@ -39,11 +40,10 @@ def belongs_to(output: Path, entry: QueueEntry) -> bool:
     return entry.name.endswith(job_name(output, ""))
 
 
-def record_text(stage: str, key: str, indices: list[int], tasks: int) -> str:
+def record_text(stage: str, key: str, frozen: Path, indices: list[int], tasks: int) -> str:
     """One line, so that submit.sh can write it too."""
-    return json.dumps(
-        {"format_version": FORMAT_VERSION, "stage": stage, "key": key, "indices": indices, "tasks": tasks}
-    )
+    what = {"stage": stage, "key": key, "frozen": str(frozen), "indices": indices, "tasks": tasks}
+    return json.dumps({"format_version": FORMAT_VERSION, **what})
 
 
 def write_record(output: Path, job: str, text: str) -> None:
@@ -63,6 +63,6 @@ def read_submissions(output: Path) -> list[Submission]:
             raise KdhpcError(f"{path} was written by a newer kdhpc. Upgrade this one.")
         for position, task in enumerate(record["indices"]):
             job = f"{path.stem}_{position}" if len(record["indices"]) > 1 else path.stem
-            what = (record["stage"], record["key"], task, record["tasks"])
+            what = (record["stage"], record["key"], record["frozen"], task, record["tasks"])
             found.append(Submission(job, *what, status.st_mtime, status.st_uid, path.with_name(f"{job}.out")))
     return sorted(found, key=lambda submission: (submission.time, int(submission.job.partition("_")[0])))

@@ -59,6 +59,10 @@ class Survey:
     def queue(self) -> dict[str, QueueEntry] | None:
         return read_queue(s.user for s in self.submissions) if shutil.which("squeue") else None
 
+    @cached_property
+    def keys(self) -> dict[str, str]:
+        return {stage.name: self.run.stage_key(stage) for stage in self.run.stages()}
+
     def entry(self, submission: Submission) -> QueueEntry | None:
         entry = (self.queue or {}).get(submission.job)
         return entry if entry and belongs_to(self.run.output, entry) else None  # job ids are reused
@@ -68,8 +72,10 @@ class Survey:
 
     def superseded(self) -> list[Submission]:
         """Live jobs for this output that were submitted with other settings."""
-        current = {(stage.name, self.run.stage_key(stage)) for stage in self.run.stages()}
-        return [s for s in self.live() if (s.stage, s.key) not in current]
+        return [s for s in self.live() if not self.is_current(s)]
+
+    def is_current(self, submission: Submission) -> bool:
+        return self.keys.get(submission.stage) == submission.key
 
     def standings(self) -> list[Standing]:
         found: dict[str, Standing] = {}
@@ -83,9 +89,8 @@ class Survey:
         return list(found.values())
 
     def _stage(self, stage: Stage) -> Standing:
-        run, key = self.run, self.run.stage_key(stage)
-        states = read_states(run, stage)
-        mine = [s for s in self.submissions if (s.stage, s.key) == (stage.name, key)]
+        run, states = self.run, read_states(self.run, stage)
+        mine = [s for s in self.submissions if s.stage == stage.name and self.is_current(s)]
         latest = {s.task: s for s in mine if s.tasks == mine[-1].tasks}
         if mine:  # tasks of an earlier array of another size say nothing about this one
             states = {t: s for t, s in states.items() if t < mine[-1].tasks or s.started > mine[-1].time}
@@ -114,7 +119,7 @@ class Survey:
             and not (entry and entry.is_live)
         ):  # fmt: skip
             assert state is not None
-            return self._started_by_hand(base, state)
+            return self.started_by_hand(base, state)
         state = state if state and state.slurm_job == submission.job else None
         logs = (*base.logs, submission.slurm_output)
         base = replace(base, job=submission.job, logs=logs, progress=state, submitted=True)
@@ -136,7 +141,7 @@ class Survey:
         cause = cause_of_end(said, entry.state if entry else None, error)
         return replace(base, state="cancelled") if cause == CANCELLED else replace(base, state="failed", detail=cause)
 
-    def _started_by_hand(self, base: Standing, state: StageState) -> Standing:
+    def started_by_hand(self, base: Standing, state: StageState) -> Standing:
         """By `kdhpc run`, or by a stage command in the user's own job."""
         if state.state != "running":
             word = "stopped" if state.state == "interrupted" else state.state

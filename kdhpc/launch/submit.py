@@ -107,9 +107,10 @@ def _refuse_second_copy(survey: Survey) -> None:
 def require_acceptable(batch: Batch, what: str) -> None:
     """Asks before anything is queued. More time than a partition allows would be accepted, and wait for ever."""
     try:
-        call("sbatch", "--test-only", *batch.arguments("array", "output"), "--wrap=true")
+        call("sbatch", "--test-only", *batch.arguments("output"), "--wrap=true")
     except KdhpcError as error:
-        raise KdhpcError(f"SLURM would not run {what} as the site file asks: {error}") from None
+        hint = " Set `array.max_size` to the cluster's MaxArraySize." if "job array" in str(error) else ""
+        raise KdhpcError(f"SLURM would not run {what} as the site file asks: {error}.{hint}") from None
     time_asked, limit = str(batch.options["time"]), time_limit(str(batch.options.get("partition", "")))
     if limit and minutes_of(time_asked) > minutes_of(limit) and "qos" not in batch.options:
         raise KdhpcError(
@@ -165,7 +166,7 @@ def submit_unfinished(maker: JobMaker, say: Callable[[str], None], only: Collect
         room = (site.max_queued or float("inf")) - len(own_live_jobs(survey.queue or {}) - set(replaced))
         orders, later = _within_limit(orders, room)
         first_jobs = [order.new[0] for order in orders if order.new]
-        for job in {str(j.batch.arguments("job-name", "array", "output")): j for j in reversed(first_jobs)}.values():
+        for job in {str(j.batch.arguments("job-name", "output")): j for j in reversed(first_jobs)}.values():
             require_acceptable(job.batch, job.stage.name)
         cancel_jobs(replaced)
 

@@ -27,6 +27,10 @@ def _as_text(value: Any) -> Any:
     return str(value) if isinstance(value, int | float) and not isinstance(value, bool) else value
 
 
+def _as_variable(value: Any) -> Any:
+    return str(value).lower() if isinstance(value, bool) else _as_text(value)
+
+
 def _one_line(text: str) -> str:
     if not text or re.search(r"[\\\x00-\x1f]", text):
         raise ValueError(f"{text!r} cannot be an sbatch option: write one line, without a backslash.")
@@ -143,7 +147,7 @@ class Site(Resources):
     """How long before its time limit a job saves and requeues; at most a quarter of the limit."""
     setup: list[str] = []
     """Shell lines that each job runs first, such as `module load apptainer`."""
-    environment: dict[str, Annotated[str, BeforeValidator(_as_text)]] = {}
+    environment: dict[str, Annotated[str, BeforeValidator(_as_variable)]] = {}
     """Variables for every rank, such as NCCL's. Their values are plain text."""
     node_disk: str = "/tmp"
     """A folder on each node's own disk, for compile caches. A `setup` line may export `KDHPC_NODE_DISK` instead."""

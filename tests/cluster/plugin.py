@@ -1,0 +1,38 @@
+"""Losses that let a test act in the middle of training. Each is the cross-entropy otherwise."""
+
+import os
+import time
+from pathlib import Path
+
+import torch
+
+from kdhpc.stopping import Interrupted
+
+CALLS_BEFORE_GATE = 2
+_calls = 0
+
+
+def plain(chunk, term):
+    return torch.nn.functional.cross_entropy(chunk.logits, chunk.labels, reduction="none")
+
+
+def gated(chunk, term):
+    """In each attempt, waits within a step for as long as the test keeps that attempt's gate shut."""
+    global _calls
+    _calls += torch.is_grad_enabled()
+    gate = Path(f"gate-{os.environ.get('SLURM_RESTART_COUNT', 0)}")
+    if _calls == CALLS_BEFORE_GATE and gate.exists():
+        Path(f"{gate}-reached-by-{os.environ['RANK']}").touch()
+        while gate.exists():
+            time.sleep(0.1)
+    return plain(chunk, term)
+
+
+def broken_on_second_rank(chunk, term):
+    if os.environ["RANK"] == "1":
+        raise ValueError("the second rank is broken")
+    time.sleep(3600)
+
+
+def never_saves(chunk, term):
+    raise Interrupted("for no good reason")

@@ -1,0 +1,56 @@
+"""What the tests on the sandbox share."""
+
+import os
+import subprocess
+import time
+from pathlib import Path
+
+import yaml
+
+from kdhpc.spec.load import merged
+
+CHECKOUT = Path(__file__).parents[2]
+AWKWARD = """it's a "$HOME" `id`, a:b"""
+
+
+def image():
+    return os.environ["KDHPC_TEST_IMAGE"]
+
+
+def write_site(folder, **changes):
+    """The shipped site file, with the image under test."""
+    site = yaml.safe_load((CHECKOUT / "slurm/sandbox.yaml").read_text())
+    path = folder / "site.yaml"
+    path.write_text(yaml.safe_dump(merged(site | {"image": image()}, changes)))
+    return path
+
+
+def slurm(*command, **options):
+    """Runs a command on the host, and returns its output."""
+    result = subprocess.run([str(word) for word in command], capture_output=True, text=True, **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout.strip()
+
+
+def queue(field="%T"):
+    """A field of each live job and array task, by id."""
+    lines = slurm("squeue", "--noheader", "--array", "--sort=i", f"--format=%i {field}").splitlines()
+    return dict(line.split(" ", 1) for line in lines)
+
+
+def job_field(job, field):
+    return slurm("squeue", "--noheader", "--states=all", f"--jobs={job}", f"--Format={field}:200")
+
+
+def wait_for(condition, seconds=600, pause=0.5):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"still waiting, with this queue: {queue('%j %T %r')}"
+        time.sleep(pause)
+    return result
+
+
+def states(status):
+    """Each row's state in the output of `kdhpc status`."""
+    rows = [line.strip().split("  ", 1) for line in status.splitlines() if "  " in line.strip()]
+    return {name: rest.strip().split("  ")[0] for name, rest in rows}

@@ -1,0 +1,150 @@
+"""What `submit` puts into SLURM's queue. The jobs are held, so none of them runs."""
+
+import re
+import subprocess
+
+import pytest
+
+from kdhpc.launch.records import read_submissions
+from tests.cluster.sandbox import CHECKOUT, job_field, queue, slurm, states, wait_for, write_site
+
+ARMS = {"sft": {"loss": {"ce": 1}}, "kd": {"loss": {"forward_kl": 1}, "resources": "two-nodes"}}
+
+
+@pytest.fixture
+def job(tiny_job, tmp_path):
+    return tiny_job(tmp_path, arms=ARMS)
+
+
+@pytest.fixture
+def submit(kdhpc, job, tmp_path):
+    def call(*arguments, code=0, **site):
+        return kdhpc(
+            "submit", job, "--site", write_site(tmp_path, sbatch={"hold": True}, **site), *arguments, code=code
+        )
+
+    return call
+
+
+def queued():
+    """The live jobs of each stage."""
+    jobs = {}
+    for job, name in queue("%j").items():
+        jobs.setdefault(name.rpartition(".")[0], []).append(job)
+    return jobs
+
+
+def waits_for(job):
+    return set(re.findall(r"(after\w+):(\d+)", job_field(job, "Dependency")))
+
+
+def number(jobs):
+    return jobs[0].partition("_")[0]
+
+
+@pytest.mark.parametrize("spelling", ["gres", "gpus-per-node"])
+def test_the_graph_is_queued_with_its_resources_and_never_twice(kdhpc, job, submit, spelling, monkeypatch):
+    monkeypatch.setenv("SBATCH_GRES", "gpu:2")
+    monkeypatch.setenv("SQUEUE_PARTITION", "short")
+    submit(gpu_request=spelling)
+    assert submit(gpu_request=spelling).count("in the queue already") == 7
+    monkeypatch.delenv("SQUEUE_PARTITION")
+
+    jobs = queued()
+    assert {stage: len(ids) for stage, ids in jobs.items()} == {
+        "prepare": 1, "teach": 4, "finalize": 1, "train-sft": 1, "train-kd": 1, "evaluate": 1, "report": 1
+    }  # fmt: skip
+    gpus = {stage: job_field(ids[0], "tres-per-node").rpartition(":")[2] for stage, ids in jobs.items()}
+    assert gpus == dict.fromkeys(jobs, "1") | {"teach": "2", **dict.fromkeys(["prepare", "finalize", "report"], "N/A")}
+    assert job_field(jobs["train-kd"][0], "NumNodes") == "2"
+    of = {stage: number(ids) for stage, ids in jobs.items()}
+    assert waits_for(of["train-sft"]) == {("afterok", of["prepare"])}
+    assert waits_for(of["train-kd"]) == {("afterok", of["finalize"])}
+    arms = {("afterany", of["train-sft"]), ("afterany", of["train-kd"])}
+    assert waits_for(of["evaluate"]) == {("afterok", of["finalize"]), *arms}
+
+    assert set(states(kdhpc("status", job)).values()) == {"queued"}
+    assert kdhpc("cancel", job) == "Cancelled 10 jobs.\n"
+    assert not queue()
+    assert set(states(kdhpc("status", job)).values()) == {"cancelled"}
+
+
+def test_a_lost_task_is_queued_alone_and_what_follows_waits_for_it_too(submit, tmp_path):
+    submit()
+    before = queued()
+    slurm("scancel", before["teach"][2])
+    submit(array={"tasks": 7})  # the array that is under way keeps its size
+    after = queued()
+    (new,) = set(after["teach"]) - set(before["teach"])
+    assert [(s.task, s.tasks) for s in read_submissions(tmp_path / "out") if s.job == new] == [(2, 4)]
+    assert waits_for(after["finalize"][0]) == {("afterany", number(before["teach"])), ("afterany", new)}
+    assert all(len(after[stage]) == 1 for stage in after if stage != "teach")
+    assert [stage for stage in before if before[stage] == after[stage]] == ["prepare", "train-sft"]
+
+
+def test_changed_settings_queue_the_changed_arm_and_replace_the_waiting_report(kdhpc, job, submit):
+    submit()
+    before = queued()
+    said = submit("arms.sft.train.lr=0.5")
+    after = queued()
+    assert f"scancel {before['train-sft'][0]}" in said
+    assert {stage for stage in before if before[stage] != after[stage]} == {"train-sft", "evaluate", "report"}
+    assert len(after["evaluate"]) == len(after["report"]) == 1
+    assert "with other settings" in kdhpc("status", job)
+
+
+def test_a_failure_leaves_nothing_pending(kdhpc, job, submit):
+    submit()
+    prepare = queued()["prepare"][0]
+    job.with_name("data.jsonl").write_text("{}\n")  # no longer what was submitted
+    slurm("scontrol", "release", ",".join(number(ids) for ids in queued().values()))
+    wait_for(lambda: not queue())
+    assert job_field(prepare, "State") == "FAILED"
+    status = kdhpc("status", kdhpc("status", job).split("To see it: kdhpc status ")[1].strip())
+    assert "Changed since" in status
+    assert set(states(status).values()) == {"failed", "skipped"} and status.count("failed") == 1
+
+
+def test_a_large_array_is_split_and_keeps_its_throttle(submit, tmp_path):
+    assert "max_size" in submit(array={"tasks": 20}, code=1)
+    assert not queue()
+    submit(array={"tasks": 20, "max_size": 8, "throttle": 3})
+    teach = [s for s in read_submissions(tmp_path / "out") if s.stage == "teach"]
+    assert [s.task for s in teach] == list(range(20)) and {s.job for s in teach} == set(queued()["teach"])
+    arrays = list(dict.fromkeys(s.job.partition("_")[0] for s in teach))
+    assert len(arrays) == 3
+    assert "ArrayTaskThrottle=3" in slurm("scontrol", "show", "job", arrays[0])
+    assert ("afterany", arrays[1]) in waits_for(f"{arrays[2]}_0")
+
+
+def test_the_limit_on_queued_jobs_shrinks_the_array_and_then_holds_stages_back(kdhpc, job, submit):
+    submit(max_queued=8)
+    assert len(queue()) == 8 and len(queued()["teach"]) == 2
+    kdhpc("cancel", job)
+    assert "no room for evaluate, report" in submit(max_queued=5, code=75)
+    assert len(queue()) == 5
+    submit(max_queued=8)
+    assert len(queue()) == len(queued()) == 7
+
+
+@pytest.mark.parametrize(
+    ("site", "message"),
+    [
+        ({"stages": {"evaluate": {"partition": "short"}}}, "evaluate asks for 01:00:00, and its partition allows 5:00"),
+        ({"profiles": {"two-nodes": {"nodes": 3}}}, "SLURM would not run train-kd"),
+        ({"stages": {"report": {"partition": "nowhere"}}}, "nvalid partition"),
+    ],
+)
+def test_what_could_never_run_is_refused_before_anything_is_queued(submit, site, message):
+    assert message in submit(code=1, **site)
+    assert not queue()
+
+
+def test_all_shell_scripts_pass_shellcheck(kdhpc, job, tmp_path):
+    kdhpc("sbatch", job, "--site", write_site(tmp_path, max_queued=50), "--to", tmp_path / "scripts")
+    shipped = [".ci/run", "containers/build", "containers/lock", "kdhpc/launch/job.sh", "slurm/sandbox"]
+    shipped += ["slurm/with-sandbox", "slurm/teach-array.sbatch"]
+    # Left out: files that it cannot follow, and the id of the last job, which nothing waits for.
+    for files, options in ((shipped, []), ((tmp_path / "scripts").iterdir(), ["--exclude=SC1091,SC2034"])):
+        result = subprocess.run(["shellcheck", *options, *files], cwd=CHECKOUT, capture_output=True, text=True)
+        assert result.returncode == 0, result.stdout
