@@ -40,6 +40,8 @@ class CacheDataset(torch.utils.data.Dataset[Sample]):
     def __init__(self, cache: Cache, split: str | None, temperature: float, hidden: bool) -> None:
         if split is not None and split not in SPLITS:
             raise KdhpcError(f"There is no split '{split}'. {did_you_mean(split, SPLITS)}")
+        if task := cache.corpus.manifest.get("task"):
+            raise KdhpcError(f"{cache.folder} holds the targets of the task '{task}', which are not for tokens.")
         self.cache, self.split, self.temperature = cache, split, temperature
         if cache.has_entries or temperature != 1:
             cache.require_temperature(temperature)

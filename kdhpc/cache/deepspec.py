@@ -53,7 +53,7 @@ class DeepSpecSource(Source):
             raise KdhpcError(f"{self.folder / INDEX_FILE} has {size:,} bytes, which is not {self.count:,} records.")
         if self.teacher is None and (Path(self.model) / "config.json").is_file():
             self.teacher = NamedTeacher(self.model, Path(self.model))
-        self.facts = {"hidden_size": self.width, "entries": self.teacher is not None}
+        self.facts = {"hidden_size": self.width}
 
     def samples(self) -> Iterator[Imported]:
         if self.teacher:

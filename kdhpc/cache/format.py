@@ -45,11 +45,13 @@ def write_cache_manifest(
     manifest = {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
-        "key": key_of(digests[f"{CORPUS}/rows.bin"], origin["targets"], contents.keyed()),
+        "key": key_of(
+            [digests[f"{CORPUS}/{name}"] for name in ("rows.bin", "records.jsonl")], origin["targets"], contents.keyed()
+        ),
         "origin": origin,
         "contents": contents.model_dump(mode="json"),
         "hidden_size": None,
-        "entries": True,
+        "entries": "ids" in parts[0].names,
         "normalised": True,
         "tokenizer": f"{CORPUS}/tokenizer" if (corpus.folder / "tokenizer").exists() else None,
         **{name: corpus.manifest.get(name) for name in ("vocabulary_size", "template", "template_args", "settings")},

@@ -58,7 +58,8 @@ class Source(ABC):
         self.model = teacher.name if teacher else None
         self.head: Head | None = None
         self.facts: dict[str, Any] = {}  # for the manifest
-        self.skipped: Counter[str] = Counter()  # by reason
+        self.dropped: Counter[str] = Counter()  # samples, by reason
+        self.notes: Counter[str] = Counter()  # samples that were kept, by what was odd
 
     @abstractmethod
     def samples(self) -> Iterator[Imported]: ...
@@ -69,7 +70,7 @@ class Source(ABC):
         if len(tokens) and not 0 <= int(tokens.min()) <= int(tokens.max()) < limit:
             raise KdhpcError(f"{where} has token ids outside 0 to {limit - 1}. Is it damaged, or another teacher's?")
         if not mask[1:].any():
-            self.skipped["samples with no supervised token"] += 1
+            self.dropped["with no supervised token"] += 1
             say(f"{where} has no supervised token, and is left out.")
             return None
         return Tree.from_paths([(tokens.astype(np.int32), mask.astype(np.uint8))])
@@ -86,7 +87,9 @@ def write_imported(source: Source, kind: str, destination: Path, eval_fraction: 
         write_entries(corpus, parts.take(source.samples(), Progress(source.count, "samples")))
         if not parts.index:
             raise KdhpcError(f"{source.folder} has no sample with a supervised token.")
-        _hold_out(corpus, np.array(parts.prompts, np.uint64), eval_fraction)
+        kept, held_out = len(parts.index), _hold_out(corpus, np.array(parts.prompts, np.uint64), eval_fraction)
+        counts = {"read": source.count, "kept": kept, "train": kept - held_out, "eval": held_out}
+        counts |= {"cut": 0, "repeated": 0, "prompt_only": 0}
         if source.teacher:
             source.teacher.tokenizer.save_pretrained(corpus / "tokenizer")
         write_manifest(
@@ -96,7 +99,7 @@ def write_imported(source: Source, kind: str, destination: Path, eval_fraction: 
             template=None,
             template_args={},
             settings={"eval_fraction": eval_fraction},
-            statistics={"skipped": dict(source.skipped)},
+            statistics=counts | {"dropped": source.dropped, "notes": source.notes},
         )
         written = parts.written
         contents = reduce(_widest, (Contents.model_validate(part.facts["contents"]) for part in written))
@@ -112,8 +115,10 @@ def write_imported(source: Source, kind: str, destination: Path, eval_fraction: 
         cache.write_cache_manifest(
             folder, np.array(parts.index, cache.INDEX), written, contents, origin, **source.facts
         )
-    for reason, count in source.skipped.items():
-        say(f"Left out: {count:,} {reason}.")
+    for reason, count in source.dropped.items():
+        say(f"Dropped: {count:,} {reason}.")
+    for note, count in source.notes.items():
+        say(f"In {count:,} of {source.count:,} samples, {note}.")
 
 
 def _widest(first: Contents, second: Contents) -> Contents:
@@ -159,9 +164,10 @@ class _Parts:
         self.written.append(Part(path))
 
 
-def _hold_out(corpus: Path, prompts: np.ndarray, fraction: float) -> None:
-    """Samples with one prompt stay together, unless all have the same one. Neither split is left empty by chance."""
+def _hold_out(corpus: Path, prompts: np.ndarray, fraction: float) -> int:
+    """How many go to eval. Samples with one prompt stay together, unless all have the same one."""
     rows = np.memmap(corpus / "rows.bin", ROW, "r+")
     groups, numbers = np.unique(prompts if (prompts != prompts[0]).any() else rows["digest"], return_inverse=True)
     rows["split"][numbers < min(math.ceil(fraction * len(groups)), len(groups) - 1)] = EVAL
     rows.flush()
+    return int((rows["split"] == EVAL).sum())

@@ -65,7 +65,7 @@ class NpzSource(Source):
         used &= ids < (self.vocabulary or 1 << 31)  # the head's padding belongs to the tail
         known = used.any(1)
         if not known.all():
-            self.skipped["supervised tokens with an empty row"] += int((~known).sum())
+            self.notes["tokens whose row is empty are not supervised"] += 1
             mask[targets[~known]] = False
         if (tree := self.path_of(tokens, mask, str(path))) is None:
             return None

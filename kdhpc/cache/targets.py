@@ -29,6 +29,18 @@ class Targets(Protocol):
         """In the writer's thread: the arrays of each of the pack's conversations."""
 
 
+def stored_layers(layers: dict[int, Tensor], contents: Contents) -> dict[str, Tensor]:
+    """Takes the states out of `layers`, so that each is freed as soon as it is converted."""
+    stored = {}
+    for layer in contents.layers:
+        name = layer_name(layer)
+        if contents.layer_dtype == "int8":
+            stored[name], stored[scales_name(name)] = to_int8(layers.pop(layer))
+        else:
+            stored[name] = layers.pop(layer).bfloat16()
+    return stored
+
+
 @dataclass(frozen=True)
 class TokenTargets:
     """The next-token distribution at each target, and hidden states."""
@@ -45,13 +57,7 @@ class TokenTargets:
         computed = entries.entries_of_states(hidden, self.head, contents, self.vocabulary)
         if contents.last_hidden:
             computed[LAST] = states.last
-        for layer in contents.layers:
-            name = layer_name(layer)
-            if contents.layer_dtype == "int8":
-                computed[name], computed[scales_name(name)] = to_int8(states.layers.pop(layer))
-            else:
-                computed[name] = states.layers.pop(layer).bfloat16()
-        return computed
+        return computed | stored_layers(states.layers, contents)
 
     def split(self, computed: Mapping[str, np.ndarray], pack: Pack) -> list[Arrays]:
         if not np.isfinite(computed["normalisers"]).all():

@@ -45,7 +45,7 @@ class Teaching:
     def run(self, parts: list[PlannedPart], task_tokens: int) -> bool:
         """Whether every rank finished its parts. One that is asked to stop gives up the part that it has begun."""
         progress = Progress(task_tokens, "tokens") if self.ranks.is_first else None
-        tokens, done = sum(part.tokens for part in parts), 0
+        tokens, done, shown = sum(part.tokens for part in parts), 0, 0
         works = self._works(parts)
         again: list[Work] = []  # the pieces of packs that did not fit
         with ThreadPoolExecutor(1, "pack") as builder, PartWriter(self.ranks.device) as writer:
@@ -61,10 +61,13 @@ class Teaching:
                 if not self._teach(work, writer):
                     again[:0] = self._smaller(work)
                 elif progress:  # the shares are even, so this rank's stands for all
-                    before, done = done, done + sum(map(len, work.trees.values()))
-                    progress.advance(task_tokens * done // tokens - task_tokens * before // tokens)
+                    done += sum(map(len, work.trees.values()))
+                    progress.advance(step := (task_tokens - 1) * done // tokens - shown)
+                    shown += step
         finished = not self.ranks.any(work is not None)
         self._stop_file.unlink(missing_ok=True)
+        if progress and finished:  # only now is every rank's last part on disk
+            progress.advance(task_tokens - shown)
         return finished
 
     def sample(self, parts: list[PlannedPart]) -> list[Tree]:

@@ -80,7 +80,7 @@ def test_the_oddities_of_vllm_files(tmp_path, capsys):
     torch.testing.assert_close(outcomes.exp(), expected, rtol=0, atol=1e-3)
     assert every.tail_logprob.isfinite().all()  # also where rounding left no room for it
     told = capsys.readouterr().out
-    assert "trajectory_3.npz has no supervised token" in told and "1 supervised tokens with an empty row" in told
+    assert "trajectory_3.npz has no supervised token" in told and "In 1 of 4 samples, tokens whose row is empty" in told
 
 
 @pytest.mark.parametrize(
