@@ -1,19 +1,58 @@
 """An arm's `on_policy` section, and the job's `evaluate` section."""
 
-from pydantic import Field
+from typing import Literal, Self
 
+from pydantic import Field, model_validator
+
+from kdhpc.errors import did_you_mean
 from kdhpc.spec.base import Settings
+
+BUILT_IN_TOOLS = ("calculator", "convert_unit", "time_zone", "weather", "exchange_rate", "translate")
 
 
 class OnPolicySettings(Settings):
     """The student acts, and the teacher corrects the states that it reaches."""
 
+    tools: list[str] = []
+    """Built-in tools by name; your own functions, and at most one class with state, as `module:name`."""
+    start: Literal["last", "first"] = "last"
+    """Which of a conversation's answers the student gives. Tools with state always start at the first."""
+    samples: int = Field(1, gt=0)
+    """Episodes for each prompt of a batch."""
+    temperature: float = Field(1, ge=0)
+    """For sampling; 0 takes the likeliest token."""
+    max_turns: int = Field(3, gt=0)
+    """The student's turns in one episode."""
+    max_new_tokens: int = Field(256, gt=0)
+    """Tokens in one turn."""
     fraction: float = Field(1, gt=0, le=1)
     """The share of steps on the student's own samples; the others are on the recorded answers."""
+    expected: str | None = None
+    """A column of `data.keep` with the right answer, by which an episode counts as a success."""
+    check: str | None = None
+    """Your own test of success, as `module:function`. It takes the row's kept columns and the final answer."""
+    tool_seconds: float = Field(30, gt=0, le=86400)
+    """The time limit of one call."""
+    tool_characters: int = Field(4000, gt=0)
+    """A longer result is cut."""
+    tool_workers: int = Field(32, gt=0, le=256)
+    """How many calls one rank runs at a time."""
+    eval_prompts: int = Field(64, gt=0)
+    """The most held-out prompts in an evaluation during training."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        for tool in self.tools:
+            if ":" not in tool and tool not in BUILT_IN_TOOLS:
+                offer = did_you_mean(tool, BUILT_IN_TOOLS)
+                raise ValueError(f"no built-in tool '{tool}'. {offer} Name your own as module:function.")
+        if self.expected and self.check:
+            raise ValueError("'expected' and 'check' both say what a success is. Remove one of the two.")
+        return self
 
     @property
     def plugins(self) -> list[str]:
-        return []
+        return [tool for tool in self.tools if ":" in tool] + ([self.check] if self.check else [])
 
 
 class EvaluateSettings(Settings):
@@ -23,3 +62,9 @@ class EvaluateSettings(Settings):
     """Who acts on held-out prompts: arms, `untrained` and `teacher`. By default, all, if an arm is on-policy."""
     like: str | None = None
     """The on-policy arm whose tools, limits, data and teacher the roll-outs use. By default, the first."""
+    prompts: int = Field(512, gt=0)
+    """The most held-out prompts."""
+    samples: int = Field(1, gt=0)
+    """Episodes for each prompt."""
+    temperature: float | None = Field(None, ge=0)
+    """For sampling. By default, that arm's."""

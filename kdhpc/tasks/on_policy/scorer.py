@@ -1,0 +1,116 @@
+"""Roll-outs on held-out prompts: success, valid calls, and the KL to the teacher on a model's own samples."""
+
+from collections import Counter
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from kdhpc.data.corpus import Corpus
+from kdhpc.model.head import Head
+from kdhpc.model.loading import load_model
+from kdhpc.model.memory import release_memory, total_bytes
+from kdhpc.model.packed import PackedModel
+from kdhpc.model.ranks import Ranks
+from kdhpc.model.sizes import model_sizes
+from kdhpc.model.teacher import Teacher
+from kdhpc.spec.arm import TEACHER
+from kdhpc.tasks.on_policy.episode import Episode
+from kdhpc.tasks.on_policy.memory import share_with_teacher
+from kdhpc.tasks.on_policy.prompts import spread
+from kdhpc.tasks.on_policy.rollout import roll_out
+from kdhpc.tasks.on_policy.teaching import pack_of, teach, teacher_within
+from kdhpc.tasks.on_policy.tools.outcomes import FAILURES
+from kdhpc.tasks.on_policy.world import World
+from kdhpc.tasks.scores import Scores
+from kdhpc.tasks.setup import Scoring
+from kdhpc.training.divergence import divergence
+from kdhpc.training.losses import chunks_of
+from kdhpc.training.targets import Chunk, Targets
+
+PACK_TOKENS = 32768
+SHOWN_TRANSCRIPTS, PROMPT_TOKENS = 3, 60
+# Each metric's sum and count, in an episode's tally.
+METRICS = {
+    "success": ("success", "judged"),
+    "valid_calls": ("valid_calls", "calls"),
+    "own_kl": ("kl", "compared_tokens"),
+    **{f"rollout/{name}": (name, "episodes") for name in ("turns", "calls", "sampled_tokens", "truncated")},
+    **{f"rollout/{name}": (name, "calls") for name in FAILURES},
+    "rollout/failed_checks": ("failed_checks", "judged"),
+}
+
+
+def score(scoring: Scoring, ranks: Ranks) -> Scores:
+    release_memory()  # the models of the scoring before
+    setup, evaluate = scoring.setup, scoring.evaluate
+    arm, corpus, is_teacher = setup.arm, Corpus(setup.corpus), scoring.row == TEACHER
+    assert arm.on_policy and arm.teacher and arm.data and setup.teacher_folder
+    sizes = model_sizes(scoring.model_folder, scoring.model.config)
+    teacher_sizes = model_sizes(setup.teacher_folder, arm.teacher.config)
+    dtype, memory = getattr(torch, arm.train.dtype), min(ranks.gather(total_bytes(ranks.device)))
+    held = 0 if is_teacher else sizes.parameters * dtype.itemsize
+    shares = share_with_teacher(arm.teacher, teacher_sizes, held, ranks.size, memory, ranks.device.type == "cuda")
+    max_tokens = min(filter(None, (arm.data.max_tokens, sizes.context, teacher_sizes.context)))
+    temperature = arm.on_policy.temperature if evaluate.temperature is None else evaluate.temperature
+
+    with World(arm.on_policy, corpus, max_tokens, arm.teacher.trust_remote_code) as world:
+        rows = spread(world.prompts.held_out, evaluate.prompts)
+        if not rows:
+            return Scores()
+        episodes, left_out = world.prompts.episodes(rows, evaluate.samples, "evaluate", ranks)
+        teacher = teacher_within(shares, setup.teacher_folder, arm.teacher, ranks)
+        act = partial(roll_out, world=world, episodes=episodes, temperature=temperature, room=shares.room)
+        if is_teacher:
+            teacher.run(act)
+            compared: list[dict[str, float]] = [{} for _ in episodes]
+        else:
+            student = PackedModel(load_model(scoring.model_folder, scoring.model, dtype, ranks, False), ranks).eval()
+            student.verify()
+            act(student)
+            compared = _compare(student, teacher, episodes, ranks)
+
+    first = {episode.prompt.row: episode for episode in reversed(episodes)}
+    shown = {
+        row: first[row].transcript(world.tokenizer, PROMPT_TOKENS) for row in rows[:SHOWN_TRANSCRIPTS] if row in first
+    }
+    tallies = [
+        (episode.prompt.row, {**episode.tally(), **more}) for episode, more in zip(episodes, compared, strict=True)
+    ]
+    return _scores(corpus, rows, ranks.gather((tallies, shown, left_out)))
+
+
+def _compare(
+    student: PackedModel, teacher: Teacher, episodes: Sequence[Episode], ranks: Ranks
+) -> list[dict[str, float]]:
+    taught, found = teach(teacher, [episode.tree() for episode in episodes], ranks), {}
+    for group in student.split([one.tree for one in taught], PACK_TOKENS) if taught else ():
+        pack, targets = pack_of([taught[index] for index in group], student)
+        values = student.with_head(student(pack).last, partial(_reverse_kl, targets.to(ranks.device), teacher.head()))
+        for index, own in zip(group, values.cpu().split(pack.target_counts), strict=True):
+            found[index] = {"kl": own.double().sum().item(), "compared_tokens": len(own)}
+    return [found[index] for index in range(len(taught))]
+
+
+def _reverse_kl(targets: Targets, teacher_head: Head, hidden: torch.Tensor, head: Head) -> torch.Tensor:
+    chunks = (Chunk(head.logits(hidden[rows]), some, teacher_head) for rows, some in chunks_of(hidden, head, targets))
+    return torch.cat([divergence("reverse_kl", *chunk.outcomes(1.0, exact=True)) for chunk in chunks])
+
+
+def _scores(corpus: Corpus, rows: list[int], of_ranks: list[Any]) -> Scores:
+    """One example for each prompt, also if it was left out, so that all models line up."""
+    totals: dict[int, Counter[str]] = {row: Counter() for row in rows}
+    transcripts: dict[int, Any] = {}
+    left_out = {}
+    for tallies, shown, unused in of_ranks:
+        for row, tally in tallies:
+            totals[row].update(tally)
+        transcripts = shown | transcripts
+        left_out |= {one.row: [one.source, one.reason] for one in unused}
+    shown = [transcripts[row] for row in sorted(transcripts)]
+    scores = Scores(extras={"transcripts": shown, "left_out": list(left_out.values())})
+    for row, total in totals.items():
+        metrics = {name: (total[above], total[below]) for name, (above, below) in METRICS.items()}
+        scores.add(str(corpus.record(row)["group"]), metrics)
+    return scores
