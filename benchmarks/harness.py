@@ -1,7 +1,16 @@
 """What every benchmark is given, and what it gives back."""
 
+import multiprocessing
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -27,3 +36,18 @@ class Result:
     @property
     def ratio(self) -> float:
         return self.ours / self.baseline
+
+
+def in_fresh_process(function: Callable[..., T], *arguments: Any) -> T:
+    """So that a baseline's memory, patches and compiled code touch nothing else."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def kdhpc(*arguments: Any) -> float:
+    """Runs the command line as a user would. Returns its seconds."""
+    began = time.perf_counter()
+    done = subprocess.run([sys.executable, "-m", "kdhpc", *map(str, arguments)], capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(done.stdout + done.stderr)
+    return time.perf_counter() - began

@@ -10,3 +10,4 @@ Overrides = Annotated[
     list[str] | None,
     typer.Argument(metavar="[KEY.PATH=VALUE]...", help="Settings that override the job file's.", show_default=False),
 ]
+Rehearse = Annotated[bool, typer.Option("--rehearse", help="Use a few rows and tiny models, in a folder of its own.")]

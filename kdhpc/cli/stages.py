@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from kdhpc.cli.options import JobFile, Overrides
+from kdhpc.cli.options import JobFile, Overrides, Rehearse
 from kdhpc.errors import KdhpcError
 
 if TYPE_CHECKING:
@@ -60,21 +60,23 @@ def run(
     job: JobFile,
     overrides: Overrides = None,
     ranks: RankCount = None,
+    rehearse: Rehearse = False,
 ) -> None:
     """Run every unfinished stage on this machine."""
     from kdhpc.cli.table import print_report
     from kdhpc.launch.environment import adopt_launcher
     from kdhpc.launch.foreground import Foreground
+    from kdhpc.pipeline.rehearsal import rehearsal
 
     if adopt_launcher():
         raise KdhpcError("`kdhpc run` starts its own ranks. Put srun or torchrun around one stage, or use `submit`.")
-    opened = _open(job, overrides)
+    opened = rehearsal(_open(job, overrides)) if rehearse else _open(job, overrides)
     with Foreground(opened, _ready(opened, ranks)) as foreground:
         failures = foreground.finish_all()
-        if opened.report_file.exists():
+        if "report" not in failures:
             print_report(opened.report_file)
     if failures:
-        raise KdhpcError("\n".join(failures))
+        raise KdhpcError("\n".join(filter(None, failures.values())))
 
 
 def prepare(job: JobFile, overrides: Overrides = None) -> None:

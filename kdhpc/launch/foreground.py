@@ -41,8 +41,8 @@ class Foreground:
         for number, handler in self._handlers.items():
             signal.signal(number, handler)
 
-    def finish_all(self) -> list[str]:
-        """Every unfinished stage that can run. Returns the failures."""
+    def finish_all(self) -> dict[str, str]:
+        """Every unfinished stage that can run. Returns the others, with the errors of those that failed."""
         failed: dict[str, str] = {}
         for stage in self.run.stages():
             if blocked := [name for name in stage.needs if name in failed]:
@@ -54,11 +54,9 @@ class Foreground:
                 try:
                     self.finish(stage)
                 except KdhpcError as error:
-                    if stage.arm is None:
-                        raise
                     failed[stage.name] = str(error)
                     self._console.print(f"{stage.name}: failed")
-        return [message for message in failed.values() if message]
+        return failed
 
     def finish(self, stage: Stage, task: int = 0, tasks: int = 1) -> None:
         began, log = time.time(), self.run.log_file(stage, task)

@@ -25,7 +25,8 @@ def check(run: Run, site: Any = None) -> None:
         tokenizers[outputs.corpus] = outputs.corpus / "tokenizer"
     students = {run.inputs.model_folder(job.first_student(name)) for name in job.arms}
     for tokenizer, student in product(sorted(set(tokenizers.values())), sorted(students)):
-        require_same_vocabulary(tokenizer, student)
+        if job.task == "chat":  # a decision's student has its own tokens, and only options and slots must line up
+            require_same_vocabulary(tokenizer, student)
     if job.cache.path and outputs.corpus not in tokenizers:
         _require_ids_fit(run, read_cache_manifest(outputs.cache)["vocabulary_size"])
     if job.teacher:
@@ -33,13 +34,20 @@ def check(run: Run, site: Any = None) -> None:
     for name, arm in outputs.arms.items():
         if job.cache.path and arm.reads_cache:
             require_contents(
-                outputs.cache, arm.needs(outputs.contents), f"Arm '{name}'", entries=bool(arm.temperatures)
+                outputs.cache,
+                arm.needs(outputs.contents),
+                f"Arm '{name}'",
+                entries=bool(arm.temperatures) and job.task == "chat",
             )
         layers = [layer for term in arm.loss.values() for layer in term.layers]
         _require_layers(run, outputs.student_of(name), layers, f"The student of arm '{name}'")
         for viewer in arm.train.log_to:
             if find_spec(viewer) is None:
                 raise KdhpcError(f"train.log_to: {viewer} is not installed. Run `pip install {viewer}`.")
+    if site is not None:
+        from kdhpc.pipeline.estimate import require_feasible
+
+        require_feasible(run, site)
 
 
 def _require_ids_fit(run: Run, ids: int) -> None:
@@ -69,7 +77,9 @@ def require_rows_fit(run: Run) -> None:
 def require_length_fits(run: Run, corpus: Path, longest: int, source: str) -> None:
     # Every student is measured on whole held-out conversations, whatever its own train.max_tokens.
     models = {f"the student of arm '{name}'": run.outputs.student_of(name) for name in run.job.arms}
-    if corpus in run.outputs.corpora:
+    if run.job.task == "decision":  # its students count their own tokens, and its teacher may never run
+        models = {}
+    if corpus in run.outputs.corpora and (run.job.task == "chat" or run.job.teaches):
         models = {"the teacher": run.outputs.corpora[corpus][1], **models}
     for who, model in models.items():
         if (context := run.outputs.sizes_of(model).context) and longest > context:

@@ -18,7 +18,7 @@ SMALL_FILES = ("*.json", "*.py", "*.jinja", *TOKENIZER_FILES)
 
 
 def _label(settings: DataSettings) -> str:
-    return f"{settings.path} ({key_of(settings.model_dump(mode='json'))})"
+    return f"{settings.path[0].path} ({key_of(settings.model_dump(mode='json'))})"
 
 
 class Inputs:
@@ -27,6 +27,7 @@ class Inputs:
     def __init__(self, memory: Path, pins: dict[str, Any] | None = None) -> None:
         self._memory = memory
         self.pins = pins or {}
+        self.reads_weights = True  # if not, weights that were never read count as new ones
 
     def afresh(self) -> "Inputs":
         """The same locations, with their contents looked at again."""
@@ -72,7 +73,14 @@ class Inputs:
         return source_files(self.data(settings))
 
     def data_digest(self, settings: DataSettings) -> str:
-        return self._pin(f"data {_label(settings)}", lambda: self.digest(self.data_files(settings)))
+        """Of the files' contents and the settings that shape a corpus, not of where the files are."""
+
+        def digest() -> str:
+            from kdhpc.data.sources import keyed_settings
+
+            return key_of(self.digest(self.data_files(settings)), keyed_settings(self.data(settings)))
+
+        return self._pin(f"data {_label(settings)}", digest)
 
     def plugin(self, reference: str) -> str:
         return self._pin(f"plug-in {reference}", lambda: file_digest(plugin_source(reference)))
@@ -82,6 +90,8 @@ class Inputs:
         marks = [(str(f), s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino) for f in files for s in [f.stat()]]
         note = self._memory / f"digest-{key_of(marks)}.json"
         if not note.exists():
+            if not self.reads_weights and any(file.suffix == ".safetensors" for file in files):
+                return note.stem
             with ThreadPoolExecutor(8) as pool:
                 write_json(note, key_of(list(pool.map(file_digest, files))))
         return read_json(note)

@@ -50,7 +50,7 @@ class Outputs:
 
     def corpus_of(self, data: DataSettings, teacher: TeacherSettings) -> Path:
         tokenizer = self.inputs.tokenizer(self.untrained(teacher))
-        return self.named("corpus", self.job.task, self.inputs.data_digest(data), tokenizer, data.keyed())
+        return self.named("corpus", self.job.task, self.inputs.data_digest(data), tokenizer)
 
     def teacher_key(self, teacher: TeacherSettings) -> str:
         return key_of(self.weights_key(teacher), teacher.dtype, teacher.precision, teacher.config)
@@ -106,8 +106,10 @@ class Outputs:
             narrower = {name: asked[name] for name in ("top_k", "min_p") if name in asked}
             return Contents.model_validate(self._given_cache["contents"] | narrower)
         arms = [arm for arm in self.arms.values() if arm.reads_cache]
+        # For decisions the logits are stored, which serve every temperature.
+        temperatures = [t for arm in arms for t in arm.temperatures if self.job.task == "chat"]
         derived = {
-            "temperatures": sorted({1.0, *asked.get("temperatures", ()), *(t for a in arms for t in a.temperatures)}),
+            "temperatures": sorted({1.0, *asked.get("temperatures", ()), *temperatures}),
             "last_hidden": self.job.cache.last_hidden or any(arm.reads_last_hidden for arm in arms),
             "layers": sorted({*self.job.cache.layers, *(layer for arm in arms for layer in arm.teacher_layers)}),
         }

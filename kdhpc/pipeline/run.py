@@ -54,9 +54,12 @@ class Run:
 
     def freeze(self) -> Path:
         """A job file that means the same whatever later happens to the original, the hub or the working directory."""
+        from kdhpc.pipeline.cleaning import uses
+
         self.fetch()
         keys = [self.stage_key(stage) for stage in self.stages()]  # pins all that the keys are made of
         frozen = {"cwd": str(self.cwd), "job_file": self.job_file, "pins": self.inputs.pins}
+        frozen |= {"keys": keys, "uses": uses(self)}  # for `clean`
         text = yaml.safe_dump(self.settings | {FROZEN: frozen}, sort_keys=False)
         path = self.store / "jobs" / f"{key_of(keys, text)}.yaml"
         with new_file(path) as temporary:

@@ -32,12 +32,12 @@ def scorings_of(outputs: Outputs) -> list[Scoring]:
         if kind == "chat":  # on the job's conversations, also for an on-policy arm that has its own
             setup = replace(setup, corpus=outputs.corpus, teacher_folder=None)
         destination = outputs.named("scores", kind, made_of, measured_on)
-        scorings.append(Scoring(row, SCORERS[kind], outputs.folder_of(model), model, setup, destination))
+        scorings.append(Scoring(row, SCORERS[kind], outputs.folder_of(model), model, setup, destination, job.evaluate))
 
     for row, (model, name) in rows.items():
         arm = outputs.arms[name]
         if job.task == "decision":
-            add(row, "decision", model, name, [outputs.lessons_key(False), arm.keyed("loss")])
+            add(row, "decision", model, name, [outputs.lessons_key(False), arm.think and arm.think.eval_passes])
         elif job.teaches or job.cache.path:
             contents = outputs.contents
             add(

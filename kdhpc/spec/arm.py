@@ -60,6 +60,8 @@ class Arm(Settings):
             raise ValueError("an on-policy arm needs a 'teacher' and 'data', its own or the job's.")
         if self.on_policy and any(term.kind == "hidden" for term in self.loss.values()):
             raise ValueError("an on-policy arm cannot have the loss 'hidden'.")
+        if self.on_policy and self.data and self.on_policy.expected not in (None, *self.data.keep):
+            raise ValueError(f"on_policy.expected: add the column '{self.on_policy.expected}' to data.keep.")
         return self
 
     @classmethod
@@ -111,7 +113,7 @@ class Arm(Settings):
         sections = {
             "student": self.student.keyed("model", "arm", "revision", "trust_remote_code"),
             "train": self.train.keyed(*UNKEYED),
-        }
+        } | ({"think": self.think.keyed("eval_passes")} if self.think else {})
         return super().keyed("seeds", "sweep", "resources", "teacher", "data", *unkeyed) | sections
 
 

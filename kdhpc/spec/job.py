@@ -74,6 +74,12 @@ class Job(Settings):
         return self
 
     def _arms_suit_the_task(self) -> None:
+        if self.task == "decision" and (self.cache.last_hidden or self.cache.positions == "all"):
+            raise ValueError(
+                "cache: for decisions it holds the options' logits and `layers` at the answer slots alone."
+            )
+        if self.task == "decision" and self.data and (self.data.chat_template or self.data.template_args):
+            raise ValueError("data.chat_template: decisions have a prompt of their own, and no chat template.")
         for name, arm in self.arms.items():
             if self.task == "chat" and (arm.think or arm.decision):
                 raise ValueError(f"arms.{name}: 'think' and 'decision' need 'task: decision' at the top of the job.")

@@ -7,6 +7,7 @@ from typing import Any
 from kdhpc.spec.arm import Arm
 from kdhpc.spec.cache import Contents
 from kdhpc.spec.models import ModelSettings
+from kdhpc.spec.on_policy import EvaluateSettings
 
 # Import paths, since tasks load torch.
 TASKS = {
@@ -52,6 +53,7 @@ class Scoring:
     model: ModelSettings
     setup: ArmSetup  # the arm's, or the first that starts from this student; for roll-outs, that of `evaluate.like`
     destination: Path
+    evaluate: EvaluateSettings
 
     @property
     def is_ready(self) -> bool:

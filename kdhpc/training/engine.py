@@ -86,6 +86,9 @@ class Engine:
         self._engine.step()
         if getattr(self._engine.optimizer, "overflow", False):
             return math.inf  # and nothing was updated
+        if self.updates == 0 and self.settings.zero < 3:
+            # DeepSpeed links the moments to their parameters after the first group's update, and misses the others.
+            self._engine.optimizer._relink_hp_params_optimizer_state()
         self.updates += 1
         norm = float(self._engine.get_global_grad_norm())
         return norm if norm >= 0 else math.nan  # DeepSpeed's -1

@@ -65,7 +65,7 @@ class Loop:
         tokens, works = self._ahead.result() if self._ahead else self._build(self.step)
         ahead = self.task.looks_ahead and self.step < self.schedule.steps
         self._ahead = self._builder.submit(self._build, self.step + 1) if ahead else None
-        rate = self.schedule.rate(self.step)
+        rate, self.task.step = self.schedule.rate(self.step), self.step
         while True:
             # Dropout draws from a stream that a resumed run finds again.
             torch.manual_seed(hash((self.settings.seed, self.step, self.ranks.rank)))

@@ -117,14 +117,16 @@ class HiddenLoss(torch.nn.Module):
     def _distance(self, ours: torch.Tensor, theirs: torch.Tensor) -> torch.Tensor:
         ours, theirs = ours.float(), theirs.float()
         if self.term.distance == "cosine":
-            return (1 - torch.nn.functional.cosine_similarity(ours, theirs, dim=-1)).sum()
+            return 1 - torch.nn.functional.cosine_similarity(ours, theirs, dim=-1)
         gap = ours - theirs
-        return (gap.abs() if self.term.distance == "l1" else gap.square()).mean(-1).sum()
+        return (gap.abs() if self.term.distance == "l1" else gap.square()).mean(-1)
 
-    def forward(self, student: dict[int, torch.Tensor], teacher: dict[int, torch.Tensor]) -> torch.Tensor:
-        """The sum over rows."""
+    def forward(
+        self, student: dict[int, torch.Tensor], teacher: dict[int, torch.Tensor], weights: torch.Tensor | float = 1.0
+    ) -> torch.Tensor:
+        """The weighted sum over rows."""
         sums = []
         for projection, (ours, theirs) in zip(self.projections, self.term.layers.items(), strict=True):
             pieces = zip(projection(student[ours]).split(HIDDEN_ROWS), teacher[theirs].split(HIDDEN_ROWS), strict=True)
             sums += [torch.utils.checkpoint.checkpoint(self._distance, *pair, use_reentrant=False) for pair in pieces]
-        return torch.stack(sums).sum() / len(self.projections)
+        return (torch.cat(sums).view(len(self.projections), -1).mean(0) * weights).sum()

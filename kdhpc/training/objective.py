@@ -32,7 +32,7 @@ class Objective(torch.nn.Module):
         for (name, term), loss in zip(self._hidden_terms.items(), self.hidden, strict=True):
             value = loss(states.layers, targets.layers)
             total, sums[name] = total + term.weight * value, value.detach()
-        if isinstance(states.router_loss, torch.Tensor):  # a mean over the pack, which its targets weigh
+        if student.layers.routers and student.training:  # a mean over the pack, which its targets weigh
             router = states.router_loss * len(targets.labels)
             total, sums["router"] = total + router, router.detach()
         return {"loss": total, **sums}

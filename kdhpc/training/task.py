@@ -36,6 +36,7 @@ class Task(torch.nn.Module, ABC):
     # If not, `share` and `held_out` run without gradients inside the engine's forward pass.
     looks_ahead = True
     losses_communicate = False  # whether `losses` enters collectives of its own
+    step = 0  # the one that is being trained
     reserved_bytes = 0  # device memory that the task holds beside the student
 
     @abstractmethod

@@ -9,13 +9,13 @@ import torch
 
 from kdhpc.cache.reader import Cache
 from kdhpc.data.corpus import Corpus
-from kdhpc.data.packs import Pack, share_trees, split_into_packs
+from kdhpc.data.packs import Pack, share_trees
 from kdhpc.data.tree import Tree
 from kdhpc.model.head import Head
 from kdhpc.model.packed import PackedModel
 from kdhpc.model.ranks import Ranks
 from kdhpc.spec.cache import Contents
-from kdhpc.training.targets import SparseTargets, Targets, join_sparse
+from kdhpc.training.targets import Targets, join_sparse
 from kdhpc.training.task import Work
 
 
@@ -50,15 +50,15 @@ class Lessons:
         shares = share_trees([lesson.tree for lesson in lessons], ranks.size, attention_weight)
         return [lessons[index] for index in shares[ranks.rank]]
 
-    def groups(self, lessons: Sequence[Lesson], tokens: int) -> list[list[Lesson]]:
-        return [[lessons[i] for i in group] for group in split_into_packs([one.tree for one in lessons], tokens)]
+    def groups(self, lessons: Sequence[Lesson], student: PackedModel, tokens: int) -> list[list[Lesson]]:
+        return [[lessons[i] for i in group] for group in student.split([one.tree for one in lessons], tokens)]
 
     def work(self, lessons: list[Lesson], student: PackedModel, device: torch.device) -> Work:
         """Its inputs are the pack and the targets, still on the host."""
         pack = student.pack([lesson.tree for lesson in lessons])
         targets = self._targets(lessons, pack)
         pinned = targets.map(torch.Tensor.pin_memory) if device.type == "cuda" else targets
-        return Work(lessons, len(pack.tokens), len(pack.labels), (pack, pinned))
+        return Work(lessons, len(pack), len(pack.labels), (pack, pinned))
 
     def _targets(self, lessons: list[Lesson], pack: Pack) -> Targets:
         targets, cache = Targets(torch.from_numpy(pack.labels).long()), self.cache
@@ -79,18 +79,10 @@ class Lessons:
             targets.layers[layer] = torch.cat([kept(one, cache.layer(one.row, layer)) for one in lessons])
         return targets
 
-    def made_up(self, pack: Pack) -> Targets:
-        """Targets of the right shapes for an idle pack, without a read."""
-        rows, width = len(pack.labels), self.teacher_width
-        halves = torch.full((rows,), 0.5).log()
-        sparse = SparseTargets(torch.zeros(rows, 1, dtype=torch.int32), halves[:, None], halves)
-        states = torch.ones(rows, width, dtype=torch.bfloat16)
-        return Targets(
-            torch.from_numpy(pack.labels).long(),
-            dict.fromkeys(self.temperatures, sparse),
-            states if self.needs.last_hidden else None,
-            dict.fromkeys(self.needs.layers, states),
-        )
+    def idle(self, student: PackedModel) -> Work:
+        pack, states = student.idle_pack(), torch.empty(0, self.teacher_width)
+        targets = Targets(torch.from_numpy(pack.labels), layers=dict.fromkeys(self.needs.layers, states))
+        return Work([], len(pack), 0, (pack, targets))
 
     @property
     def teacher_width(self) -> int:

@@ -53,12 +53,11 @@ class CachedTask(Task):
         return self.lessons.share(rows, self.ranks, self.student.sizes.attention_weight)
 
     def split(self, examples: list[Any], tokens: int) -> list[Work]:
-        groups = self.lessons.groups(examples, tokens)
+        groups = self.lessons.groups(examples, self.student.packed, tokens)
         return [self.lessons.work(group, self.student.packed, self.ranks.device) for group in groups]
 
     def idle(self) -> Work:
-        pack = self.student.packed.idle_pack()
-        return Work([], len(pack.tokens), 0, (pack, self.lessons.made_up(pack)))
+        return self.lessons.idle(self.student.packed)
 
     def losses(self, work: Work) -> dict[str, torch.Tensor]:
         pack, targets = work.inputs

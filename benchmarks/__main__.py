@@ -1,0 +1,53 @@
+"""`python -m benchmarks DATA [TOPIC...]`: each feature beside its baseline, in one table."""
+
+import argparse
+import sys
+import tempfile
+import traceback
+from importlib import import_module
+from pathlib import Path
+
+from benchmarks.harness import Bench, Result
+from kdhpc.launch.local import gpu_count
+
+TOPICS = ("prepare", "teach", "train", "sharding", "balance", "loss", "cache", "on_policy", "decisions")
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def line(result: Result) -> str:
+    target = (
+        "" if result.target is None else f"{result.target:g}x{'' if result.ratio >= result.target else ' (missed)'}"
+    )
+    baseline = f"{number(result.baseline)}: {result.baseline_name}"
+    cells = [result.work, f"{number(result.ours)} {result.unit}", baseline, f"{result.ratio:.2f}x", target, result.note]
+    return f"| {' | '.join(cells)} |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("data", type=Path, help="the folder of public samples that docs/benchmarks.md describes")
+    parser.add_argument("topics", nargs="*", metavar="TOPIC", help=f"of {', '.join(TOPICS)}; by default, all")
+    parser.add_argument("--small", action="store_true", help="only check that the benchmarks run")
+    parser.add_argument("--scratch", type=Path, help="where to write; a GPU run needs 60 GB")
+    options = parser.parse_args()
+    if unknown := set(options.topics) - set(TOPICS):
+        parser.error(f"no such topic: {', '.join(unknown)}")
+    print("| work | kdhpc | baseline | ratio | target | note |\n| --- | --- | --- | --- | --- | --- |", flush=True)
+    failed = False
+    with tempfile.TemporaryDirectory(dir=options.scratch) as scratch:
+        bench = Bench(options.data.resolve(), Path(scratch), gpu_count() > 0, options.small)
+        for topic in options.topics or TOPICS:
+            try:
+                for result in import_module(f"benchmarks.{topic}").measure(bench):
+                    print(line(result), flush=True)
+            except Exception:  # one broken baseline must not cost the other rows
+                traceback.print_exc()
+                failed = True
+    sys.exit(failed)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,190 @@
+"""What users do without kdhpc, at its best: bfloat16, fused kernels, Liger's layers on a GPU, and no disk.
+
+Each function runs in a fresh process, takes a prepared job, and returns the seconds of one pass over its corpus.
+"""
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.checkpoint import checkpoint
+
+from kdhpc.data.corpus import Corpus
+from kdhpc.pipeline.run import Run
+
+GPU = torch.cuda.is_available()
+DEVICE = "cuda" if GPU else "cpu"
+TOP_K = 128
+HEAD_ROWS = 4096 if GPU else 512
+PADDED_TOKENS = 16384 if GPU else 2048
+Row = tuple[torch.Tensor, torch.Tensor]  # ids, and which of them are supervised
+
+
+def _rows(job: Path, each_turn: bool = False) -> list[Row]:
+    corpus, rows = Corpus(Run.open(job).corpus_folder), []
+    for tree in map(corpus.tree, corpus.supervised_rows()):
+        for nodes, mask in tree.paths():
+            ids = torch.from_numpy(tree.tokens[nodes]).long()
+            turns = np.flatnonzero(np.diff(mask, prepend=False, append=False)).reshape(-1, 2)
+            if each_turn:
+                rows += [(ids[:stop], torch.arange(stop) >= start) for start, stop in turns]
+            else:
+                rows.append((ids, torch.from_numpy(mask)))
+    return rows
+
+
+def _load(job: Path, role: str, liger: bool = True) -> transformers.PreTrainedModel:
+    folder = getattr(Run.open(job).job, role).model
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16, device_map=DEVICE)
+    model.config.use_cache = False
+    if GPU and liger:
+        from liger_kernel.transformers import apply_liger_kernel_to_qwen3
+
+        apply_liger_kernel_to_qwen3(model=model, fused_linear_cross_entropy=False)
+    return model.train(role == "student")
+
+
+def _seconds(work: Callable[[list[Row]], None], rows: list[Row]) -> float:
+    work(rows if GPU else [(torch.arange(64), torch.arange(64) > 32)])
+    wait = torch.cuda.synchronize if GPU else lambda: None
+    wait()
+    began = time.perf_counter()
+    work(rows)
+    wait()
+    return time.perf_counter() - began
+
+
+def _batches(rows: list[Row], padded: bool) -> list[Row]:
+    """One row at a time, or sorted by length. Padding on the right needs no mask, so the fused kernel runs."""
+    groups: list[list[Row]] = []
+    for row in sorted(rows, key=lambda row: -len(row[0])):
+        if not (padded and groups and len(groups[-1][0][0]) * (len(groups[-1]) + 1) <= PADDED_TOKENS):
+            groups.append([])
+        groups[-1].append(row)
+    return [
+        tuple(pad_sequence(side, batch_first=True).to(DEVICE) for side in zip(*group, strict=True)) for group in groups
+    ]
+
+
+def _supervised_states(model: transformers.PreTrainedModel, ids: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+    return model.model(input_ids=ids).last_hidden_state[:, :-1][mask[:, 1:]]
+
+
+@torch.no_grad()
+def teach(job: Path, plain: bool = False, each_turn: bool = False) -> float:
+    """Tuned: the head on supervised rows only. Plain: stock layers and whole logits, on padded batches."""
+    model = _load(job, "teacher", liger=not plain)
+
+    def work(rows: list[Row]) -> None:
+        for ids, mask in _batches(rows, padded=plain):
+            if plain:
+                chunks = [model(input_ids=ids).logits[:, :-1][mask[:, 1:]]]
+            else:
+                chunks = map(model.lm_head, _supervised_states(model, ids, mask).split(HEAD_ROWS))
+            for logits in chunks:
+                [found.cpu() for found in logits.log_softmax(-1).topk(TOP_K)]
+
+    return _seconds(work, _rows(job, each_turn))
+
+
+def _sparse_kl(logits: torch.Tensor, logprobs: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+    student = logits.gather(1, ids).float() - logits.float().logsumexp(-1, keepdim=True)
+    return (logprobs.exp() * (logprobs - student)).sum()
+
+
+def train(job: Path, way: str = "tuned", each_turn: bool = False) -> float:
+    """`tuned` and `plain` as for `teach`, from top-k targets in device memory; `live` with TRL's fused loss."""
+    model, rows = _load(job, "student", liger=way != "plain"), _rows(job, each_turn)
+    adam = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
+    steps = -(-len(Corpus(Run.open(job).corpus_folder)) // Run.open(job).job.train.batch)
+    logprobs = torch.randn(32768, TOP_K, device=DEVICE).log_softmax(-1)
+    top = torch.randint(model.config.vocab_size, logprobs.shape, device=DEVICE)
+    sparse_kl = torch.compile(_sparse_kl, dynamic=True) if GPU else _sparse_kl
+    teacher = _load(job, "teacher").requires_grad_(False) if way == "live" else None
+
+    def against_cache(logits: torch.Tensor) -> torch.Tensor:
+        return sparse_kl(logits, logprobs[: len(logits)], top[: len(logits)])
+
+    def loss(ids: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+        if way == "plain":
+            return against_cache(model(input_ids=ids).logits[:, :-1][mask[:, 1:]])
+        states = _supervised_states(model, ids, mask)
+        if teacher is not None:
+            return trl_divergence(
+                states, model.lm_head.weight, _supervised_states(teacher, ids, mask), teacher.lm_head.weight
+            )
+        chunks = states.split(HEAD_ROWS)
+        return sum(checkpoint(lambda c: against_cache(model.lm_head(c)), c, use_reentrant=False) for c in chunks)
+
+    def work(rows: list[Row]) -> None:
+        size = -(-len(rows) // steps)
+        for start in range(0, len(rows), size):
+            for ids, mask in _batches(rows[start : start + size], padded=way == "plain"):
+                loss(ids, mask).backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
+            adam.step()
+            adam.zero_grad()
+
+    return _seconds(work, rows)
+
+
+def trl_divergence(
+    states: torch.Tensor, head: torch.Tensor, teacher_states: torch.Tensor, teacher_head: torch.Tensor, beta: float = 0
+) -> torch.Tensor:
+    from trl.trainer.distillation_trainer import _chunked_divergence_loss
+
+    everything = torch.ones(1, len(states), device=states.device)
+    return _chunked_divergence_loss(states[None], teacher_states[None], head, teacher_head, everything, beta)[0]
+
+
+def gkd(job: Path) -> float:
+    """TRL's GKDTrainer as shipped, on the recorded answers, with every assistant turn supervised."""
+    import datasets
+    from trl.experimental.gkd import GKDConfig, GKDTrainer
+
+    rows, run, marks = _rows(job), Run.open(job), []
+
+    def collate(items: list[dict]) -> dict[str, torch.Tensor]:
+        ids, mask = (side[None] for side in rows[items[0]["row"]])
+        prompt = ids[:, : int(mask.int().argmax())]
+        batch = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids.masked_fill(~mask, -100)}
+        return batch | {"prompts": prompt, "prompt_attention_mask": torch.ones_like(prompt)}
+
+    class Clock(transformers.TrainerCallback):
+        def on_epoch_begin(self, *_: object, **__: object) -> None:
+            if GPU:
+                torch.cuda.synchronize()
+            marks.append(time.perf_counter())
+
+        on_epoch_end = on_epoch_begin
+
+    settings = GKDConfig(
+        output_dir=str(job.parent / "gkd"), lmbda=0.0, beta=0.0, temperature=1.0, per_device_train_batch_size=1,
+        gradient_accumulation_steps=run.job.train.batch, num_train_epochs=run.job.train.epochs, max_length=32768,
+        save_strategy="no", report_to=[], use_cpu=not GPU, disable_tqdm=True,
+    )  # fmt: skip
+    trainer = GKDTrainer(
+        model=_load(job, "student", liger=False), teacher_model=_load(job, "teacher", liger=False), args=settings,
+        processing_class=transformers.AutoTokenizer.from_pretrained(run.job.student.model), data_collator=collate,
+        train_dataset=datasets.Dataset.from_dict({"row": list(range(len(rows)))}), callbacks=[Clock()],
+    )  # fmt: skip
+    trainer.remove_callback(transformers.PrinterCallback)
+    trainer.train()
+    return marks[-1] - marks[-2]
+
+
+def matrix_ceiling() -> float:
+    """Operations a second that large bfloat16 products sustain."""
+    side = 8192 if GPU else 2048
+    square = torch.randn(side, side, dtype=torch.bfloat16, device=DEVICE)
+    repeats = 2000 if GPU else 60
+
+    def work(_: list[Row]) -> None:
+        for _repeat in range(repeats):
+            square @ square.T
+
+    return 2 * side**3 * repeats / _seconds(work, [])

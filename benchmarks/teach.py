@@ -1,0 +1,39 @@
+"""`kdhpc teach`, reading a corpus and writing parts, beside transformers with no disk."""
+
+from collections.abc import Iterator
+
+from benchmarks import baselines
+from benchmarks.harness import Bench, Result, in_fresh_process
+from benchmarks.workloads import DIALOGUES, LONG, REWRITTEN, SHORT, job, model, teach_rate, tokens
+from kdhpc.cache.cost import teacher_cost
+from kdhpc.data.corpus import Corpus
+from kdhpc.model.sizes import model_sizes
+from kdhpc.pipeline.run import Run
+
+TUNED = "tuned transformers"
+# The baseline's name and options, and the targets on a CPU, on a GPU, and there with fp8.
+CASES = {
+    DIALOGUES: (TUNED, (False, False), (1.4, 2, 2.8)),
+    LONG: (TUNED, (False, False), (1, 1, 1.3)),
+    SHORT: ("plain transformers, sorted padded batches", (True, False), (1, 2, None)),
+    REWRITTEN: ("tuned, one sequence for each turn", (False, True), (1.4, 8, None)),
+}
+
+
+def measure(bench: Bench) -> Iterator[Result]:
+    for workload, (name, options, targets) in CASES.items():
+        path = job(bench, workload)
+        if bench.gpu:  # fills the compiler's cache, as an array's first task does for the others
+            teach_rate(job(bench, workload, "data.limit=4"))
+        ours, baseline = teach_rate(path), tokens(path) / in_fresh_process(baselines.teach, path, *options)
+        yield Result(f"teach, {workload.name}", ours.steady, baseline, name, "tokens/s", targets[bench.gpu], ours.note)
+        if bench.gpu and targets[2]:
+            ours = teach_rate(job(bench, workload, "teacher.precision=fp8"))
+            yield Result(f"teach, {workload.name}, fp8", ours.steady, baseline, name, "tokens/s", targets[2], ours.note)
+
+    path, sizes = job(bench, LONG), model_sizes(model(bench, "teacher"))
+    rows = Corpus(Run.open(path).corpus_folder).rows
+    operations = teacher_cost(rows["nodes"], rows["depth_sum"], rows["targets"], sizes).sum() * sizes.flops_per_token
+    ours, ceiling = operations * teach_rate(path).steady / tokens(path), in_fresh_process(baselines.matrix_ceiling)
+    target = 0.9 if bench.gpu else None
+    yield Result(f"teach, {LONG.name}", ours / 1e12, ceiling / 1e12, "the matrix ceiling", "TFLOP/s", target)

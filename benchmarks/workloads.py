@@ -1,0 +1,145 @@
+"""Jobs on the real samples with random models, and their rates through the command line."""
+
+import json
+from dataclasses import dataclass
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+
+import yaml
+
+from benchmarks.harness import Bench, in_fresh_process, kdhpc
+from kdhpc.data.corpus import Corpus
+from kdhpc.pipeline.run import Run
+from kdhpc.pipeline.state import read_states
+from kdhpc.training.metrics import read_lines
+
+TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def _shape(*sizes: int) -> dict[str, int]:
+    names = ["hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads"]
+    return dict(zip([*names, "head_dim", "vocab_size"], sizes, strict=True))
+
+
+GPU_SHAPES = {
+    "teacher": _shape(4096, 12288, 36, 32, 8, 128, 151936),  # Qwen3-8B
+    "student": _shape(1024, 3072, 28, 16, 8, 128, 151936),  # Qwen3-0.6B
+}
+CPU_SHAPES = {
+    "teacher": _shape(576, 1536, 8, 9, 3, 64, 49152),  # eight layers of SmolLM2-135M
+    "student": _shape(256, 768, 8, 4, 2, 64, 49152),
+}
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    file: str
+    template: str  # one that TRL ships
+    rows: tuple[int, int]  # on a CPU, and on a GPU
+    batch: int = 16
+    cpu_tokens: int = 32768
+
+
+DIALOGUES = Workload("tool dialogues", "tool-dialogues.jsonl", "qwen2_5", (16, 192))
+LONG = Workload("long trajectories", "long-trajectories.jsonl", "qwen2_5", (2, 32), cpu_tokens=16384)
+SHORT = Workload("short rows", "layouts/sharegpt-tools.json", "qwen2_5", (64, 256), batch=32)
+REWRITTEN = Workload("tool dialogues, Qwen3's template", "tool-dialogues.jsonl", "qwen3", (3, 32))
+
+
+def _save_model(folder: Path, shape: dict[str, int], tied: bool, experts: bool, gpu: bool) -> None:
+    import torch
+    import transformers
+
+    settings = shape | {"tie_word_embeddings": tied, "max_position_embeddings": 65536}
+    if experts:  # as much work for each token as the dense model, from twice the weights
+        settings |= {
+            "num_experts": 8,
+            "num_experts_per_tok": 4,
+            "moe_intermediate_size": shape["intermediate_size"] // 4,
+        }
+    config = transformers.AutoConfig.for_model("qwen3_moe" if experts else "qwen3", **settings)
+    torch.manual_seed(0)
+    with torch.device("cuda" if gpu else "cpu"):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    if not tied:  # a flat distribution would leave the cache next to no entries to write and read
+        model.lm_head.weight.data.normal_(0, 3 / shape["hidden_size"] ** 0.5)
+    model.save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(TOKENIZER).save_pretrained(folder)
+
+
+@cache
+def model(bench: Bench, role: str, experts: bool = False) -> Path:
+    folder = bench.scratch / f"{role}{'-experts' * experts}"
+    shape = (GPU_SHAPES if bench.gpu else CPU_SHAPES)[role]
+    shape = _shape(64, 128, 2, 2, 1, 32, 49152) if bench.small else shape
+    in_fresh_process(_save_model, folder, shape, role == "student", experts, bench.gpu)
+    return folder
+
+
+@cache
+def job(bench: Bench, workload: Workload, *overrides: str, experts: bool = False) -> Path:
+    """A prepared job with an output folder of its own, so that nothing is reused."""
+    folder = bench.scratch / f"job-{len(list(bench.scratch.glob('job-*')))}"
+    folder.mkdir()
+    template = Path(find_spec("trl").origin).parent / "chat_templates" / f"{workload.template}.jinja"
+    data = {
+        "path": str(bench.data / workload.file),
+        "limit": 2 if bench.small else workload.rows[bench.gpu],
+        "max_tokens": 32768 if bench.gpu else workload.cpu_tokens,
+        "chat_template": str(template),
+        "eval_fraction": 0,
+    }
+    settings = {
+        "output": str(folder / "out"),
+        "data": data,
+        "teacher": {"model": str(model(bench, "teacher", experts))},
+        "student": {"model": str(model(bench, "student", experts))},
+        "train": {"epochs": passes(bench), "batch": workload.batch},
+        "arms": {"kd": {"loss": {"forward_kl": 1}}},
+    }
+    path = folder / "job.yaml"
+    path.write_text(yaml.safe_dump(settings))
+    path.write_text(json.dumps(Run.open(path, overrides).settings))
+    kdhpc("prepare", path)
+    return path
+
+
+def passes(bench: Bench) -> int:
+    """On a GPU the first pass compiles and plans kernels, and the second is timed."""
+    return 2 if bench.gpu else 1
+
+
+def tokens(job_file: Path) -> int:
+    return int(Corpus(Run.open(job_file).corpus_folder).rows["nodes"].sum())
+
+
+@dataclass(frozen=True)
+class Rate:
+    steady: float  # corpus tokens a second
+    other_seconds: float
+
+    @property
+    def note(self) -> str:
+        return f"{self.other_seconds:.0f} s more to start, compile and save"
+
+
+@cache
+def teach_rate(job_file: Path) -> Rate:
+    """From the first pack to the last part on disk."""
+    seconds, run = kdhpc("teach", job_file, "--ranks", 1), Run.open(job_file)
+    state = read_states(run, run.stage("teach"))[0]
+    kdhpc("finalize", job_file)
+    steady = state.done / state.rate
+    return Rate(tokens(job_file) / steady, seconds - steady)
+
+
+@cache
+def train_rate(job_file: Path) -> Rate:
+    """Over the last epoch's steps, with their reads and updates."""
+    teach_rate(job_file)
+    seconds, run = kdhpc("train", job_file, "--arm", "kd", "--ranks", 1), Run.open(job_file)
+    steps, epochs = read_lines(run.output / "arms" / "kd" / "metrics.jsonl"), int(run.job.train.epochs)
+    steady = sum(step["tokens"] / step["tokens_per_second"] for step in steps[-len(steps) // epochs :])
+    return Rate(tokens(job_file) / steady, seconds - epochs * steady)
