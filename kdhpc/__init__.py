@@ -7,6 +7,7 @@ from typing import Any
 _PUBLIC = {
     "open_cache": "kdhpc.cache.dataset",
     "collate": "kdhpc.cache.dataset",
+    "open_decider": "kdhpc.tasks.decision.saved",
 }
 __all__ = list(_PUBLIC)
 

@@ -1,0 +1,234 @@
+"""A backbone and its additions, from prompts to the logits of their options. Training, teaching and use share it."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers.modeling_outputs import BaseModelOutput
+
+from kdhpc.data.encoder import load_tokenizer
+from kdhpc.errors import KdhpcError
+from kdhpc.model.head import Head
+from kdhpc.model.layers import replaced_forward
+from kdhpc.model.loading import load_model
+from kdhpc.model.memory import to_device
+from kdhpc.model.packed import PackedModel
+from kdhpc.model.ranks import Ranks
+from kdhpc.progress import say
+from kdhpc.spec.models import ModelSettings
+from kdhpc.tasks.decision.additions import Additions
+from kdhpc.tasks.decision.passes import PackedPasses, PaddedPasses, Passes
+from kdhpc.tasks.decision.prompts import Prompt, Prompter
+from kdhpc.tasks.decision.questions import FALSE_TRUE, YES_NO, Question
+from kdhpc.training.divergence import LOG_ZERO
+
+INFERENCE_TOKENS = {"cuda": 32768, "cpu": 4096}
+CALL_TOKENS = {"cuda": 4096, "cpu": 128}  # one more padded batch costs about as much as this many tokens
+SOFT_BYTES = 10  # kept for each slot and each token of the vocabulary
+
+
+@dataclass(frozen=True)
+class Batch:
+    passes: Passes
+    slot_counts: np.ndarray  # each decision's answer slots
+
+
+@dataclass(frozen=True)
+class Reading:
+    margins: dict[int, Tensor]  # by K: z(Yes) - z(No) at each answer slot, in float32
+    layers: dict[int, Tensor]  # at the answer slots, in the last pass
+    router_loss: Tensor
+    figures: dict[str, Tensor]  # to log
+
+
+def option_logits(margins: Tensor, slot_counts: np.ndarray) -> Tensor:
+    """[decisions, most options], filled up with LOG_ZERO. One slot stands for [No, Yes]."""
+    places, starts = np.arange(max(2, slot_counts.max())), np.cumsum(slot_counts) - slot_counts
+    index = np.where(places < slot_counts[:, None], 2 + starts[:, None] + places, 0)
+    index[slot_counts == 1, 1], index[slot_counts == 1, 0] = 2 + starts[slot_counts == 1], 1
+    return torch.cat([F.pad(margins.new_zeros(1), (1, 0), value=LOG_ZERO), margins])[to_device(index, margins.device)]
+
+
+def widths_of(packed: PackedModel) -> tuple[int, int]:
+    """Of its states and of its token embeddings."""
+    return packed.sizes.hidden, packed.model.get_input_embeddings().embedding_dim
+
+
+class Decider:
+    """Every call enters the same collectives for the same K, whatever the batch holds."""
+
+    def __init__(self, packed: PackedModel, additions: Additions, tokenizer: Any) -> None:
+        self.packed, self.additions, self.prompter = packed, additions, Prompter(tokenizer)
+        self.masked = packed.sizes.masked
+        if self.masked and tokenizer.mask_token_id is None:
+            raise KdhpcError(
+                f"{tokenizer.name_or_path} is a masked language model, and its tokenizer has no mask token."
+            )
+        self._think = np.full(
+            additions.slots, tokenizer.mask_token_id if self.masked else self.prompter.filler, np.int32
+        )
+        self._no_yes = torch.tensor([self.prompter.no, self.prompter.yes], device=packed.ranks.device)
+        self.idle_prompt = self.prompter(Question(YES_NO, "", "?", FALSE_TRUE, ["", ""]))
+        self.takes_packs = False  # until `verify` finds that it can
+        torch.backends.cuda.enable_cudnn_sdp(False)  # it plans each new shape for 50 ms, and every batch has one
+
+    @classmethod
+    def around(cls, packed: PackedModel, folder: Path, settings: ModelSettings) -> "Decider":
+        """For a model that was loaded from `folder`, with whatever additions are saved there."""
+        additions = Additions.load(folder, *widths_of(packed))
+        additions.to(packed.ranks.device, packed.model.get_input_embeddings().weight.dtype)
+        decider = cls(packed, additions, load_tokenizer(folder, settings.trust_remote_code))
+        decider.verify()
+        return decider
+
+    @classmethod
+    def load(cls, folder: Path, settings: ModelSettings, dtype: torch.dtype, ranks: Ranks) -> "Decider":
+        packed = PackedModel(load_model(folder, settings, dtype, ranks, partitioned=False), ranks).eval()
+        packed.verify()
+        return cls.around(packed, folder, settings)
+
+    @torch.no_grad()
+    def verify(self) -> None:
+        """After `packed.verify()`, on all ranks: what is done here to a stock model must not change its numbers."""
+        name = type(self.packed.eval().model).__name__
+        self.takes_packs = self.packed.is_fast
+        if self.masked and (fault := self._fault(self._head_alone)):
+            raise KdhpcError(f"{name} is not supported: its head cannot run on the slots alone ({fault}).")
+        if self.takes_packs and self.additions.think and (fault := self._fault(self._slots_alone)):
+            self.takes_packs = False
+            if self.packed.ranks.is_first:
+                say(f"{name} thinks in whole passes: it cannot run on the slots alone ({fault}).")
+
+    def _fault(self, trial: Any) -> str | None:
+        try:
+            ours, theirs = trial()
+            error = float((ours - theirs).float().norm() / theirs.float().norm())
+            fault = None if error < max(1e-3, 16 * torch.finfo(ours.dtype).eps) else f"a trial differs by {error:.1e}"
+        except (RuntimeError, AttributeError, TypeError, ValueError) as failure:
+            fault = f"{type(failure).__name__}: {failure}".splitlines()[0]
+        return next(filter(None, self.packed.ranks.gather(fault)), None)
+
+    def _head_alone(self) -> tuple[Tensor, Tensor]:
+        tokens = to_device(self.idle_prompt.tokens, self.packed.ranks.device).long()[None]
+        last = self.packed.layers.decoder(input_ids=tokens)[0][0]
+        return self._with_head(last, lambda hidden, head: head.logits(hidden)), self.packed.model(tokens).logits[0]
+
+    def _slots_alone(self) -> tuple[Tensor, Tensor]:
+        states, again = self.batch([self.idle_prompt]).passes.first(self.packed, (), True)
+        return again(torch.zeros_like(states.last[:, :1])).last, states.last
+
+    def fits(self, prompt: Prompt) -> bool:
+        return self.packed.sizes.context is None or prompt.length(len(self._think)) <= self.packed.sizes.context
+
+    def split(self, prompts: Sequence[Prompt], tokens: int) -> list[tuple[list[int], int]]:
+        """Which prompts go into each batch, and the tokens in one of its passes. Only a lone one may exceed `tokens`."""
+        lengths = [prompt.length(len(self._think)) for prompt in prompts]
+        sizes, think, switch = self.packed.sizes, self.additions.think, self.packed.method.rope_switch or np.inf
+        soft = sizes.vocabulary * SOFT_BYTES // sizes.training_bytes if think and think.feedback == "soft" else 0
+        batches: list[tuple[list[int], int]] = []
+        longest = 0
+        for done, number in enumerate(sorted(range(len(prompts)), key=lambda n: -self._longest_path(prompts[n]))):
+            prompt, length = prompts[number], self._longest_path(prompts[number])
+            rows = 1 if self.masked or self.takes_packs else len(prompt.slots)
+            extra = soft * (len(self._think) * rows + len(prompt.slots))
+            cost = (lengths[number] if self.takes_packs else rows * longest) + extra
+            wasteful = (longest - length) * (len(prompts) - done) > CALL_TOKENS[self.packed.ranks.device.type]
+            apart = not self.takes_packs and ((wasteful and 8 * length < 7 * longest) or length <= switch < longest)
+            if not batches or apart or batches[-1][1] + cost > tokens:
+                longest = length
+                batches.append(([number], (lengths[number] if self.takes_packs else rows * length) + extra))
+            else:
+                batches[-1][0].append(number)
+                batches[-1] = batches[-1][0], batches[-1][1] + cost
+        return batches
+
+    def _longest_path(self, prompt: Prompt) -> int:
+        return prompt.length(len(self._think)) if self.masked else len(prompt.tokens) + len(self._think) + 1
+
+    def batch(self, prompts: Sequence[Prompt]) -> Batch:
+        for prompt in prompts:
+            if not self.fits(prompt):
+                raise KdhpcError(
+                    f"A decision has {prompt.length(len(self._think)):,} tokens with its slots, and the model's context "
+                    f"is {self.packed.sizes.context:,}. Set data.max_tokens {len(self._think)} or more below that."
+                )
+        passes: Passes
+        if self.takes_packs:
+            passes = PackedPasses(self.packed, prompts, self._think)
+        else:
+            passes = PaddedPasses(self.packed, prompts, self._think, self.prompter)
+        return Batch(passes, np.array([len(prompt.slots) for prompt in prompts]))
+
+    def __call__(self, batch: Batch, reads: Collection[int], layers: Sequence[int] = ()) -> Reading:
+        """Runs the most passes in `reads`, and reads the answers after each of those."""
+        states, again = batch.passes.first(self.packed, layers, more=max(reads) > 1)
+        router_loss, answers = states.router_loss, to_device(batch.passes.answers, states.last.device)
+        think, feedback, figures, nothing = self.additions.think, self.additions.feedback, {}, 0
+        if feedback:  # also with one pass, as ZeRO wants a gradient for every parameter
+            zeros, both = feedback(states.last.new_zeros(1, feedback.width))
+            nothing, figures = zeros.sum(), dict(zip(("gate", "w_distance"), both, strict=True))
+        table = self._embeddings() if think and think.feedback == "soft" and max(reads) > 1 else None
+        margins = {}
+        for number in range(1, max(reads) + 1):
+            if number > 1:
+                assert feedback is not None
+                fed = states.last if table is None else self._with_head(states.last, _probabilities) @ table
+                states = again(feedback(fed)[0])
+            if number in reads:
+                margins[number] = self._margins(states.last[answers]) + nothing
+        return Reading(margins, {at: rows[answers] for at, rows in states.layers.items()}, router_loss, figures)
+
+    @torch.no_grad()
+    def log_probabilities(self, prompts: Sequence[Prompt], reads: Collection[int]) -> list[dict[int, Tensor]]:
+        """For each prompt and each K, of each option."""
+        found: list[dict[int, Tensor]] = [{} for _ in prompts]
+        for members, _ in self.split(prompts, INFERENCE_TOKENS[self.packed.ranks.device.type]):
+            batch = self.batch([prompts[member] for member in members])
+            for passes, margins in self(batch, reads).margins.items():
+                rows = option_logits(require_finite(margins.cpu()).double(), batch.slot_counts).log_softmax(-1)
+                for member, row, slots in zip(members, rows, batch.slot_counts, strict=True):
+                    found[member][passes] = row[: max(2, slots)]
+        return found
+
+    def _embeddings(self) -> Tensor:
+        """All tokens', through the module, which may scale them and which ZeRO-3 gathers."""
+        embed = self.packed.model.get_input_embeddings()
+        return embed(torch.arange(self.packed.model.get_output_embeddings().out_features, device=self._no_yes.device))
+
+    def _margins(self, last: Tensor) -> Tensor:
+        def yes_over_no(hidden: Tensor, head: Head) -> Tensor:
+            # In float32: in 16 bits, logits near 20 lie an eighth apart.
+            bias = None if head.bias is None else head.bias[self._no_yes].float()
+            no, yes = head.transform(F.linear(hidden.float(), head.weight[self._no_yes].float(), bias)).unbind(-1)
+            return yes - no
+
+        margins = self._with_head(last, yes_over_no)
+        return margins if self.additions.readout is None else margins + self.additions.readout(last)[:, 0]
+
+    def _with_head(self, last: Tensor, function: Any) -> Tensor:
+        if self.masked:  # its head has layers before the linear one, which each family names differently
+            model, output = self.packed.model, BaseModelOutput(last_hidden_state=last[None])
+            with (
+                replaced_forward(self.packed.layers.decoder, lambda *_, **__: output),
+                replaced_forward(model.get_output_embeddings(), torch.clone),
+            ):
+                last = model(input_ids=torch.zeros_like(last[None, :, 0], dtype=torch.long)).logits[0]
+        return self.packed.with_head(last, function)
+
+
+def _probabilities(hidden: Tensor, head: Head) -> Tensor:
+    return head.logits(hidden).softmax(-1, dtype=torch.float32).to(hidden.dtype)
+
+
+def require_finite(margins: Any) -> Any:
+    if not np.isfinite(np.asarray(margins)).all():
+        raise KdhpcError(
+            "The model's logits are not finite. Its weights are damaged, or it overflows in this type: "
+            "use bfloat16 or float32."
+        )
+    return margins

@@ -1,0 +1,72 @@
+"""Held-out accuracy, proper scores and calibration against the gold answers, for each K."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kdhpc.data.corpus import EVAL
+from kdhpc.model.ranks import Ranks
+from kdhpc.tasks.decision.decider import Decider
+from kdhpc.tasks.decision.examples import Decisions, Example
+from kdhpc.tasks.decision.measures import calibration, cross_entropy, ranked_probability_score
+from kdhpc.tasks.decision.questions import CHOICE, SCORE, YES_NO
+from kdhpc.tasks.decision.section import METRICS
+from kdhpc.tasks.scores import Scores
+from kdhpc.tasks.setup import Scoring
+
+TYPE_NAMES = {YES_NO: "yes_no", CHOICE: "choice", SCORE: "score"}
+
+
+def measure(example: Example, log_probabilities: Tensor) -> dict[str, float]:
+    probabilities, target = log_probabilities.exp(), torch.tensor(example.target, dtype=torch.float64)
+    chosen, ce = probabilities.argmax(), cross_entropy(log_probabilities, target)
+    values = {
+        "accuracy": target[chosen] == target.max(),
+        "ce": ce,
+        "kl": ce + torch.xlogy(target, target).sum(),
+        "brier": (probabilities - target).square().sum(),
+        "confidence": probabilities[chosen],
+        "outcome": target[chosen],
+    }
+    if example.type == SCORE:
+        values["rps"] = ranked_probability_score(probabilities, target, len(target))
+    return {name: float(value) for name, value in values.items()}
+
+
+def score(scoring: Scoring, ranks: Ranks) -> Scores:
+    arm, corpus = scoring.setup.arm, Decisions(scoring.setup.corpus)
+    decider = Decider.load(scoring.model_folder, scoring.model, getattr(torch, arm.train.dtype), ranks)
+    think, answering = decider.additions.think, decider.additions.passes
+    reads = sorted({1, *think.passes, *(arm.think.eval_passes if arm.think else ())}) if think else [1]
+    rows = corpus.in_split(EVAL).tolist()
+    examples = [corpus.example(row, decider.prompter) for row in corpus.share(rows, ranks)]
+    examples = [one for one in examples if decider.fits(one.prompt)]
+    found = zip(examples, decider.log_probabilities([one.prompt for one in examples], reads), strict=True)
+    mine = {one.row: (one.type, {k: measure(one, logs) for k, logs in by_k.items()}) for one, by_k in found}
+    results = {row: result for some in ranks.gather(mine) for row, result in some.items()}
+
+    curves: dict[str, Any] = {}
+    for passes in reads:
+        measured = [results[row][1][passes] for row in rows if row in results]
+        stated = (np.array([values[name] for values in measured]) for name in ("confidence", "outcome"))
+        parts, curves[str(passes)] = calibration(*stated)
+        for values, part in zip(measured, parts, strict=True):
+            values["ece"] = part
+
+    scores = Scores(extras={"passes": answering, "reliability": curves, "too_long": len(rows) - len(results)})
+    for row in rows:  # one that is too long stays in line, with no weight
+        kind, by_k = results.get(row, (None, {passes: {} for passes in reads}))
+        views = {"": by_k[answering]} | {f"/K={passes}": by_k[passes] for passes in reads}
+        views |= {f"/{name}": by_k[answering] if kind == each else {} for each, name in TYPE_NAMES.items()}
+        scores.add(
+            str(corpus.record(row)["group"]),
+            {
+                name + suffix: (values.get(name, 0), name in values)
+                for suffix, values in views.items()
+                for name in METRICS
+                if name != "ece" or suffix[1:] not in TYPE_NAMES.values()  # its parts add up over all decisions only
+            },
+        )
+    return scores
