@@ -31,7 +31,9 @@ def _print_data(estimate: "Estimate") -> None:
         )
         seen = "" if work.prepared else " seen"
         _say("", f"The longest{seen} has {work.longest:,} tokens: {work.longest_source}")
-    savings = [(one.stage.name, one.demand.shared) for one in estimate.stages if one.demand and one.demand.shared]
+    savings = [
+        (one.stage.name, one.demand.shared) for one in estimate.stages if one.demand and one.demand.shared is not None
+    ]
     if savings:
         by_share = {f"{share:.0%}": name for name, share in reversed(savings)}
         shares = ", ".join(f"{share} in {name}" for share, name in reversed(by_share.items()))
@@ -74,6 +76,7 @@ def _print_stages(estimate: "Estimate") -> None:
 
 def _print_assumptions(estimate: "Estimate", tflops: float) -> None:
     from kdhpc.pipeline import estimate_stages as rates
+    from kdhpc.pipeline.estimate_episodes import DECODE_SECONDS
 
     words = [
         f"{tflops:g} TFLOP/s a GPU (--tflops; an H100 by default), {rates.START_SECONDS} s to start a job, "
@@ -85,7 +88,7 @@ def _print_assumptions(estimate: "Estimate", tflops: float) -> None:
     if any(one.demand and one.demand.host_bytes for one in estimate.stages):
         words.append(f"{rates.HOST_LINK / 1e9:g} GB/s between a GPU and its host.")
     if any(arm.on_policy for arm in estimate.run.job.arms.values()):
-        words.append(f"Every sampled turn reaches its limit, at {rates.DECODE_SECONDS * 1e3:g} ms a token or more.")
+        words.append(f"Every sampled turn reaches its limit, at {DECODE_SECONDS * 1e3:g} ms a token or more.")
     _say("assumed", " ".join(words))
 
 

@@ -9,11 +9,12 @@ from rich.filesize import decimal
 
 from kdhpc.cache.cost import GPU_FLOPS
 from kdhpc.errors import KdhpcError
-from kdhpc.model.sizes import read_config
+from kdhpc.model.sizes import ModelSizes, read_config
 from kdhpc.pipeline import estimate_stages as stages
 from kdhpc.pipeline.checks import require_length_fits
 from kdhpc.pipeline.estimate_data import Workload, workload_of
 from kdhpc.pipeline.estimate_disk import CacheEstimate, arm_bytes, cache_estimate, free_bytes
+from kdhpc.pipeline.estimate_episodes import acting, rolling_out
 from kdhpc.pipeline.estimate_stages import GIB, START_SECONDS, Demand, Machine
 from kdhpc.pipeline.graph import Stage
 from kdhpc.pipeline.run import Run
@@ -84,7 +85,7 @@ class Estimate:
             ends[one.stage.name] = began + one.wall_seconds
         return max(ends.values())
 
-    def _student(self, name: str) -> stages.ModelSizes:
+    def _student(self, name: str) -> ModelSizes:
         return self._outputs.sizes_of(self._outputs.student_of(name))
 
     def _estimate(self, stage: Stage) -> StageEstimate:
@@ -141,7 +142,7 @@ class Estimate:
 
         def demand(arm: Arm = arm, ranks: int = machine.ranks) -> Demand:
             if arm.teacher:
-                return stages.acting(student, outputs.sizes_of(arm.teacher), arm, work, replace(machine, ranks=ranks))
+                return acting(student, outputs.sizes_of(arm.teacher), arm, work, replace(machine, ranks=ranks))
             return stages.training(student, arm, work, replace(machine, ranks=ranks), head)
 
         def changed(**settings: object) -> Arm:
@@ -174,7 +175,10 @@ class Estimate:
         for scoring in self.run.scorings():
             arm, sizes = scoring.setup.arm, self._outputs.sizes_of(scoring.model)
             work = self.workloads[scoring.setup.corpus]
-            demands.append(stages.evaluation(sizes, arm.train, work, machine))
+            if arm.on_policy and arm.teacher and scoring.setup.teacher_folder:
+                demands.append(rolling_out(sizes, self._outputs.sizes_of(arm.teacher), arm, work, machine))
+            else:
+                demands.append(stages.evaluation(sizes, arm.train, work, machine))
             seconds += 0 if scoring.destination.exists() else demands[-1].seconds
         own = replace(max(demands, key=lambda demand: demand.peak_bytes), seconds=seconds)
         if left:

@@ -32,6 +32,11 @@ class Workload:
     longest_source: str
 
     @property
+    def taught(self) -> list[Tree]:
+        """Those of the sample that the teacher reads."""
+        return [tree for tree in self.sample if tree.kinds.any()]
+
+    @property
     def scale(self) -> float:
         """From the sample's work to the whole."""
         return self.tokens / sum(map(len, self.sample))

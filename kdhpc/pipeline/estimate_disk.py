@@ -59,8 +59,8 @@ def _part_count(setup: CacheSetup, work: Workload, packs: list[Packed], size: fl
         count = sum(pack.tokens for pack in packs) * work.scale / setup.part_tokens
     else:
         cost = sum(pack.cost for pack in packs) * work.scale
-        count = cost / part_cost(cost, shared * (1 + setup.sizes.attention_weight * shared / 2), setup.sizes)
-    return min(work.rows, math.ceil(max(count, size / PART_BYTES)))
+        count = cost / part_cost(cost + 1, shared * (1 + setup.sizes.attention_weight * shared / 2), setup.sizes)
+    return min(work.rows, math.ceil(max(count, size / PART_BYTES, 1)))
 
 
 def cache_estimate(setup: CacheSetup, work: Workload, packs: list[Packed], sparse: bool) -> CacheEstimate:
@@ -79,7 +79,7 @@ def cache_estimate(setup: CacheSetup, work: Workload, packs: list[Packed], spars
         stored = [cache_bytes(work.tokens, work.targets, contents, setup.sizes, dtype, count) for count in (0, 1)]
         return round(fixed + stored[0] + (stored[1] - stored[0]) * min(entries, contents.top_k) * sparse)
 
-    digests = np.unique(np.array([tree.digest().hex() for tree in work.sample], "S32"))
+    digests = np.unique(np.array([tree.digest().hex() for tree in work.taught or work.sample], "S32"))
     holders, names, _ = search_pool(setup, digests)
     # Sampled rows may miss a small pool altogether, whose parts still tell how sure this teacher is.
     known = [setup.pool / name for name in names] or sorted(setup.pool.glob("[0-9a-f]*.safetensors"))

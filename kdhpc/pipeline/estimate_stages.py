@@ -1,21 +1,19 @@
 """The memory and time of each GPU stage, by the arithmetic that the stages themselves decide with."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from kdhpc.cache.cost import GPU_FLOPS
 from kdhpc.data.packs import share_trees
-from kdhpc.data.tree import CONTEXT, PROSE, Tree
-from kdhpc.model.placement import LOGITS_BYTES, Placement, place_teacher
+from kdhpc.model.placement import LOGIT_BYTES, LOGITS_IN_A_CHUNK, Placement, place_teacher
 from kdhpc.model.sizes import ModelSizes
 from kdhpc.pipeline.estimate_data import Packed, Workload, packed
 from kdhpc.spec.arm import Arm
 from kdhpc.spec.models import TeacherSettings
 from kdhpc.spec.site import Resources
 from kdhpc.spec.train import TrainSettings
-from kdhpc.tasks.on_policy.memory import share_memory
 from kdhpc.training.budget import USABLE_SHARE, bytes_per_token, choose_budget, state_bytes
 from kdhpc.training.schedule import Schedule
 
@@ -23,9 +21,9 @@ GIB = 2**30
 ASSUMED_MEMORY_GIB = 80
 START_SECONDS = 120  # for one job to load its model and compile
 HOST_LINK = 20e9  # bytes a second, for offloaded weights and optimizers
-DECODE_SECONDS, MEMORY_LINK = 0.005, 2e12  # a step of sampling takes this long, and reads the weights at this rate
 SIMULATED_STEPS = 4
 EVALUATION_PACK = 32768
+LOGITS_BYTES = LOGIT_BYTES * LOGITS_IN_A_CHUNK["cuda"]
 
 
 @dataclass(frozen=True)
@@ -57,7 +55,7 @@ class Demand:
     seconds: float  # for all its work, in one job
     host_bytes: int = 0
     steps: int = 0
-    shared: float = 0  # the share of its tokens that merged prefixes save
+    shared: float | None = None  # the share of its tokens that merged prefixes save
 
 
 def _seconds(packs: list[Packed], sizes: ModelSizes, machine: Machine) -> float:
@@ -69,14 +67,14 @@ def _width(dtype: str) -> int:
 
 
 def teacher_bytes(placement: Placement, tokens: int) -> int:
-    return placement.weight_bytes + LOGITS_BYTES[True] + tokens * placement.token_bytes
+    return placement.weight_bytes + LOGITS_BYTES + tokens * placement.token_bytes
 
 
 def teacher_packs(
     sizes: ModelSizes, settings: TeacherSettings, work: Workload, machine: Machine
 ) -> tuple[Placement, list[Packed]]:
     placement = place_teacher(sizes, settings, machine.memory, machine.ranks, work.largest)
-    return placement, packed(work.sample, placement.pack_tokens, sizes)
+    return placement, packed(work.taught, placement.pack_tokens, sizes)
 
 
 def teaching(sizes: ModelSizes, settings: TeacherSettings, work: Workload, machine: Machine) -> Demand:
@@ -92,7 +90,7 @@ def teaching(sizes: ModelSizes, settings: TeacherSettings, work: Workload, machi
         fits=placement.fits,
         seconds=seconds,
         host_bytes=weights,
-        shared=1 - tokens / work.tokens,
+        shared=1 - sum(pack.tokens for pack in packs) / sum(map(len, work.taught)) if packs else 0,
     )
 
 
@@ -114,6 +112,8 @@ def training(sizes: ModelSizes, arm: Arm, work: Workload, machine: Machine, rese
     typical = int(np.median([len(tree) for tree in trees]))
     budget = choose_budget(sizes, settings, trained, machine.ranks, machine.memory - reserved_bytes, typical)
     state = state_bytes(sizes, settings, trained, machine.ranks) + reserved_bytes
+    thinking = arm.think.passes if arm.think and sizes.masked else (1,)  # a causal model redoes only its slots
+    largest *= max(thinking)
 
     def held(tokens: int, checkpointed: bool) -> int:
         return state + tokens * bytes_per_token(sizes, settings, checkpointed)
@@ -136,7 +136,7 @@ def training(sizes: ModelSizes, arm: Arm, work: Workload, machine: Machine, rese
         )
     filled = examples / (schedule.steps_per_epoch * whole_batch)  # an epoch's last batch is smaller
     offloaded = trained * 16 * settings.offload
-    step = float(np.mean(step_seconds)) * filled + offloaded / 2 / machine.ranks / HOST_LINK
+    step = float(np.mean(step_seconds) * np.mean(thinking)) * filled + offloaded / 2 / machine.ranks / HOST_LINK
     evaluations = 1 + math.ceil(schedule.steps / (settings.eval_every or math.ceil(schedule.planned / 4)))
     least = held(largest, settings.checkpointing is not False)
     return Demand(
@@ -164,40 +164,7 @@ def evaluation(sizes: ModelSizes, settings: TrainSettings, work: Workload, machi
     """Of one student, which every rank holds whole."""
     width, share = _width(settings.dtype), work.held_out / work.rows
     seconds = _seconds(packed(work.sample, EVALUATION_PACK, sizes), sizes, machine) * work.scale * share / machine.ranks
-    fixed, each = sizes.parameters * width + LOGITS_BYTES[True], sizes.inference_bytes * width // 2
+    fixed, each = sizes.parameters * width + LOGITS_BYTES, sizes.inference_bytes * width // 2
     tokens = max(work.largest, min(EVALUATION_PACK, round(work.tokens * share / machine.ranks)))
     least = fixed + work.largest * each
     return Demand("replicate", fixed + tokens * each, least, fixed + tokens * each <= machine.memory, seconds)
-
-
-def _episodes(tree: Tree, arm: Arm, new_tokens: int, number: int) -> Tree:
-    """A prompt with its samples, each as long as the limits allow."""
-    assert arm.on_policy is not None
-    nodes, _ = tree.paths()[-1]
-    answers = np.flatnonzero(np.diff(tree.kinds[nodes] != CONTEXT, prepend=False))[::2]
-    prompt = tree.tokens[nodes[: answers[0 if arm.on_policy.start == "first" else -1] if len(answers) else None]]
-    kinds = np.repeat(np.array([CONTEXT, PROSE], np.uint8), [len(prompt), new_tokens])
-    own = range(number * arm.on_policy.samples, (number + 1) * arm.on_policy.samples)
-    return Tree.from_paths([(np.append(prompt, np.full(new_tokens, token, np.int32)), kinds) for token in own])
-
-
-def acting(student: ModelSizes, teacher: ModelSizes, arm: Arm, work: Workload, machine: Machine) -> Demand:
-    """An on-policy arm, whose teacher stays beside the student. Every turn is taken to reach its limit."""
-    assert arm.on_policy is not None and arm.teacher is not None
-    new_tokens = arm.on_policy.max_new_tokens * (arm.on_policy.max_turns if arm.on_policy.tools else 1)
-    trees = [_episodes(tree, arm, new_tokens, number) for number, tree in enumerate(work.sample)]
-    tokens = round(work.rows * np.mean([len(tree) for tree in trees]))
-    work = replace(work, sample=trees, tokens=tokens, largest=max(map(len, trees)))
-    shares = share_memory(arm, student, teacher, trained_parameters(student, arm), machine.ranks, machine.memory)
-    own = training(student, arm, work, machine, shares.teacher_bytes)
-    reading = teaching(teacher, arm.teacher.model_copy(update={"sharding": shares.teacher_sharding}), work, machine)
-    sampling = new_tokens * (DECODE_SECONDS + student.parameters * _width(arm.train.dtype) / MEMORY_LINK)
-    step = sampling + reading.seconds * min(1, arm.train.batch / work.rows)
-    return replace(
-        own,
-        layout=f"{own.layout}; teacher: {shares.teacher_sharding}",
-        least_bytes=max(own.least_bytes, shares.student_bytes + teacher_bytes(shares.teacher, work.largest)),
-        fits=own.fits and shares.fits,
-        seconds=own.seconds + own.steps * arm.on_policy.fraction * step,
-        host_bytes=own.host_bytes + reading.host_bytes,
-    )

@@ -19,14 +19,15 @@ LIMITS = {
     **dict.fromkeys(["kv_lora_rank", "q_lora_rank"], 32),
     **dict.fromkeys(["linear_num_key_heads", "linear_num_value_heads"], 2),
     **dict.fromkeys(EXPERT_COUNT_KEYS, 4),
-    **dict.fromkeys(["num_experts_per_tok", "top_k_experts", "depth"], 2),
-    **dict.fromkeys(["n_group", "topk_group", "first_k_dense_replace"], 1),
+    **dict.fromkeys(["num_experts_per_tok", "top_k_experts", "depth", "attn_layer_period"], 2),
+    **dict.fromkeys(["n_group", "n_groups", "topk_group", "first_k_dense_replace", "attn_layer_offset"], 1),
     **dict.fromkeys(["num_kv_shared_layers", "num_nextn_predict_layers"], 0),
     "hidden_size_per_layer_input": 16,
 }
 WIDTHS = ("hidden_size", "n_embd", "d_model", "dim")
 HEADS = ("num_attention_heads", "n_head", "n_heads", "num_heads")
 LAYERS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
+LAYER_NUMBERS = ("mlp_only_layers", "moe_layers")  # lists that name layers, where the others have a value for each
 FEWEST_LAYERS, WIDTH = 2, 64
 
 
@@ -35,27 +36,42 @@ def _first(config: Mapping[str, Any], keys: tuple[str, ...]) -> str | None:
 
 
 def shrunk(config: Mapping[str, Any], key_value_heads: int = 1) -> dict[str, Any]:
-    """`config` with few layers, though one of each kind, and small sizes. Its sub-configs too."""
+    """`config` with small sizes and few layers. Its sub-configs too."""
     small = {
-        key: shrunk(value, key_value_heads) if key.endswith("_config") and isinstance(value, dict) else value
+        key: shrunk(value, key_value_heads) if isinstance(value, dict) else value
         for key, value in config.items()
         if key != "quantization_config"
     }
-    small |= {key: min(config[key], limit) for key, limit in LIMITS.items() if isinstance(config.get(key), int)}
-    if (width := _first(config, WIDTHS)) and (heads := _first(config, HEADS)):
-        size = config.get("head_dim") or config[width] // config[heads]
-        grouped = (config.get("num_key_value_heads") or config[heads]) < config[heads]
-        small[heads] = min(config[heads], key_value_heads * (1 + grouped))
-        small[width] = min(config[width], small[heads] * size if not config.get("head_dim") else WIDTH * small[heads])
-        for key in ("num_key_value_heads", "num_global_key_value_heads"):
-            if config.get(key):
-                small[key] = min(config[key], key_value_heads)
-    if layers := _first(config, LAYERS):
-        each = {key: value for key, value in config.items() if isinstance(value, list) and len(value) == config[layers]}
-        each = {key: value for key, value in each.items() if "layer" in key and key != "mlp_only_layers"}
-        needed = (value.index(kind) + 1 for key, value in each.items() if key != "moe_layers" for kind in value)
-        small[layers] = min(config[layers], max(FEWEST_LAYERS, *needed, 0))
-        small |= {key: value[: small[layers]] for key, value in each.items()}
+    limits = LIMITS | dict.fromkeys(["num_key_value_heads", "num_global_key_value_heads"], key_value_heads)
+    small |= {key: min(config[key], limit) for key, limit in limits.items() if isinstance(config.get(key), int)}
+    return small | _narrower(config, key_value_heads) | _shallower(small)
+
+
+def _narrower(config: Mapping[str, Any], key_value_heads: int) -> dict[str, int]:
+    width, heads = _first(config, WIDTHS), _first(config, HEADS)
+    if not (width and heads):
+        return {}
+    grouped = (config.get("num_key_value_heads") or config[heads]) < config[heads]
+    count = min(config[heads], key_value_heads * (1 + grouped))
+    narrow = min(config[width], count * (WIDTH if config.get("head_dim") else config[width] // config[heads]))
+    # The heads of a state-space layer must fill its width.
+    filling = ["mamba_n_heads", *([heads] if "expand" in config else [])]
+    return {width: narrow, heads: count} | {k: config[k] * narrow // config[width] for k in filling if k in config}
+
+
+def _shallower(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The first layers, up to one of each kind."""
+    if not (layers := _first(config, LAYERS)):
+        return {}
+    kinds = {
+        key: value
+        for key, value in config.items()
+        if "layer" in key and key not in LAYER_NUMBERS and isinstance(value, list) and len(value) == config[layers]
+    }
+    count = min(config[layers], max([FEWEST_LAYERS, *(one.index(kind) + 1 for one in kinds.values() for kind in one)]))
+    small: dict[str, Any] = {layers: count} | {key: value[:count] for key, value in kinds.items()}
+    if special := config.get("per_layer_config"):
+        small["per_layer_config"] = {layer: value for layer, value in special.items() if int(layer) < count}
     return small
 
 
