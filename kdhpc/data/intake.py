@@ -44,6 +44,7 @@ Convert = Callable[[Fields], Converted]  # raises BadRow or Dropped; any other K
 class Outcome(NamedTuple):
     place: str
     result: Converted | Unmatched | BadRow | Dropped | KdhpcError
+    found: Sequence[str] = ()  # which of the named columns it has
 
 
 def fraction(name: str) -> float:
@@ -57,6 +58,12 @@ def split_of(group: str, settings: DataSettings) -> int:
 
 def where_of(source: Source, settings: DataSettings) -> dict[str, Any]:
     return settings.where if source.where is None else source.where
+
+
+def named_columns(source: Source, settings: DataSettings) -> list[str]:
+    """A row may lack these. If all rows do, the name is wrong, and a mask or the tools would go unread."""
+    fields = settings.fields | source.fields
+    return [*settings.keep, *(name for key, name in fields.items() if name and key not in ("role", "content"))]
 
 
 def judge(raw: RawRow, source: Source, settings: DataSettings, convert: Convert) -> Outcome:
@@ -81,7 +88,8 @@ def judge(raw: RawRow, source: Source, settings: DataSettings, convert: Convert)
         "source": raw.place,
         "columns": {name: column(row, name) for name in settings.keep},
     }
-    return Outcome(raw.place, replace(converted, record=record | converted.record))
+    found = [name for name in named_columns(source, settings) if column(row, name) is not None]
+    return Outcome(raw.place, replace(converted, record=record | converted.record), found)
 
 
 class Intake:
@@ -91,7 +99,8 @@ class Intake:
         self._settings, self._convert, self._ledger, self._workers = settings, convert, ledger, workers
         self._splits: dict[str, int] = {}  # by identity
         self._ids: dict[str, int] = {}  # how often each was asked for
-        self._unseen_columns = set(settings.keep)
+        self._named: set[str] = set()
+        self._found: set[str] = set()
 
     def __iter__(self) -> Iterator[Entry]:
         held_out, sources = self._settings.eval_path or [], self._settings.path
@@ -100,12 +109,13 @@ class Intake:
         yield from self._entries(held_out, True, progress)
         yield from self._entries(sources, False, progress)
         self._ledger.end()
-        if self._unseen_columns:
-            raise KdhpcError(f"data.keep: no row has a value under '{min(self._unseen_columns)}'.")
+        if absent := self._named - self._found:
+            raise KdhpcError(f"No row has a value under '{min(absent)}', which `data.keep` or `data.fields` names.")
 
     def _entries(self, sources: list[Source], held_out: bool, progress: Progress) -> Iterator[Entry]:
         left = self._settings.limit or math.inf
         for source in sources:
+            self._named.update(named_columns(source, self._settings))
             with closing(self._outcomes(source, progress)) as outcomes:
                 for outcome in outcomes:
                     yield from self._admit(outcome, source, held_out)
@@ -134,7 +144,8 @@ class Intake:
                 raise
 
     def _admit(self, outcome: Outcome, source: Source, held_out: bool) -> Iterator[Entry]:
-        place, result = outcome
+        place, result, found = outcome
+        self._found.update(found)
         self._ledger.count(result if isinstance(result, Unmatched) else None)
         if isinstance(result, Unmatched):
             return self._ledger.drop(place, FILTERED)
@@ -157,7 +168,6 @@ class Intake:
         copies = int(weight) + (fraction(f"weight {identity}") < weight % 1)
         if not copies:
             return self._ledger.drop(place, "left out by its source's weight")
-        self._unseen_columns -= {name for name, value in record["columns"].items() if value is not None}
         self._ledger.keep(place, copies, result.cut, result.notes)
         for _ in range(copies):
             yield Entry(result.tree, split, record | {"id": self._unique(record["id"])})

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kdhpc.data.messages import Message, canonical_messages
-from kdhpc.data.rows import BadRow, Row, column, decoded, shown
+from kdhpc.data.rows import MAX_MESSAGES, BadRow, Row, column, decoded, shown
 from kdhpc.data.tools import canonical_tools, listed
 
 COLUMNS = {
@@ -15,9 +15,9 @@ COLUMNS = {
     "tools": ("tools", "functions"),
     "system": ("system", "system_prompt"),
     "input": ("input", "context"),
-    "completion": ("completion", "response"),
-    "output": ("output", "response"),
-    "answer": ("answer", "response"),
+    "completion": ("completion", "response", "output"),
+    "output": ("output", "response", "completion"),
+    "answer": ("answer", "response", "completion", "output"),
     "loss_mask": ("loss_mask", "assistant_masks", "completion_mask", "mask"),
 }
 PAIRS = {"instruction": "output", "prompt": "completion", "question": "answer"}
@@ -85,6 +85,8 @@ def read_layout(fields: Fields) -> Conversation | Tokenised | str:
     items = listed(fields["messages"], "the list of messages") if layout == "messages" else _exchange(fields, layout)
     if not items:
         raise BadRow("the list of messages is empty")
+    if len(items) > MAX_MESSAGES:
+        raise BadRow(f"the row has more than {MAX_MESSAGES:,} messages")
     tools = canonical_tools(fields["tools"])
     if "tools" not in names:
         tools = tools or canonical_tools(Fields(items[0], {})["tools"])

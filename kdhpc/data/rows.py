@@ -7,6 +7,7 @@ from kdhpc.errors import KdhpcError
 
 MAX_ROW_CHARACTERS = 16_000_000
 MAX_NESTING = 64
+MAX_MESSAGES = 5000
 TOO_LARGE = f"the row has more than {MAX_ROW_CHARACTERS:,} characters"
 TOO_DEEP = f"the row is nested more than {MAX_NESTING} levels deep"
 

@@ -13,7 +13,7 @@ from kdhpc.data.sources import files_of
 from kdhpc.errors import KdhpcError
 from kdhpc.spec.data import DataSettings
 
-SAMPLED_CHARACTERS = 200_000_000  # of each source
+SAMPLED_CHARACTERS = 100_000_000  # of each source
 
 
 def sample_corpus(settings: DataSettings, convert: Convert, count: int) -> tuple[list[Entry], int, Entry]:
@@ -27,14 +27,14 @@ def sample_corpus(settings: DataSettings, convert: Convert, count: int) -> tuple
         sample, largest, total = _scan(files_of(source), count, chance, math.inf if where else left)
         outcomes = [judge(raw, source, settings, convert) for raw in [*sample, *largest]]
         entries: list[Entry | None] = []
-        for place, result in outcomes:
+        for place, result, _ in outcomes:
             if isinstance(result, KdhpcError) and not (isinstance(result, BadRow) and settings.skip_bad_rows):
                 raise KdhpcError(f"{place}: {result}")
             entries.append(None)
             if isinstance(result, Converted):
                 entries[-1] = Entry(result.tree, split_of(result.record["group"], settings), result.record)
         kept = [entry for entry in entries[: len(sample)] if entry]
-        wanted = sum(not isinstance(result, Unmatched) for _, result in outcomes[: len(sample)])
+        wanted = sum(not isinstance(outcome.result, Unmatched) for outcome in outcomes[: len(sample)])
         taken = min(left, total * wanted / max(len(sample), 1))
         drawn.append((taken * len(kept) / max(wanted, 1) * source.weight, kept))
         longest += filter(None, entries)
@@ -57,7 +57,7 @@ def _scan(
     rows, characters, passed = 0, 0, 0
     for file in files:
         for raw in read_rows(file):
-            rows, characters = rows + 1, characters + raw.size + 256
+            rows, characters = rows + 1, characters + max(raw.size, 2000)
             if len(sample) < count:
                 sample.append(raw)
             elif (slot := chance.randrange(rows)) < count:

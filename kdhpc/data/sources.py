@@ -11,6 +11,8 @@ from kdhpc.spec.data import DataSettings, Source
 
 BUILT_IN_TEMPLATES = {"chatml-tools": Path(__file__).with_name("chatml-tools.jinja")}
 DATA_FILE = re.compile(r"\.((jsonl?|ndjson)(\.(gz|zst|zstd))?|parquet|arrow)$", re.IGNORECASE)
+NO_ROWS = ("dataset_dict.json", "dataset_info.json", "dataset_infos.json")
+HELD_OUT_SPLITS = {"test", "validation", "valid", "val", "dev", "eval"}
 
 
 def pin_sources(settings: DataSettings) -> DataSettings:
@@ -64,7 +66,7 @@ def files_of(source: Source) -> list[Path]:
         nearby = [entry.name for entry in path.parent.glob("*") if DATA_FILE.search(entry.name)][:50]
         hint = f" {did_you_mean(path.name, nearby)}" if nearby else ""
         raise KdhpcError(f"There is no data at {path.absolute()}.{hint}")
-    files = list(dict.fromkeys(file for match in matches for file in _files_under(match, source.split)))
+    files = list(dict.fromkeys(file for match in matches for file in _files_at(match, source.split)))
     if not files:
         raise KdhpcError(f"{source.path} holds no JSON, JSON Lines, Parquet or Arrow files.")
     return files
@@ -76,18 +78,36 @@ def _is_on_hub(source: Source) -> bool:
     return source.files is None and bool(named) and not is_local
 
 
-def _files_under(path: Path, split: str | None) -> list[Path]:
-    if (path / "dataset_dict.json").is_file():
-        splits = read_json(path / "dataset_dict.json")["splits"]
-        split = split or "train"
-        if split not in splits:
-            raise KdhpcError(f"{path} has no split '{split}'. {did_you_mean(split, splits)}")
-        return _files_under(path / split, None)
-    if split:
-        raise KdhpcError(f"{path} has no splits. Name the files of '{split}' by a path or a glob.")
+def _files_at(path: Path, split: str | None) -> list[Path]:
+    if not (path / "dataset_dict.json").is_file():
+        return _of_split(path, _files_under(path), split)
+    splits, split = read_json(path / "dataset_dict.json")["splits"], split or "train"
+    if split not in splits:
+        raise KdhpcError(f"{path} has no split '{split}'. {did_you_mean(split, splits)}")
+    return _files_under(path / split)
+
+
+def _files_under(path: Path) -> list[Path]:
     if (path / "state.json").is_file() and (path / "dataset_info.json").is_file():
         return [path / file["filename"] for file in read_json(path / "state.json")["_data_files"]]
     if not path.is_dir():
         return [path]
-    inside = sorted(entry for entry in path.iterdir() if not entry.name.startswith("."))
-    return [file for one in inside if one.is_dir() or DATA_FILE.search(one.name) for file in _files_under(one, None)]
+    inside = sorted(entry for entry in path.iterdir() if not entry.name.startswith(".") and entry.name not in NO_ROWS)
+    return [file for one in inside if one.is_dir() or DATA_FILE.search(one.name) for file in _files_under(one)]
+
+
+def _of_split(path: Path, files: list[Path], split: str | None) -> list[Path]:
+    """A folder's files by the split in their names, so that no test file is trained on unasked."""
+    words = {file: set(re.split(r"[^a-z]+", str(file.relative_to(path)).lower())) for file in files}
+    if split:
+        chosen = [file for file in files if set(re.findall("[a-z]+", split.lower())) <= words[file]]
+        if not chosen:
+            raise KdhpcError(f"{path} has no files of a split '{split}'. Name them by a path or a glob.")
+        return chosen
+    held_out = [file for file in files if words[file] & HELD_OUT_SPLITS and "train" not in words[file]]
+    if held_out and any("train" in found for found in words.values()):
+        raise KdhpcError(
+            f"{path} holds training files and also {held_out[0].relative_to(path)}. "
+            f"Choose by `{{path: {path}, split: train}}`, or by a glob."
+        )
+    return files

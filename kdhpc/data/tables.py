@@ -48,6 +48,7 @@ def _plain(value: Any, kind: Any) -> Any:
         return parse_json(value, "a JSON column") if isinstance(kind, pyarrow.JsonType) else value
     if isinstance(value, dict) and pyarrow.types.is_struct(kind):
         return {key: _plain(item, kind[key].type) for key, item in value.items() if item is not None}
-    if isinstance(value, list) and not pyarrow.types.is_primitive(inner := kind.value_type):
+    inner = getattr(kind, "value_type", None)
+    if isinstance(value, list) and inner is not None and not pyarrow.types.is_primitive(inner):
         return [_plain(item, inner) for item in value]
     return value

@@ -50,11 +50,11 @@ class RowTokeniser:
             raise BadRow(f"`input_ids` has ids outside the tokenizer's {self.vocabulary_size:,}")
         if len(tokens) < 2:
             raise Dropped("empty")
-        whole = _tree([(tokens, np.where(mask, PROSE, CONTEXT).astype(np.uint8))])
-        identity = key_of(content) if isinstance(content, str) else whole.digest().hex()[:16]
-        prompt = key_of(tokens[: mask.argmax()].tolist()) if mask.argmax() > 1 else identity
-        tree, cut = self._fitted(whole)
-        return Converted(tree, identity, prompt, cut=cut)
+        identity = key_of(content) if isinstance(content, str) else _digest(tokens.tobytes() + mask.tobytes())
+        prompt = _digest(tokens[: mask.argmax()].tobytes()) if mask.argmax() > 1 else identity
+        limit, kinds = self.settings.max_tokens, np.where(mask, PROSE, CONTEXT).astype(np.uint8)
+        cut = bool(mask[limit:].any())
+        return Converted(self._fitted(_trimmed([(tokens, kinds)], limit), cut), identity, prompt, cut=cut)
 
     def _document(self, text: str) -> Tokenised:
         """Plain text between the tokenizer's own first and last token, which it may spell out itself."""
@@ -73,9 +73,14 @@ class RowTokeniser:
             )
         notes = [f"the chat template leaves out {lost}" for lost in self.template.habits.losses(conversation)]
         messages, cut = conversation.messages, False
-        if found := transcripts(self.template, *self.template.adapt(conversation)):
-            tree, cut = self._fitted(_tree([path for one in found for path in _paths(self.encoder, one)]))
-            notes += [BRANCHED] * any(turn.forced for one in found for turn in one.turns)
+        paths: Paths = []
+        for transcript in transcripts(self.template, *self.template.adapt(conversation)):
+            within, beyond = _paths(self.encoder, transcript, self.settings.max_tokens)
+            paths, cut = paths + within, cut or beyond
+            if BRANCHED not in notes and any(turn.forced for turn in transcript.turns):
+                notes.append(BRANCHED)
+        if paths or cut:
+            tree = self._fitted(paths, cut)
         elif messages[-1]["role"] in ("user", "tool"):
             tokens = self.template.prompt_tokens(conversation)
             if len(tokens) >= self.settings.max_tokens:
@@ -84,19 +89,27 @@ class RowTokeniser:
         else:
             raise Dropped("no supervised tokens")
         stored = json.dumps(messages, default=str).encode()
-        identity = xxhash.xxh3_128_hexdigest(stored + conversation.tools.encode())[:16]
+        identity = _digest(stored + conversation.tools.encode())
         prompt = key_of([[message["role"], message["content"]] for message in conversation.prompt])
         record = {"messages": zstandard.compress(stored, 1), "tools": conversation.tools.encode()}
         return Converted(tree, identity, prompt, record, notes, cut)
 
-    def _fitted(self, whole: Tree) -> tuple[Tree, bool]:
-        """The tree within `max_tokens` that ends with its last targets, and whether it lost any."""
-        tree, kept = whole.cut(self.settings.max_tokens)
-        if not kept.any():
-            raise Dropped("no supervised tokens within max_tokens" if len(kept) else "no supervised tokens")
-        if kept.sum() < self.settings.min_supervised_tokens:
+    def _fitted(self, paths: Paths, cut: bool) -> Tree:
+        if not paths:
+            raise Dropped("no supervised tokens within max_tokens" if cut else "no supervised tokens")
+        tree = _tree(paths)
+        if np.count_nonzero(tree.kinds) < self.settings.min_supervised_tokens:
             raise Dropped("below min_supervised_tokens")
-        return tree, not kept.all()
+        return tree
+
+
+def _trimmed(paths: Paths, max_tokens: int) -> Paths:
+    """Each path through its last target before `max_tokens`, if it has one. Nothing predicts a first token."""
+    trimmed = []
+    for tokens, kinds in paths:
+        if len(targets := np.flatnonzero(kinds[1:max_tokens])):
+            trimmed.append((tokens[: targets[-1] + 2].copy(), kinds[: targets[-1] + 2].copy()))
+    return trimmed
 
 
 def _tree(paths: Paths) -> Tree:
@@ -107,8 +120,11 @@ def _tree(paths: Paths) -> Tree:
     return Tree(tokens, kinds, np.arange(len(tokens), dtype=np.int32))
 
 
-def _paths(encoder: Encoder, transcript: Transcript) -> Paths:
-    """The transcript's tokens, and a branch for each turn whose own tokens differ from those that it has as history."""
+def _paths(encoder: Encoder, transcript: Transcript, max_tokens: int) -> tuple[Paths, bool]:
+    """The transcript's tokens, and a branch for each turn whose own tokens differ from those that it has as history.
+
+    Also whether any target lies beyond `max_tokens`.
+    """
     text = transcript.text
     cuts = encoder.cuts(text)
     pieces = encoder.pieces(text, cuts)
@@ -118,6 +134,8 @@ def _paths(encoder: Encoder, transcript: Transcript) -> Paths:
         # All before the context's last piece is the trunk's. Offsets and lengths count bytes.
         piece = max(0, bisect.bisect_right(cuts, start, key=lambda cut: cut[1]) - 1)
         since, offset = cuts[piece][0], offsets[piece]
+        if offset // WIDTH >= max_tokens:
+            return _trimmed(paths, max_tokens), True
         head, tokens = _split(encoder, text[since:start], forced, text[start:end])
         kinds = paths[0][1]
         if not trunk.startswith(tokens, offset):
@@ -128,7 +146,7 @@ def _paths(encoder: Encoder, transcript: Transcript) -> Paths:
         if call_start < end:
             prose = _split(encoder, text[since:start], forced, text[start:call_start])[1]
             own[max(common_prefix(_array(prose), _array(tokens)), len(head) // WIDTH) :] = TOOL_CALL
-    return paths
+    return _trimmed(paths, max_tokens), any(kinds[max_tokens:].any() for _, kinds in paths)
 
 
 def _split(encoder: Encoder, context: str, forced: str, turn: str) -> tuple[bytes, bytes]:
@@ -137,6 +155,10 @@ def _split(encoder: Encoder, context: str, forced: str, turn: str) -> tuple[byte
     if forced:
         return head[: WIDTH * common_prefix(_array(head), _array(tokens))], tokens
     return head, tokens if tokens.startswith(head) else head + encoder.continuation(turn)
+
+
+def _digest(data: bytes) -> str:
+    return xxhash.xxh3_64_hexdigest(data)
 
 
 def _array(tokens: bytes) -> np.ndarray:

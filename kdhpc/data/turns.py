@@ -1,5 +1,6 @@
 """Where in a template's text each assistant turn lies, in the context that it was generated in."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from kdhpc.data.encoder import shared_length
@@ -25,17 +26,21 @@ class Transcript(NamedTuple):
     turns: list[Turn]
 
 
-def transcripts(template: ChatTemplate, messages: list[Message], tools: Tools) -> list[Transcript]:
+def transcripts(template: ChatTemplate, messages: list[Message], tools: Tools) -> Iterator[Transcript]:
     """Of adapted messages. An opening turn has no context to be generated in, and is not supervised."""
     supervised = [i for i, m in enumerate(messages) if i and m["role"] == "assistant" and "weight" not in m]
     if len(supervised) > 2 and (whole := _rendered_once(template, messages[: supervised[-1] + 1], tools)):
-        return [whole]
-    found: list[Transcript] = []
+        yield whole
+        return
+    last = Transcript("", [])
     for index in supervised:
         text, turn = _rendered_alone(template, messages, tools, index)
-        continues = found and turn.start >= len(found[-1].text) and text.startswith(found[-1].text)
-        found.append(Transcript(text, [*found.pop().turns, turn] if continues else [turn]))
-    return found
+        continues = turn.start >= len(last.text) and text.startswith(last.text)
+        if not continues:
+            yield last
+        last = Transcript(text, [*last.turns, turn] if continues else [turn])
+    if last.turns:
+        yield last
 
 
 def _rendered_alone(template: ChatTemplate, messages: list[Message], tools: Tools, index: int) -> tuple[str, Turn]:
@@ -83,9 +88,9 @@ def _rendered_once(template: ChatTemplate, messages: list[Message], tools: Tools
                 return None
             if index in (indices[0], indices[-1]) and template.render(messages[:index], tools, True) != text[:start]:
                 return None
-            window = template.render([STUB, *messages[previous or index : index + 1]], None)
-            newest = window[: _stop_after(template, window, window.rfind(prompt) + len(prompt))]
-            if not newest.endswith(text[since if previous else start - len(prompt) : end]):
+            recent, expected = [STUB, *messages[previous or index : index]], since if previous else start - len(prompt)
+            asked, answered = template.render(recent, None, True), template.render([*recent, messages[index]], None)
+            if not asked.endswith(text[expected:start]) or not answered.startswith(asked + text[start:end]):
                 return None
             if "weight" not in messages[index]:
                 turns.append(Turn(start, end, _call_start(template, messages[index], text, start, end)))

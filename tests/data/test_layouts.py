@@ -202,6 +202,7 @@ def test_tokens_with_a_mask_or_labels(convert, more, tokens, targets):
     [
         ({"dialogue": []}, "columns are dialogue.*data.fields"),
         ({"messages": []}, "empty"),
+        ({"messages": [say("user", "a")] * 5001}, "more than 5,000 messages"),
         ({"messages": "[{"}, "not valid JSON"),
         ({"messages": [3]}, "must hold objects"),
         ({"messages": [say("user", "a"), say("robot", "b")]}, 'message 2: the role "robot"'),

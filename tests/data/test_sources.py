@@ -94,6 +94,17 @@ def test_globs_folders_and_lists(prepared, tmp_path):
     assert [file.name for file in source_files(settings)] == ["b.jsonl", "a.jsonl", "chatml-tools.jinja"]
 
 
+def test_a_folder_s_test_files_are_not_trained_on_unasked(prepared, tmp_path):
+    (tmp_path / "set").mkdir()
+    for name, row in zip(["train-00.jsonl", "train-01.jsonl", "test-00.jsonl"], ROWS, strict=False):
+        tiny.write_jsonl(tmp_path / "set" / name, [row])
+    with pytest.raises(KdhpcError, match=r"also test-00.jsonl.*split: train"):
+        prepared(tmp_path / "set")
+    assert ids_of(prepared(({"path": str(tmp_path / "set"), "split": "train"},))) == ["r0", "r1"]
+    with pytest.raises(KdhpcError, match="no files of a split 'test'"):
+        prepared(({"path": str(tmp_path / "set/train-00.jsonl"), "split": "test"},))
+
+
 def test_the_key_covers_which_source_a_file_is_in_but_no_name(tmp_path):
     def key(train, held_out, **more):
         return keyed_settings(

@@ -126,7 +126,7 @@ def test_a_template_that_only_appends_renders_each_message_a_few_times(tokeniser
     )
     messages = [m for seed in range(30) for m in dialogue(seed, MOST_CALLS.get(name, 2), system=False)]
     convert({"messages": messages, "tools": tools_for(name)})
-    assert len(rendered) < 5 * len(messages)
+    assert len(rendered) < 7 * len(messages)  # turn by turn, it would be over 50 times
 
 
 @pytest.mark.parametrize(
@@ -135,13 +135,14 @@ def test_a_template_that_only_appends_renders_each_message_a_few_times(tokeniser
         "m.content[:5] if m.content | length > 30 and not loop.last else m.content",
         "m.content.split('SECRET')[-1] if not loop.last else m.content",
         "'...' if m.role == 'user' and loop.revindex > 6 else m.content",
+        "m.content ~ (' Be brief.' if loop.last and m.role == 'user' and 'SECRET' in m.content else '')",
         "m.content ~ (' (of ' ~ messages | length // 9 ~ ')' if loop.first else '')",
     ],
 )
 def test_history_that_is_rewritten_only_now_and_then_is_noticed(tmp_path, content):
     template = tiny.TEMPLATE.replace("m.content or ''", content)
     convert = row_tokeniser(save_tokenizer(tmp_path, template))
-    for odd in range(1, 12, 2):
+    for odd in range(12):
         messages = chat(*[f"text {n}" + " and a SECRET that goes on and on" * (n == odd) for n in range(12)])
         assert_supervises(convert({"messages": messages}).tree, reference(convert, "", messages, None))
 

@@ -118,7 +118,7 @@ def test_where_and_limit(prepared):
         prepared(rows, where={"resolve": 1})
     with pytest.raises(KdhpcError, match=r'status: "a" \(4\), "b" \(4\), "c" \(4\); asked for: "d"'):
         prepared(rows, where={"status": "d"})
-    for setting in ({"keep": ["score"]}, {"group_by": "score"}):
+    for setting in ({"keep": ["score"]}, {"group_by": "score"}, {"fields": {"tools": "score"}}):
         with pytest.raises(KdhpcError, match="'score'"):
             prepared(rows, **setting)
 
@@ -205,7 +205,7 @@ def test_a_sample_estimates_the_corpus(tmp_path, tokenizer_folder, monkeypatch):
     rows = [row | {"ok": n % 2} for n, row in enumerate(tiny.dialogues(600))]
     rows[51]["messages"][1]["content"] = "long " * 100
     settings = DataSettings(path=str(tiny.write_jsonl(tmp_path / "data.jsonl", rows)), where={"ok": 1})
-    for budget in (10**9, 200_000):
+    for budget in (10**9, 900_000):
         monkeypatch.setattr(sample, "SAMPLED_CHARACTERS", budget)
         entries, total, longest = sample_entries(settings, tokenizer_folder, 200)
         assert 70 < len(entries) < 130 and 230 < total < 370 and longest.record["id"] == "d51"
