@@ -21,6 +21,14 @@ class MemoryShares:
     room: int  # for the roll-out, the teacher's pass and the student's pass, which take turns
     fits: bool
 
+    @property
+    def teacher_sharding(self) -> str:
+        return self.teacher.sharding
+
+    @property
+    def teacher_bytes(self) -> int:
+        return self.teacher.weight_bytes
+
 
 def share_memory(
     arm: Arm, student: ModelSizes, teacher: ModelSizes, trained: int, ranks: int, memory: int, gpu: bool = True

@@ -2,14 +2,15 @@
 
 import inspect
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from kdhpc.model.packed import PackedModel
-from kdhpc.model.ranks import import_deepspeed
+from kdhpc.model.ranks import Ranks
 from kdhpc.model.structure import is_partitioned
 from kdhpc.tasks.on_policy.sampling.decoder import Decoder, Policy
 from kdhpc.tasks.on_policy.sampling.replay import capture
@@ -34,15 +35,12 @@ def acting(packed: PackedModel, vocabulary: int, temperature: float, room: int) 
         yield Policy(packed, model, vocabulary, temperature, room, replays)
         return
     whole = sum(weight.ds_numel * weight.element_size() for weight in model.parameters())
-    if whole > room * GATHERED_SHARE:
-        with _in_lockstep(packed):
-            yield Policy(packed, model, vocabulary, temperature, room, lockstep=True)
+    if whole <= room * GATHERED_SHARE:
+        copies = {id(weight): _gathered(weight, packed.ranks) for weight in model.parameters()}
+        yield Policy(packed, _twin(model, copies), vocabulary, temperature, room - whole, replays)
         return
-    gathered = import_deepspeed().zero.GatheredParameters
-    with ExitStack() as stack:
-        for weight in model.parameters():  # one by one, since a joint gather needs a second copy of all
-            stack.enter_context(gathered(weight))
-        yield Policy(packed, _without_hooks(model), vocabulary, temperature, room - whole, replays)
+    with _in_lockstep(packed):
+        yield Policy(packed, model, vocabulary, temperature, room, lockstep=True)
 
 
 @contextmanager
@@ -59,10 +57,19 @@ def _in_lockstep(packed: PackedModel) -> Iterator[None]:
         packed.model(input_ids=torch.zeros(1, 2, dtype=torch.long, device=ranks.device), use_cache=False)
 
 
-def _without_hooks(module: nn.Module) -> nn.Module:
-    """A twin with the same weights, whose forward pass ZeRO-3 does not see."""
+def _gathered(weight: Any, ranks: Ranks) -> nn.Parameter:
+    """A copy. DeepSpeed's own gathering fails on the weights that its engine has begun to fetch ahead."""
+    own = weight.ds_tensor.to(ranks.device)
+    whole = own.new_empty(ranks.size, len(own))
+    dist.all_gather(list(whole), own)
+    return nn.Parameter(whole.flatten()[: weight.ds_numel].view(weight.ds_shape), requires_grad=False)
+
+
+def _twin(module: nn.Module, copies: dict[int, nn.Parameter]) -> nn.Module:
+    """The same module on copies of its weights and without hooks, so that ZeRO-3 does not see its forward pass."""
     twin = object.__new__(type(module))
     no_hooks = {name: empty for name, empty in vars(nn.Module()).items() if "hook" in name}
-    children = {name: None if child is None else _without_hooks(child) for name, child in module._modules.items()}
-    vars(twin).update(vars(module) | no_hooks, _parameters=dict(module._parameters.items()), _modules=children)
+    weights = {name: copies.get(id(weight)) for name, weight in module._parameters.items()}
+    children = {name: None if child is None else _twin(child, copies) for name, child in module._modules.items()}
+    vars(twin).update(vars(module) | no_hooks, _parameters=weights, _modules=children)
     return twin
