@@ -61,6 +61,8 @@ class Engine:
             fused=True,
         )
         deepspeed = import_deepspeed()
+        if ranks.device.type == "cpu":  # where float16 is only slow, and serves to rehearse a job for older GPUs
+            deepspeed.get_accelerator().is_fp16_supported = lambda: True
         if settings.zero == 3:
             shard_by_layer(task.student.network)
         size = sum(math.prod(self.shape(p)) for p in self.parameters.values())

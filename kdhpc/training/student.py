@@ -24,6 +24,8 @@ class Student(torch.nn.Module):
         network = load_model(folder, arm.student, self.dtype, ranks, partitioned=arm.train.zero == 3)
         if arm.student.lora:
             self._with_adapter(network)
+            # ZeRO-3 lets go of a layer too early in the backward pass if the layer's input needs no gradient.
+            network.enable_input_require_grads()
         self.packed = PackedModel(network, ranks)
 
     @property
