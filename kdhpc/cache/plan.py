@@ -19,6 +19,7 @@ from kdhpc.data.corpus import Corpus
 from kdhpc.data.packs import share_by_cost
 from kdhpc.errors import KdhpcError
 from kdhpc.files import MANIFEST, key_of, new_folder, read_manifest, write_json
+from kdhpc.model.placement import MOST_PACK
 from kdhpc.model.sizes import ModelSizes, model_sizes
 from kdhpc.spec.cache import Contents
 from kdhpc.spec.models import TeacherSettings
@@ -29,7 +30,7 @@ FORMAT, FORMAT_VERSION = "kdhpc plan", 1
 PARTS_WANTED = 1024  # enough to balance any array, and few files
 PART_SECONDS = 300  # at the assumed speed, so that a GPU half as fast takes ten minutes
 PART_BYTES = 1 << 30  # a rank holds up to three parts in host memory
-FULL_PACKS = 65536  # tokens: a smaller part leaves a GPU short of work
+SHARDED_PARAMETERS = 35e9  # a larger teacher fits no 80 GB GPU, and needs larger packs to hide its gathers
 
 
 @dataclass(frozen=True)
@@ -211,6 +212,7 @@ def _cut(setup: CacheSetup, corpus: Corpus, rows: np.ndarray) -> Iterator[tuple[
     fill = np.minimum(fill, 1)
     filled = np.cumsum(fill)
     count = max(1, math.ceil(filled[-1] - 1e-6))
+    count += -count % 64 if count > 256 else 0  # so that the ranks divide it
     numbers = np.minimum((filled - fill / 2) * count // max(filled[-1], 1e-9), count - 1)
     starts = np.flatnonzero(np.diff(numbers, prepend=-1))
     totals = np.add.reduceat(costs, starts) + prefix[starts]
@@ -219,6 +221,8 @@ def _cut(setup: CacheSetup, corpus: Corpus, rows: np.ndarray) -> Iterator[tuple[
 
 def part_cost(total: float, prefix: float, sizes: ModelSizes) -> float:
     """Every part computes its prefix again: 3% is a fair price for that, and 8% for sharing out a small corpus."""
-    efficient = max(FULL_PACKS, 32 * prefix)
+    efficient = max(MOST_PACK["zero3" if sizes.parameters > SHARDED_PARAMETERS else "replicate"], 32 * prefix)
     several = max(total / 8, 12 * prefix)
-    return min(max(total / PARTS_WANTED, min(efficient, several)), PART_SECONDS / gpu_seconds(1, sizes))
+    count = min(max(total / min(efficient, several), 1), PARTS_WANTED)
+    # Equal parts balance only when the ranks divide their number, and ranks come in powers of two.
+    return min(total / 2 ** round(math.log2(count)), PART_SECONDS / gpu_seconds(1, sizes))

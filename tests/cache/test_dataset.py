@@ -1,5 +1,6 @@
 import os
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -87,3 +88,15 @@ def test_few_files_stay_open_and_a_copy_stands_alone(teacher, tmp_path):
     assert len(os.listdir("/proc/self/fd")) - before <= cache_folder.OPEN_FILES + 5  # and the corpus
     held[0].hidden["last"].zero_()
     assert dataset[0].hidden["last"].any()
+
+
+def test_the_specification_s_own_reader_agrees(full_cache):
+    page = (Path(__file__).parents[2] / "docs" / "cache-format.md").read_text()
+    example = {}
+    exec(page.split("```python")[1].split("```")[0], example)
+    for row in range(10):
+        ids, logprobs, tail = example["first_target"](full_cache.folder, row, 2.0)
+        sparse = full_cache.sparse(row, 2.0)
+        used = sparse.logprobs[0].isfinite()
+        assert ids.tolist() == sparse.ids[0][used].tolist() and tail == sparse.tail[0]
+        assert logprobs.tolist() == sparse.logprobs[0][used].tolist()

@@ -112,6 +112,15 @@ def test_a_giant_teacher_gets_parts_of_minutes_and_of_bounded_bytes(tmp_path):
     assert 0.8 * planning.PART_BYTES < max(sizes) < 1.05 * planning.PART_BYTES
 
 
+@pytest.mark.parametrize("count", [2500, 3100, 4000])
+def test_64_ranks_finish_together_whatever_the_size_of_the_corpus(count, teacher, tmp_path, monkeypatch):
+    monkeypatch.setitem(planning.MOST_PACK, "replicate", 1000)  # so that a small corpus stands for a large one
+    trees = dialogues_with_long_prompts(count, prompts=1, shared=16, own=40)
+    plan = plan_parts(make_setup(tmp_path, teacher, trees, part_tokens=None))
+    loads = np.array([sum(part.cost for part in plan.share(rank, 64)) for rank in range(64)])
+    assert loads.max() < 1.05 * loads.mean()
+
+
 def test_racing_tasks_agree_on_the_first_plan(teacher, tmp_path):
     setup = make_setup(tmp_path, teacher, random_trees(30))
     with ThreadPoolExecutor(6) as pool:

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from kdhpc import stopping
+from kdhpc import files, stopping
 from kdhpc.cache import writer
 from kdhpc.cache.cost import cache_bytes
 from kdhpc.cache.plan import describe_work, missing_parts, plan_parts, written_parts
@@ -17,12 +17,13 @@ from kdhpc.cache.reader import Cache
 from kdhpc.cache.targets import TokenTargets
 from kdhpc.data.tree import Tree
 from kdhpc.errors import KdhpcError
+from kdhpc.launch.local import LocalRanks
 from kdhpc.model.ranks import Ranks
 from kdhpc.stages import teach as stage
 from kdhpc.stages.finalize import finalize
 from kdhpc.stages.teach import teach
 from tests import tiny
-from tests.cache.building import assert_equals_plain_pass, build, files_in, make_setup, random_trees
+from tests.cache.building import assert_equals_plain_pass, assert_sparse, build, files_in, make_setup, random_trees
 from tests.ranks import run_ranks
 
 STATES = dict(last_hidden=True, layers=(-1, 1))
@@ -66,6 +67,17 @@ def test_cached_rows_equal_a_plain_pass_of_each_path_alone(contents, teacher, tm
         cache.manifest["tokens"], cache.manifest["targets"], setup.contents, setup.sizes, "float32", entries
     )
     assert sum(array.nbytes for array in arrays) == pytest.approx(estimate, rel=0.02)
+
+
+@pytest.mark.parametrize("precision", ["full", "fp8"])
+def test_a_16_bit_teacher_s_entries_are_those_of_its_stored_state_and_head(precision, teacher, tmp_path, capsys):
+    settings = {"dtype": "bfloat16", "precision": precision}
+    cache = build(make_setup(tmp_path, teacher, random_trees(4), settings=settings, last_hidden=True))
+    for row in range(4):
+        assert cache.last_hidden(row).dtype == torch.bfloat16
+        assert_sparse(cache.sparse(row), cache.head().logits(cache.last_hidden(row)), slack=2**-5)
+    kl = cache.manifest["origin"].get("fp8_kl")
+    assert kl is None if precision == "full" else 0 < kl < 0.5 and f"is {kl:.3g} a" in capsys.readouterr().out
 
 
 def test_the_cache_is_the_same_for_one_task_and_for_three(teacher, tmp_path):
@@ -171,6 +183,33 @@ def test_a_writer_that_cannot_write_fails_the_task_and_the_next_run_goes_on(teac
     assert files_in(setup.pool) == before and not list(setup.pool.glob(".*"))
     build(setup)
     assert part_bytes(setup) == part_bytes(whole)
+
+
+def teach_until_killed(setup):
+    flush, flushed = files.flush, []
+
+    def killing(path):
+        flushed.append(path)
+        if len(flushed) == 3:
+            os.truncate(path, 100)
+            signal.raise_signal(signal.SIGKILL)
+        flush(path)
+
+    files.flush = killing
+    teach(setup, Ranks())
+
+
+def test_a_kill_in_the_middle_of_a_write_loses_that_part_alone(teacher, tmp_path):
+    setup = make_setup(tmp_path, teacher, random_trees(12))
+    plan_parts(setup)
+    with LocalRanks(teach_until_killed, (setup,), 1, tmp_path / "log") as started:
+        assert started.wait(600) == -signal.SIGKILL
+    (half,) = setup.pool.glob(".*")
+    before = {name: mark for name, mark in files_in(setup.pool).items() if name != half.name}
+    assert len(before) == written_parts(setup) == 2
+    os.utime(half, (0, 0))
+    assert_equals_plain_pass(build(setup), teacher)
+    assert before.items() < files_in(setup.pool).items() and not half.exists()
 
 
 def teach_on_a_full_disk(ranks, setup, hard_limit):
