@@ -33,7 +33,10 @@ def measure(bench: Bench) -> Iterator[Result]:
     def run(function: Callable[..., None], rows: list[dict[str, Any]], template: str) -> tuple[float, float]:
         data = scratch / "rows.jsonl"
         data.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
-        runs = [_in_new_process(partial(function, data, tokenizer, _template(template)), scratch) for _ in repeats]
+        runs = [
+            _in_new_process(partial(function, data, tokenizer, _template(template)), tokenizer, scratch)
+            for _ in repeats
+        ]
         return min(runs)
 
     repeats = range(1 if bench.small else REPEATS)
@@ -49,10 +52,10 @@ def measure(bench: Bench) -> Iterator[Result]:
     note = f"peak memory of one process: {once:,.0f} MB, and {tenfold:,.0f} MB"
     yield Result("prepare, 10x the rows", 1000 / tenfold, 1000 / once, "1x the rows", "1/GB", 0.8, note)
 
-    rows = samples["tool-dialogues"][:50]
-    once, tenfold = (run(_ours, [_longer(row, times) for row in rows], "qwen2_5")[0] for times in (2, 20))
+    rows = samples["tool-dialogues"][:25]
+    once, tenfold = (run(_ours, [_longer(row, times) for row in rows], "qwen2_5")[0] for times in (4, 40))
     turns = sum(message["role"] == "assistant" for row in rows for message in row["messages"])
-    yield Result("prepare, 10x the turns", 20 * turns / tenfold, 2 * turns / once, "1x the turns", "turns/s", 0.8)
+    yield Result("prepare, 10x the turns", 40 * turns / tenfold, 4 * turns / once, "1x the turns", "turns/s", 0.8)
 
 
 def _ours(data: Path, tokenizer: Path, template: Path, output: Path) -> None:
@@ -78,17 +81,17 @@ def _baseline(data: Path, tokenizer_folder: Path, template: Path, output: Path) 
     rows.map(tokenise, input_columns="text", remove_columns="text", num_proc=len(os.sched_getaffinity(0)))
 
 
-def _in_new_process(work: Callable[[Path], None], scratch: Path) -> tuple[float, float]:
+def _in_new_process(work: Callable[[Path], None], tokenizer: Path, scratch: Path) -> tuple[float, float]:
     """Seconds, and the largest process's peak megabytes. Both sides start with the libraries imported."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(list(LIBRARIES))
     with ProcessPoolExecutor(1, context) as pool:
-        return pool.submit(_timed, work, scratch / "output").result()
+        return pool.submit(_timed, work, tokenizer, scratch / "output").result()
 
 
-def _timed(work: Callable[[Path], None], output: Path) -> tuple[float, float]:
-    for name in LIBRARIES:
-        importlib.import_module(name)
+def _timed(work: Callable[[Path], None], tokenizer: Path, output: Path) -> tuple[float, float]:
+    _, tokenization, _ = map(importlib.import_module, LIBRARIES)
+    tokenization.AutoTokenizer.from_pretrained(tokenizer)  # the first call imports more; both sides then load it again
     multiprocessing.set_start_method("fork", force=True)
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
         began = time.perf_counter()

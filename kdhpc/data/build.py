@@ -34,7 +34,7 @@ def build_corpus(folder: Path, settings: DataSettings, convert: Convert, workers
         raise KdhpcError(f"No row is left to train on. Dropped: {ledger.reasons()}.")
     rows.tofile(folder / "rows.bin")
 
-    statistics = ledger.statistics() | {
+    statistics: dict[str, Any] = ledger.statistics() | {
         "train": int((rows["split"] == TRAIN).sum()),
         "eval": int((rows["split"] == EVAL).sum()),
         "prompt_only": int((rows["targets"] == 0).sum()),

@@ -77,6 +77,7 @@ class Encoder:
         }
         self.control_pattern = any_of(self.controls)
         self._cuts = any_of(self._safe_cuts())
+        self._unknown = tokenizer.unk_token_id
         self._cache: dict[str, bytes] = {}
         self._cached_characters = 0
         adds_space = self.encode("\na") != self.encode("\n") + self.encode("a")
@@ -146,7 +147,7 @@ class Encoder:
 
     def _escaped_ids(self, text: str) -> list[int]:
         ids = _ids(self._escaping_backend, text)
-        controls = set(self.controls.values()) - {self._backend.token_to_id("<unk>")}
+        controls = set(self.controls.values()) - {self._unknown}
         if sum(id in controls for id in ids) > len(self.control_pattern.findall(text)):
             raise BadRow("the text spells out a control token, and the tokenizer has no other way to write it")
         return ids
