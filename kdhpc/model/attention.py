@@ -72,6 +72,8 @@ def attend(
 ) -> tuple[Tensor, None]:
     """From [1, heads, nodes, size] to [1, nodes, heads, size], as the interface has it. `s_aux` are the sinks."""
     mask = attention_mask
+    if not isinstance(mask, PackMask):
+        raise TypeError("the layer replaced its PackMask")
     if mask.watcher is not None:
         mask.watcher(module, query, key, value, softcap, s_aux, others)
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling

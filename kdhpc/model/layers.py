@@ -21,7 +21,6 @@ from kdhpc.model.router import Routers
 from kdhpc.model.structure import decoder, decoder_layers, first_tensor, is_partitioned, mlp_of, with_first_tensor
 
 
-
 @dataclass
 class Pass:
     """One trip through the layers: what is wanted of it, and what it leaves."""

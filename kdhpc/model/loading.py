@@ -11,6 +11,7 @@ from safetensors import SafetensorError
 
 from kdhpc.errors import KdhpcError, did_you_mean
 from kdhpc.model.checkpoint import Checkpoint
+from kdhpc.model.memory import is_out_of_memory
 from kdhpc.model.ranks import Ranks, import_deepspeed
 from kdhpc.model.sizes import is_masked, read_config, weight_files, with_overrides
 from kdhpc.model.structure import decoder_layers
@@ -58,8 +59,16 @@ def load_config(folder: Path, settings: ModelSettings) -> Any:
 
 def shard_by_layer(model: Any) -> None:
     """Has ZeRO-3 gather each decoder layer in one piece. Call it before `deepspeed.initialize`."""
+    deepspeed = import_deepspeed()
     for layer in decoder_layers(model):
-        import_deepspeed().utils.set_z3_leaf_module(layer, True)
+        deepspeed.utils.set_z3_leaf_module(layer, True)
+        # Experts that are modules of their own get a gradient on some ranks only, which a leaf makes up for.
+        unfused = any(isinstance(part, torch.nn.ModuleList) for part in layer.modules())
+        for weight in layer.parameters():
+            weight.reduced_with_layer = unfused  # type: ignore[attr-defined]
+    # DeepSpeed reduces a leaf's gradients after each of its calls. That is too early for a layer that runs twice
+    # before one backward pass, or whose input is frozen, so other weights are reduced when their gradient is there.
+    deepspeed.runtime.zero.stage3.z3_leaf_parameter = lambda weight: getattr(weight, "reduced_with_layer", False)
 
 
 def _model_class(config: Any) -> Any:
@@ -70,17 +79,34 @@ def _load_whole(folder: Path, config: Any, settings: ModelSettings, dtype: torch
     extra: dict[str, Any] = {"device_map": {"": device}} if device.type == "cuda" else {}
     if quantised := getattr(config, "quantization_config", None):
         extra["quantization_config"] = getattr(transformers, DEQUANTISERS[quantised["quant_method"]])(dequantize=True)
-    model, report = _model_class(config).from_pretrained(
-        folder,
-        config=config,
-        dtype=dtype,
-        trust_remote_code=settings.trust_remote_code,
-        ignore_mismatched_sizes=True,  # to report them below
-        output_loading_info=True,
-        **extra,
-    )
+    try:
+        model, report = _model_class(config).from_pretrained(
+            folder,
+            config=config,
+            dtype=dtype,
+            trust_remote_code=settings.trust_remote_code,
+            ignore_mismatched_sizes=True,  # to report them below
+            output_loading_info=True,
+            **extra,
+        )
+    except RuntimeError as error:
+        if is_out_of_memory(error):
+            raise KdhpcError(f"The model in {folder} does not fit on one device. Shard it over more ranks.") from None
+        if (
+            weight_files(folder) and not quantised
+        ):  # transformers does not name the weight whose parts do not fit together
+            skeleton = _skeleton(config, settings, dtype)
+            checkpoint = Checkpoint(folder, skeleton)
+            _require(folder, checkpoint.missing() - checkpoint.ties().keys())
+        raise
     _require(folder, {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])})
     return model
+
+
+def _skeleton(config: Any, settings: ModelSettings, dtype: torch.dtype) -> Any:
+    """The model with its buffers computed, and no memory behind its weights."""
+    with init_empty_weights(include_buffers=False):
+        return _model_class(config).from_config(config, dtype=dtype, trust_remote_code=settings.trust_remote_code)
 
 
 def _require(folder: Path, missing: Collection[str]) -> None:
@@ -94,8 +120,7 @@ def _load_slices(
 ) -> Any:
     if not weight_files(folder):
         raise KdhpcError(f"{folder} has no safetensors files, which sharded loading reads. Save it again as such.")
-    with init_empty_weights(include_buffers=False):
-        model = _model_class(config).from_config(config, dtype=dtype, trust_remote_code=settings.trust_remote_code)
+    model = _skeleton(config, settings, dtype)
     if (folder / "generation_config.json").exists():
         model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
     checkpoint = Checkpoint(folder, model)

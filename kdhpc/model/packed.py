@@ -147,7 +147,7 @@ class PackedModel(nn.Module):
                 Pass(method.attention, to_device(read, device), layers, routed, method.compiled, keys_and_values)
             )
             done[-1].out_of_memory = done[-2].out_of_memory if len(done) > 1 else ""
-            if method.skips_unread and not routed and len(read) < 0.9 * (stop - start):
+            if method.skips_unread and not routed and len(rows) != len(pack):
                 self._skip_unread(done[-1], forest, read)
             maker: MaskMaker = partial(method.mask, forest, source.align, device)
             positions = source.depth[start:stop] * source.real[start:stop]  # padding must not look like a long row

@@ -118,18 +118,20 @@ def _context(config: Mapping[str, Any]) -> int | None:
 def sizes_of(whole: Mapping[str, Any]) -> ModelSizes:
     config = whole.get("text_config") or whole
 
+    listed = config.get("layer_types") or config.get("layers_block_type") or ()
+
     def number(*keys: str, default: int = 0) -> int:
         values = (max(value) if isinstance(value, list) and value else value for value in map(config.get, keys))
         return next((value for value in values if isinstance(value, int) and value > 0), default)
 
     hidden, layers = (
         number("hidden_size", "n_embd", "d_model", "dim"),
-        number("num_hidden_layers", "n_layer", "n_layers"),
+        number("num_hidden_layers", "n_layer", "n_layers", "num_layers", default=len(listed)),
     )
     if not hidden or not layers:
         raise KdhpcError(f"The config of this '{whole.get('model_type')}' model gives no hidden size or layer count.")
     vocabulary = number("vocab_size")
-    heads = number("num_attention_heads", "n_head", "n_heads", default=max(1, hidden // 128))
+    heads = number("num_attention_heads", "n_head", "n_heads", "num_heads", default=max(1, hidden // 128))
     key_value_heads = number("num_key_value_heads", default=heads)
     head = number("qk_nope_head_dim") + number("qk_rope_head_dim") or number("head_dim", default=hidden // heads)
     queries, keys = heads * head, key_value_heads * head

@@ -116,9 +116,11 @@ class Sample:
             pack = method.pack(self._trees, 0.0)
         try:
             actual = self._packed.compute(method, pack, (), pack.predictors, watcher).last
-        except Exception as error:  # a model that does more with its mask than pass it on
+        except Exception as error:
             if is_out_of_memory(error):
                 raise
+            if "PackMask" in str(error):
+                return "its layers work on the attention mask themselves"
             return f"a trial raised {first_line(error)}"
         error_size = _typical_error(actual, self._expected)
         if error_size <= self._tolerance:
@@ -128,7 +130,7 @@ class Sample:
 
 def _typical_error(actual: Tensor, expected: Tensor) -> float:
     """Not the worst row's: rounding can send a token to another expert."""
-    errors = (actual.float() - expected.float()).norm(dim=-1) / expected.float().norm(dim=-1)
+    errors = (actual.float() - expected.float()).norm(dim=-1) / expected.float().norm(dim=-1).clamp(min=1e-9)
     return errors.quantile(0.75).item()
 
 
@@ -167,9 +169,17 @@ def _plain_pass(model: Any, paths: Tensor) -> tuple[Tensor, Head]:
         raise KdhpcError(
             f"{name} gives values that are not finite in {seen['last'].dtype}. Check its weights and dtype."
         )
-    scale, top = (logits[0] / ramp[0]).item(), logits[1].item()
-    measured = Head(ramp.new_empty(0), None, float(f"{scale:.7g}"), top if top < scale * 2.0**39 else None)
-    same_input = torch.equal(seen["input"].to(seen["last"].dtype), seen["last"])
-    if not same_input or logits.shape != ramp.shape or not logits.allclose(measured.transform(ramp), 1e-4, 1e-4):
-        raise KdhpcError(f"{name} is not supported: its logits are more than a scaled, soft-capped linear layer.")
-    return seen["last"], measured
+    return seen["last"], _measured_head(name, head, seen["last"].float(), seen["input"].float(), ramp, logits)
+
+
+def _measured_head(name: str, module: Any, last: Tensor, taken: Tensor, ramp: Tensor, logits: Tensor) -> Head:
+    """From what the head module was given in place of `last`, and the logits that the model made of `ramp`."""
+    scale, top = float(f"{logits[0] / ramp[0]:.7g}"), logits[1].item()
+    after = Head(ramp.new_empty(0), None, scale, top if top < scale * 2.0**39 else None)
+    if taken.shape == last.shape and logits.shape == ramp.shape and logits.allclose(after.transform(ramp), 1e-4, 1e-4):
+        before = ((taken.double() * last).sum() / last.double().square().sum()).item()
+        if torch.equal(taken, last):
+            return after
+        if module.bias is None and taken.allclose(last * before, 2**-7, 1e-6):
+            return replace(after, scale=scale * before)
+    raise KdhpcError(f"{name} is not supported: its logits are more than a scaled, soft-capped linear layer.")

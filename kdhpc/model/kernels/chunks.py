@@ -32,8 +32,8 @@ def attend(
         seen = to_device(path[lowest[0] :], query.device)  # a node's place in its path is its depth
         places = torch.arange(int(lowest[0]), len(path), device=query.device)
         visible = (places >= to_device(lowest, query.device)[:, None]) & (places <= places[-len(depth) :, None])
-        states = (states.transpose(1, 2) for states in (queries, key[:, seen], value[:, seen]))
-        return _masked(*states, visible, scale, softcap, sinks, dropout).transpose(1, 2)  # type: ignore[call-arg]
+        own, keys, values = (states.transpose(1, 2) for states in (queries, key[:, seen], value[:, seen]))
+        return masked_attention(own, keys, values, visible, scale, softcap, sinks, dropout).transpose(1, 2)
 
     most_keys = min(int(forest.depth.max()) + 1, (reach.window or reach.chunk or len(forest.depth)) + MOST_QUERIES)
     step = int(np.clip(MOST_SCORES[query.device.type] // (query.shape[2] * most_keys), 16, MOST_QUERIES))
@@ -47,7 +47,7 @@ def attend(
     return torch.cat(outputs, dim=1)
 
 
-def _masked(
+def masked_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -57,7 +57,7 @@ def _masked(
     sinks: Tensor | None,
     dropout: float,
 ) -> Tensor:
-    """Tensors are [1, heads, nodes, size] here."""
+    """Tensors are [batch, heads, nodes, size] here."""
     key, value = (states.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for states in (key, value))
     if softcap is None and sinks is None:
         return F.scaled_dot_product_attention(query, key, value, visible, dropout, scale=scale)
