@@ -22,22 +22,24 @@ def _say(label: str, text: str) -> None:
 
 def _print_data(estimate: "Estimate") -> None:
     for work in estimate.workloads.values():
-        amount = "{:,}".format if work.prepared else lambda count: f"about {short(count)}"
+        about, amount = ("", "{:,}".format) if work.prepared else ("about ", short)
         _say(
             "data",
-            f"{amount(work.rows)} conversations, {amount(work.held_out)} of them held out: "
+            f"{about}{amount(work.rows)} conversations, {amount(work.held_out)} of them held out: "
             f"{amount(work.tokens)} tokens, {amount(work.targets)} supervised"
             f"{'' if work.prepared else f' (from a sample of {len(work.sample)})'}.",
         )
         seen = "" if work.prepared else " seen"
         _say("", f"The longest{seen} has {work.longest:,} tokens: {work.longest_source}")
-    savings = [
-        (one.stage.name, one.demand.shared) for one in estimate.stages if one.demand and one.demand.shared is not None
+    savings: dict[str, set[int]] = {}
+    for one in estimate.stages:
+        if one.demand and one.demand.shared is not None:
+            savings.setdefault("training" if one.stage.arm else "teaching", set()).add(round(100 * one.demand.shared))
+    words = [
+        f"{' to '.join(map(str, sorted({min(shares), max(shares)})))}% of the tokens in {work}"
+        for work, shares in savings.items()
     ]
-    if savings:
-        by_share = {f"{share:.0%}": name for name, share in reversed(savings)}
-        shares = ", ".join(f"{share} in {name}" for share, name in reversed(by_share.items()))
-        _say("", f"Shared prefixes save this share of the tokens: {shares}.")
+    _say("", f"Shared prefixes save {' and '.join(words)}.")
 
 
 def _print_disk(estimate: "Estimate") -> None:

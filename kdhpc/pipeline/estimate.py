@@ -208,7 +208,7 @@ class Estimate:
         new, least = (cache.size * cache.untaught, cache.least * cache.untaught) if cache else (0, 0)
         if new + self.arm_bytes > free:
             smaller = "Lower train.keep_checkpoints"
-            if new > self.arm_bytes:
+            if new > min(free, self.arm_bytes):
                 states = "Store fewer states (cache.layers, layer_dtype, last_hidden, positions, and `exact` losses)"
                 smaller = states if self._outputs.contents.has_states else "Lower cache.top_k"
             message = (

@@ -73,7 +73,7 @@ def cache_estimate(setup: CacheSetup, work: Workload, packs: list[Packed], spars
     head = setup.sizes.vocabulary * setup.sizes.hidden * (4 if dtype == "float32" else 2) * contents.last_hidden
     tokenizer = setup.teacher_folder / "tokenizer.json"
     fixed = head + work.tokens * CORPUS_BYTES_A_TOKEN + work.rows * BYTES_A_ROW
-    fixed += tokenizer.stat().st_size * 3 // 2 if tokenizer.exists() else 0
+    fixed += tokenizer.stat().st_size * 3 // 2 if tokenizer.exists() else 0  # it is saved again, indented
 
     def size(entries: float) -> int:
         stored = [cache_bytes(work.tokens, work.targets, contents, setup.sizes, dtype, count) for count in (0, 1)]

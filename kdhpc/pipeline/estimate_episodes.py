@@ -50,13 +50,13 @@ def acting(student: ModelSizes, teacher: ModelSizes, arm: Arm, work: Workload, m
     tokens = round(work.rows * np.mean([len(tree) for tree in trees]))
     work = replace(work, sample=trees, tokens=tokens, largest=max(map(len, trees)))
     shares = share_memory(arm, student, teacher, trained_parameters(student, arm), machine.ranks, machine.memory)
-    own = training(student, arm, work, machine, shares.teacher_bytes)
-    reading = teaching(teacher, arm.teacher.model_copy(update={"sharding": shares.teacher_sharding}), work, machine)
+    own = training(student, arm, work, machine, shares.teacher.weight_bytes)
+    reading = teaching(teacher, arm.teacher.model_copy(update={"sharding": shares.teacher.sharding}), work, machine)
     step = sampling_seconds(student, arm.on_policy) + reading.seconds * min(1, arm.train.batch / work.rows)
     return replace(
         own,
-        layout=f"{own.layout}; teacher: {shares.teacher_sharding}",
-        least_bytes=max(own.least_bytes, shares.student_bytes + teacher_bytes(shares.teacher, work.largest)),
+        layout=f"{own.layout}; teacher: {shares.teacher.sharding}",
+        least_bytes=max(own.least_bytes, shares.student_bytes + teacher_bytes(teacher, shares.teacher, work.largest)),
         fits=own.fits and shares.fits,
         seconds=own.seconds + own.steps * arm.on_policy.fraction * step,
         host_bytes=own.host_bytes + reading.host_bytes,
@@ -69,6 +69,6 @@ def rolling_out(actor: ModelSizes, teacher: ModelSizes, arm: Arm, work: Workload
     own = evaluation(actor, arm.train, work, machine)
     held = 0 if actor == teacher else actor.parameters * (4 if arm.train.dtype == "float32" else 2)
     shares = share_with_teacher(arm.teacher, teacher, held, machine.ranks, machine.memory, gpu=True)
-    least = held + teacher_bytes(shares.teacher, work.largest)
+    least = held + teacher_bytes(teacher, shares.teacher, work.largest)
     seconds = own.seconds + sampling_seconds(actor, arm.on_policy)
-    return Demand(f"teacher: {shares.teacher_sharding}", least, least, shares.fits, seconds)
+    return Demand(f"teacher: {shares.teacher.sharding}", least, least, shares.fits, seconds)

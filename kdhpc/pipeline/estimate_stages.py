@@ -23,7 +23,6 @@ START_SECONDS = 120  # for one job to load its model and compile
 HOST_LINK = 20e9  # bytes a second, for offloaded weights and optimizers
 SIMULATED_STEPS = 4
 EVALUATION_PACK = 32768
-LOGITS_BYTES = LOGIT_BYTES * LOGITS_IN_A_CHUNK["cuda"]
 
 
 @dataclass(frozen=True)
@@ -66,8 +65,12 @@ def _width(dtype: str) -> int:
     return 4 if dtype == "float32" else 2
 
 
-def teacher_bytes(placement: Placement, tokens: int) -> int:
-    return placement.weight_bytes + LOGITS_BYTES + tokens * placement.token_bytes
+def _logits_bytes(sizes: ModelSizes) -> int:
+    return LOGIT_BYTES * min(LOGITS_IN_A_CHUNK["cuda"], 4096 * sizes.vocabulary)
+
+
+def teacher_bytes(sizes: ModelSizes, placement: Placement, tokens: int) -> int:
+    return placement.weight_bytes + _logits_bytes(sizes) + tokens * placement.token_bytes
 
 
 def teacher_packs(
@@ -85,8 +88,8 @@ def teaching(sizes: ModelSizes, settings: TeacherSettings, work: Workload, machi
     tokens = round(sum(pack.tokens for pack in packs) * work.scale)
     return Demand(
         layout=f"{placement.sharding}, packs of {placement.pack_tokens:,} tokens",
-        peak_bytes=teacher_bytes(placement, max(work.largest, min(placement.pack_tokens, tokens))),
-        least_bytes=teacher_bytes(placement, work.largest),
+        peak_bytes=teacher_bytes(sizes, placement, max(work.largest, min(placement.pack_tokens, tokens))),
+        least_bytes=teacher_bytes(sizes, placement, work.largest),
         fits=placement.fits,
         seconds=seconds,
         host_bytes=weights,
@@ -164,7 +167,7 @@ def evaluation(sizes: ModelSizes, settings: TrainSettings, work: Workload, machi
     """Of one student, which every rank holds whole."""
     width, share = _width(settings.dtype), work.held_out / work.rows
     seconds = _seconds(packed(work.sample, EVALUATION_PACK, sizes), sizes, machine) * work.scale * share / machine.ranks
-    fixed, each = sizes.parameters * width + LOGITS_BYTES, sizes.inference_bytes * width // 2
+    fixed, each = sizes.parameters * width + _logits_bytes(sizes), sizes.inference_bytes * width // 2
     tokens = max(work.largest, min(EVALUATION_PACK, round(work.tokens * share / machine.ranks)))
     least = fixed + work.largest * each
     return Demand("replicate", fixed + tokens * each, least, fixed + tokens * each <= machine.memory, seconds)

@@ -1,0 +1,147 @@
+import json
+import os
+import shutil
+from dataclasses import asdict
+
+import pytest
+
+from kdhpc.files import write_json
+from kdhpc.launch.records import record_text, write_record
+from kdhpc.pipeline import cleaning
+from kdhpc.pipeline.run import Run
+from kdhpc.pipeline.state import state_file
+from kdhpc.progress import StageState
+from tests import tiny
+from tests.finished import ARMS, change, finished_job, rows
+
+ALL = ("--yes", "--checkpoints", "--targets")
+
+
+@pytest.fixture
+def job(tmp_path, tmp_path_factory, kdhpc, tiny_job):
+    return finished_job(tmp_path, tmp_path_factory, kdhpc, tiny_job)
+
+
+def files(job):
+    return {path: path.lstat() for path in (job.parent / "out").rglob("*") if path.is_file() or path.is_symlink()}
+
+
+def size(job):
+    return sum({status.st_ino: status.st_size for status in files(job).values()}.values())
+
+
+def start(job, *overrides):
+    """What `run` and `submit` do before any stage."""
+    run = Run.open(job, overrides)
+    run.freeze()
+    run.link_results()
+    return run
+
+
+def without_sft(job):
+    """Returns the run as it was."""
+    old = start(job)
+    change(job, arms={name: arm for name, arm in ARMS.items() if name != "sft"})
+    start(job)
+    return old
+
+
+def test_nothing_goes_until_it_is_told(job, kdhpc):
+    old, before = without_sft(job), files(job).keys()
+    listing = kdhpc("clean", job, "--checkpoints", "--targets")
+    assert files(job).keys() >= before
+    assert old.outputs.arm_folder("sft").name in listing
+    assert "checkpoints/step-4" in listing
+
+
+def test_a_dropped_arm_goes_and_the_job_stays_done(job, kdhpc):
+    old, run = without_sft(job), Run.open(job)
+    items = [item for item in cleaning.removables(run, ()) if item.group == cleaning.SUPERSEDED]
+    promised, before = sum(cleaning.bytes_freed(items)), size(job)
+    kdhpc("clean", job, "--yes")
+    assert before - size(job) == promised > 0
+    assert not old.outputs.arm_folder("sft").exists()
+    assert not os.path.lexists(run.output / "arms/sft")
+    assert (run.output / "arms/kd<b>-seed0/checkpoints/step-4").exists()
+
+    kdhpc("clean", job, *ALL)
+    assert not list(run.output.glob("arms/*/checkpoints/*"))
+    assert all(run.is_done(stage) for stage in run.stages() if stage.kind != "report")
+    assert (run.output / "arms/kd<b>-seed0/model/model.safetensors").exists()
+    assert "Nothing to remove" in kdhpc("clean", job, *ALL)
+
+
+def test_an_edit_supersedes_nothing_until_it_is_run(job, kdhpc):
+    old = Run.open(job)
+    change(job, train={"steps": 9})
+    kdhpc("clean", job, "--yes")
+    assert all(map(old.is_done, old.stages()))
+
+
+def test_another_job_file_keeps_its_results_while_it_exists(job, kdhpc):
+    other = shutil.copy(job, job.with_name("other.yaml"))
+    start(other)
+    arm = without_sft(job).outputs.arm_folder("sft")
+    kdhpc("clean", job, "--yes")
+    assert arm.exists()
+    other.unlink()
+    kdhpc("clean", job, "--yes")
+    assert not arm.exists()
+
+
+def test_the_teachers_work_outlives_its_cache(job, kdhpc):
+    old = Run.open(job)
+    cache, parts = old.outputs.cache, sorted(old.outputs.pool.iterdir())
+    tiny.write_jsonl(job.with_name("data.jsonl"), rows(44))
+    start(job)
+    kdhpc("clean", job, *ALL)
+    assert not cache.exists()
+    assert sorted(old.outputs.pool.iterdir()) == parts
+
+    start(job, "teacher.dtype=bfloat16")
+    kdhpc("clean", job, "teacher.dtype=bfloat16", "--yes")
+    assert old.outputs.pool.exists()
+    kdhpc("clean", job, "teacher.dtype=bfloat16", "--yes", "--targets")
+    assert not old.outputs.pool.exists()
+
+
+def test_only_the_parts_that_no_cache_uses_are_targets_to_remove(job, kdhpc):
+    pool = Run.open(job).outputs.pool
+    used = sorted(pool.iterdir())
+    shutil.copy(used[0], pool / "0123456789abcdef.safetensors")
+    kdhpc("clean", job, *ALL)
+    assert sorted(pool.iterdir()) == used
+
+
+def test_what_the_job_starts_from_stays(job, kdhpc):
+    arm = Run.open(job).outputs.arm_folder("sft")
+    start(job, "arms.sft.train.more_steps=2")
+    kdhpc("clean", job, "arms.sft.train.more_steps=2", *ALL)
+    assert (arm / "checkpoints/step-4").exists()
+
+    change(job, arms={"next": {"loss": {"ce": 1}, "student": {"model": str(arm / "model")}}})
+    start(job)
+    kdhpc("clean", job, *ALL)
+    assert (arm / "model/model.safetensors").exists()
+
+
+def test_a_running_stage_of_earlier_settings_keeps_what_it_uses(job, kdhpc):
+    old = without_sft(job)
+    state = state_file(old.state_folder(old.stage("train", "sft")), 0, 0)
+    write_json(state, asdict(StageState()))  # this very process
+    (leftover := old.store / ".tmp-0-corpus").mkdir()
+    assert "queued or running" in kdhpc("clean", job, "--yes")
+    assert old.outputs.arm_folder("sft").exists() and leftover.exists()
+
+    write_json(state, json.loads(state.read_text()) | {"started": 1})  # one that had its id, and was killed
+    kdhpc("clean", job, "--yes")
+    assert not old.outputs.arm_folder("sft").exists() and not leftover.exists()
+
+
+def test_a_submitted_job_counts_as_queued_where_slurm_cannot_be_asked(job, kdhpc, monkeypatch):
+    old = without_sft(job)
+    key = old.stage_key(old.stage("train", "sft"))
+    write_record(old.output, "17", record_text("train-sft", key, old.store / "jobs/earlier.yaml", [0], 1))
+    monkeypatch.setenv("PATH", "")
+    kdhpc("clean", job, "--yes")
+    assert old.outputs.arm_folder("sft").exists()

@@ -1,0 +1,177 @@
+import json
+import shutil
+
+import pytest
+import yaml
+
+from kdhpc.cache.cost import GPU_FLOPS
+from kdhpc.data.corpus import Corpus
+from kdhpc.errors import KdhpcError
+from kdhpc.pipeline import estimate, estimate_data, inputs
+from kdhpc.pipeline.checks import check
+from kdhpc.pipeline.estimate import Estimate
+from kdhpc.pipeline.run import Run
+from kdhpc.spec.site import Site
+from tests import tiny
+from tests.finished import finished_job, rows
+
+QWEN3 = {"model_type": "qwen3", "vocab_size": 151936, "head_dim": 128, "num_key_value_heads": 8}
+QWEN3 |= {"max_position_embeddings": 40960, "tie_word_embeddings": False}
+SHAPES = {  # of the published models
+    "8B": {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 36, "num_attention_heads": 32},
+    "32B": {"hidden_size": 5120, "intermediate_size": 25600, "num_hidden_layers": 64, "num_attention_heads": 64},
+}
+
+
+@pytest.fixture
+def job(tmp_path, tmp_path_factory, kdhpc, tiny_job):
+    return finished_job(tmp_path, tmp_path_factory, kdhpc, tiny_job)
+
+
+@pytest.fixture
+def large_job(tmp_path, tiny_job, monkeypatch):
+    """Models that have a config and a tokenizer and no weights, on a large disk."""
+    monkeypatch.setattr(estimate, "free_bytes", lambda folder: 10**15)
+    for name, shape in SHAPES.items():
+        tiny.tokenizer().save_pretrained(tmp_path / name)
+        (tmp_path / name / "config.json").write_text(json.dumps(QWEN3 | shape))
+    models = {
+        "teacher": {"model": str(tmp_path / "32B"), "dtype": "bfloat16"},
+        "student": {"model": str(tmp_path / "8B")},
+    }
+    return tiny_job(tmp_path, **models, train={"dtype": "bfloat16"})
+
+
+def estimated(job, *overrides, **site):
+    return Estimate(Run.open(job, overrides), Site(**site) if site else None)
+
+
+def stage(found, name):
+    return next(one for one in found.stages if one.stage.name == name)
+
+
+def on_disk(folder):
+    return [path.stat().st_size for path in folder.rglob("*") if path.is_file()]
+
+
+def test_a_sample_predicts_the_corpus(job, monkeypatch):
+    corpus = Corpus(job.parent / "out/corpus").rows
+    whole = estimated(job, f"output={job.parent / 'new'}").work
+    assert (whole.prepared, whole.rows, whole.longest) == (False, len(corpus), corpus["longest"].max())
+    assert (whole.tokens, whole.targets) == (corpus["nodes"].sum(), corpus["targets"].sum())
+
+    monkeypatch.setattr(estimate_data, "SAMPLED_ROWS", 16)
+    part = estimated(job, f"output={job.parent / 'new'}").work
+    assert (part.rows, part.longest, len(part.sample)) == (whole.rows, whole.longest, 16)
+    assert part.targets == pytest.approx(whole.targets, rel=0.25)
+
+
+def test_the_cache_is_within_a_quarter_of_the_real_one(job, kdhpc):
+    """A random teacher is far less sure than a real one, so its entries are either capped or measured."""
+    capped = ["cache.top_k=16", "cache.last_hidden=true", "cache.layers=[1]", "cache.part_tokens=1000"]
+    found = estimated(job, *capped).cache
+    kdhpc("teach", job, *capped)
+    kdhpc("finalize", job, *capped)
+    sizes = on_disk(Run.open(job, capped).outputs.cache)
+    assert found.basis == "assumed"
+    assert (found.size, found.files) == (pytest.approx(sum(sizes), rel=0.1), pytest.approx(len(sizes), rel=0.25))
+
+    real = sum(on_disk(Run.open(job).outputs.cache))
+    shutil.rmtree(Run.open(job).outputs.cache)
+    measured = estimated(job).cache
+    assert (measured.basis, measured.size) == ("measured", pytest.approx(real, rel=0.1))
+
+
+def test_finished_work_costs_nothing(job, kdhpc):
+    assert sum(one.gpu_hours for one in estimated(job).stages) == 0
+    tiny.write_jsonl(job.with_name("data.jsonl"), rows(50))
+    assert stage(estimated(job), "teach").left == pytest.approx(0.2)
+    assert "80% done" in kdhpc("plan", job)
+
+
+def test_plan_reads_no_weights_and_starts_no_stage(tmp_path, kdhpc, tiny_job, monkeypatch):
+    read, digest = [], inputs.file_digest
+    monkeypatch.setattr(inputs, "file_digest", lambda path: read.append(path.suffix) or digest(path))
+    printed = kdhpc("plan", tiny_job(tmp_path))
+    assert read and ".safetensors" not in read
+    assert [path.name for path in (tmp_path / "out/store").iterdir()] == ["inputs"]
+    assert all(words in printed for words in ("supervised", "Shared prefixes", "GPU-hours", "TFLOP/s", "are free"))
+
+
+def test_the_teachers_time_is_its_operations_at_the_assumed_rate(large_job):
+    text = [{"text": f"{chr(65 + number)}" * 2000} for number in range(20)]  # nothing to share
+    tiny.write_jsonl(large_job.with_name("data.jsonl"), text)
+    linear, head, pairs = 31.2e9, 5120 * 151936, 2001 * 2000 / 2  # Qwen3-32B's card gives the first
+    operations = 20 * (2001 * 2 * linear + 2000 * 2 * head + pairs * 4 * 64 * 128 * 64)
+    teach = stage(estimated(large_job, gpus=4, array={"tasks": 2, "throttle": 1}), "teach")
+    assert teach.demand.seconds == pytest.approx(operations / GPU_FLOPS / 4, rel=0.02)
+    assert teach.gpu_hours == pytest.approx(teach.wall_seconds * 4 / 3600)
+
+
+def test_the_sharding_follows_the_gpus(large_job):
+    def layout(**site):
+        return stage(estimated(large_job, **site), "teach").demand.layout.partition(",")[0]
+
+    assert [layout(gpus=8, gpu_memory_gb=141), layout(gpus=8, gpu_memory_gb=40)] == ["replicate", "zero3"]
+    assert layout(gpus=1, gpu_memory_gb=40) == "offload"
+
+
+def test_what_cannot_fit_is_refused_with_settings_that_do(large_job):
+    site = Site(gpus=1, gpu_memory_gb=80)
+    with pytest.raises(KdhpcError, match="train-sft needs about") as refusal:
+        check(Run.open(large_job), site)
+    assert "student.lora: {}" in str(refusal.value)
+    assert "4 GPUs with train.zero: 3" in str(refusal.value)
+    assert estimated(large_job, "student.lora={}", gpus=1, gpu_memory_gb=80).problems == []
+    assert estimated(large_job, "train.zero=3", gpus=4, gpu_memory_gb=80).problems == []
+
+    [problem] = estimated(large_job, "teacher.sharding=replicate", "student.lora={}", gpus=4, gpu_memory_gb=40).problems
+    assert problem.is_sure and "teacher.sharding: zero3" in problem.message
+
+
+def test_a_doubt_is_a_warning(large_job, kdhpc):
+    (site := large_job.with_name("site.yaml")).write_text(yaml.safe_dump({"gpus": 1}))
+    assert "warning  train-sft needs" in kdhpc("plan", large_job, "--site", site)
+    assert "error: train-sft needs" in kdhpc("plan", large_job, "--site", site, "site.gpu_memory_gb=80", code=1)
+
+
+def test_the_longest_row_decides(large_job):
+    site, small = {"gpus": 8, "gpu_memory_gb": 80}, "train.checkpointing=false"
+    assert estimated(large_job, small, **site).problems == []
+    many = tiny.dialogues(1000)
+    many[700]["messages"][-1]["content"] = "long " * 6000
+    tiny.write_jsonl(large_job.with_name("data.jsonl"), many)
+    problems = estimated(large_job, small, "student.config.max_position_embeddings=8192", **site).problems
+    assert "data.jsonl:701" in problems[0].message and "data.max_tokens" in problems[0].message
+    assert problems[1].is_sure and "train.checkpointing: true" in problems[1].message
+
+
+def test_a_live_teacher_counts_beside_its_student(large_job):
+    overrides = ["student.lora={}", "teacher.sharding=replicate", "arms.live.on_policy={}"]
+    found = estimated(large_job, *overrides, gpus=1, gpu_memory_gb=80)
+    beside = stage(found, "train-live").demand.least_bytes - stage(found, "train-sft").demand.least_bytes
+    assert beside == pytest.approx(2 * 32.8e9, rel=0.1)
+    assert found.problems[0].message.startswith("train-live needs")
+
+
+def test_a_cache_beyond_the_free_space_is_refused(large_job, monkeypatch):
+    monkeypatch.setattr(estimate, "free_bytes", lambda folder: 10**9)
+    states = ["cache.last_hidden=true", "student.lora={rank: 1}"]
+    assert [problem.is_sure for problem in estimated(large_job, *states[1:], gpus=8).problems] == [False]
+    with pytest.raises(KdhpcError, match=r"1\.0 GB free. Store fewer states"):
+        check(Run.open(large_job, states), Site(gpus=8))
+
+
+def test_a_wrong_template_fails_before_anything_is_queued(tmp_path, tiny_job):
+    (tmp_path / "wrong.jinja").write_text("{{ raise_exception('no such role') }}")
+    run = Run.open(tiny_job(tmp_path, data={"chat_template": str(tmp_path / "wrong.jinja")}))
+    with pytest.raises(KdhpcError, match="no such role"):
+        check(run, Site())
+
+
+def test_a_given_cache_and_a_teacher_that_is_an_arm_can_be_planned(job, kdhpc):
+    given = estimated(job, f"cache.path={job.parent / 'out/cache'}", "data=", "teacher=")
+    assert given.work.prepared and {one.stage.kind for one in given.stages if one.gpu_hours} == {"train", "evaluate"}
+    later = estimated(job, "teacher.arm=sft", "train.lr=0.1")
+    assert (later.cache.untaught, [one.stage.kind for one in later.stages[1:3]]) == (1, ["train", "teach"])
+    assert later.wall_seconds == pytest.approx(4 * 120, abs=1)  # sft, teach, both kd arms at once, evaluate
