@@ -7,12 +7,14 @@ import yaml
 from hypothesis import HealthCheck, settings
 
 from kdhpc.cli.main import main
+from kdhpc.launch.local import share_imports
 from kdhpc.spec.load import merged
 from tests import tiny
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models gain nothing from threads
+share_imports()
 
 
 @pytest.fixture(scope="session")

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from kdhpc.errors import KdhpcError
-from kdhpc.launch.local import LocalRanks
+from kdhpc.launch.local import LocalRanks, share_imports
 from kdhpc.pipeline.execute import execute
 from kdhpc.pipeline.graph import Stage
 from kdhpc.pipeline.run import Run
@@ -44,6 +44,8 @@ class Foreground:
     def finish_all(self) -> dict[str, str]:
         """Every unfinished stage that can run. Returns the others, with the errors of those that failed."""
         failed: dict[str, str] = {}
+        if not self.run.is_done(self.run.stage("evaluate")):
+            share_imports()
         for stage in self.run.stages():
             if blocked := [name for name in stage.needs if name in failed]:
                 failed[stage.name] = ""
@@ -83,6 +85,8 @@ class Foreground:
         bars = Progress(*columns, summary, console=self._console, transient=True, disable=not self._console.is_terminal)
         bar = bars.add_task(stage.name, total=None, summary="starting")
         size = self.ranks if stage.gpu else 1
+        if size > 1:
+            share_imports()
         with LocalRanks(one_rank, (self._frozen, stage, task, tasks), size, log) as ranks, bars.live:
             while True:
                 code = ranks.wait(SECONDS_BETWEEN_LOOKS)

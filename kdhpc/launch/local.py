@@ -33,13 +33,15 @@ def free_port() -> int:
         return int(probe.getsockname()[1])
 
 
-def _process_context() -> Any:
-    if gpu_count():
-        return multiprocessing.get_context("spawn")  # the libraries touch CUDA on import, which a fork cannot keep
-    # Ranks are forked from a server that imports the libraries once for all stages.
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["kdhpc.launch.preload"])
-    return context
+_start_method = "spawn"
+
+
+def share_imports() -> None:
+    """From now on ranks are forked from a server that imports torch and the other libraries once for all of them."""
+    global _start_method
+    if not gpu_count():  # the libraries touch CUDA on import, which a fork cannot keep
+        multiprocessing.set_forkserver_preload(["kdhpc.launch.preload"])
+        _start_method = "forkserver"
 
 
 def _end_with_parent() -> None:
@@ -82,7 +84,7 @@ class LocalRanks:
         log.parent.mkdir(parents=True, exist_ok=True)
         threads = max(1, len(os.sched_getaffinity(0)) // size)
         group = {"WORLD_SIZE": str(size), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-        context = _process_context()
+        context: Any = multiprocessing.get_context(_start_method)
         self._processes = []
         for rank in range(size):
             place = {"RANK": str(rank), "LOCAL_RANK": str(rank), "LOCAL_WORLD_SIZE": str(size)}

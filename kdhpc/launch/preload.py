@@ -1,11 +1,25 @@
 """Imported by the fork server, so that ranks start with the slow imports done."""
 
 import contextlib
+import gc
 import io
 from importlib import import_module
 
-LIBRARIES = ("torch", "transformers.modeling_utils", "transformers.models.auto.tokenization_auto", "deepspeed")
+MODULES = (
+    "kdhpc.pipeline.execute",
+    "kdhpc.stages.prepare",
+    "kdhpc.stages.teach",
+    "kdhpc.stages.train",
+    "kdhpc.tasks.cached.scorer",
+    "transformers.generation.utils",
+    "transformers.modeling_layers",
+    "transformers.models.auto.tokenization_auto",
+    "deepspeed.runtime.engine",
+    "deepspeed.runtime.zero.muon.muon_optimizer",  # which every engine imports, and with it torch's compiler
+)
 
-with contextlib.redirect_stdout(io.StringIO()):  # their greetings would land on the user's terminal
-    for name in LIBRARIES:
+# Their greetings would land on the user's terminal.
+with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+    for name in MODULES:
         import_module(name)
+gc.freeze()  # or each rank's first collection would copy every page

@@ -1,8 +1,10 @@
 """What a run's models and data are: hub revisions and digests, worked out once and remembered."""
 
 import os
+import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,7 @@ from kdhpc.spec.models import ModelSettings
 TOKENIZER_FILES = ("*token*", "vocab.*", "merges.txt", "chat_template.*", "generation_config.json")
 WEIGHT_FILES = ("*.safetensors", "*.safetensors.index.json", "config.json", "*.py")
 SMALL_FILES = ("*.json", "*.py", "*.jinja", *TOKENIZER_FILES)
+QUICKLY_READ = 1 << 30  # bytes
 
 
 def _label(settings: DataSettings) -> str:
@@ -27,7 +30,7 @@ class Inputs:
     def __init__(self, memory: Path, pins: dict[str, Any] | None = None) -> None:
         self._memory = memory
         self.pins = pins or {}
-        self.reads_weights = True  # if not, weights that were never read count as new ones
+        self.reads_weights = True  # if not, weights and large data that were never read count as new ones
 
     def afresh(self) -> "Inputs":
         """The same locations, with their contents looked at again."""
@@ -90,7 +93,8 @@ class Inputs:
         marks = [(str(f), s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino) for f in files for s in [f.stat()]]
         note = self._memory / f"digest-{key_of(marks)}.json"
         if not note.exists():
-            if not self.reads_weights and any(file.suffix == ".safetensors" for file in files):
+            slow = sum(size for _, size, *_ in marks) > QUICKLY_READ or any(f.suffix == ".safetensors" for f in files)
+            if slow and not self.reads_weights:
                 return note.stem
             with ThreadPoolExecutor(8) as pool:
                 write_json(note, key_of(list(pool.map(file_digest, files))))
@@ -116,12 +120,14 @@ class Inputs:
         if known and all(os.path.exists(os.path.join(known["folder"], name)) for name in known["files"]):
             return known["folder"]
         from huggingface_hub import snapshot_download
+        from huggingface_hub.utils import disable_progress_bars
 
         revision = Path(known["folder"]).name if known else model.revision
         try:
-            folder = snapshot_download(
-                str(model.model), revision=revision, allow_patterns=list(patterns), ignore_patterns=["*/*"]
-            )
+            with nullcontext() if patterns == WEIGHT_FILES and sys.stderr.isatty() else disable_progress_bars():
+                folder = snapshot_download(
+                    str(model.model), revision=revision, allow_patterns=list(patterns), ignore_patterns=["*/*"]
+                )
         except (OSError, ValueError) as error:
             reason = str(error).strip().splitlines()[0]
             raise KdhpcError(f"'{model.model}' is no folder here, and cannot be had from the hub: {reason}") from None
