@@ -45,7 +45,7 @@ class CacheDataset(torch.utils.data.Dataset[Sample]):
         self.cache, self.split, self.temperature = cache, split, temperature
         if cache.has_entries or temperature != 1:
             cache.require_temperature(temperature)
-        held = [*cache.contents.layers, *[LAST] * cache.contents.last_hidden]
+        held: list[int | str] = [*cache.contents.layers, *[LAST] * cache.contents.last_hidden]
         self._layers = held if hidden else []
         self._rows = cache.corpus.supervised_rows(SPLITS.get(split or ""))
         self._firsts = np.concatenate([[0], cache.corpus.rows["paths"][self._rows].cumsum()])
@@ -69,7 +69,8 @@ class CacheDataset(torch.utils.data.Dataset[Sample]):
         if cache.has_entries:
             sparse = cache.sparse(row, self.temperature, targets=targets)
         else:
-            sparse = Sparse(*torch.zeros(2, len(supervised), 0), torch.zeros(len(supervised)))
+            none = torch.zeros(len(supervised), 0)
+            sparse = Sparse(none, none, torch.zeros(len(supervised)))
         positions = cache.contents.positions
         chosen = targets if positions == "supervised" else slice(len(nodes)) if nodes[-1] < len(nodes) else nodes
         return Sample(

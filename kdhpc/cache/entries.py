@@ -7,7 +7,7 @@ gap / temperature, so the entries that matter at a temperature are equally exact
 import math
 from collections.abc import Callable, Mapping
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,7 +17,8 @@ from kdhpc.model.head import Head, chunk_rows
 from kdhpc.spec.cache import Contents
 
 NAMES = ("ids", "gaps", "counts", "normalisers", "tails")
-GROUP = 64  # logits under one maximum
+GROUP = 128  # logits under one maximum
+LOGITS_IN_A_CORE = 1 << 17  # so that they and their temporaries stay in its cache
 
 
 class Sparse(NamedTuple):
@@ -29,7 +30,7 @@ class Sparse(NamedTuple):
 
 
 def largest(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """`topk`, but faster: the largest values lie in the groups that have the largest maxima."""
+    """`topk`, but faster on a GPU: the largest values lie in the groups that have the largest maxima."""
     groups = logits.shape[1] // GROUP
     if groups < 2 * count:
         return logits.topk(count)
@@ -45,19 +46,28 @@ def _log_mass(logits: Tensor, peaks: Tensor, temperature: Tensor) -> Tensor:
     return ((logits.float() - peaks) / temperature).logsumexp(1)
 
 
+def _log_mass_in_slices(logits: Tensor, peaks: Tensor, temperature: Tensor) -> Tensor:
+    rows = max(1, LOGITS_IN_A_CORE * torch.get_num_threads() // logits.shape[1])
+    slices = zip(logits.split(rows), peaks.split(rows), strict=True)
+    return torch.cat([_log_mass(*pair, temperature) for pair in slices])
+
+
 @cache
-def _log_mass_on(device: str) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
-    return torch.compile(_log_mass, dynamic=True) if device == "cuda" else _log_mass
+def _kernels(device: str) -> tuple[Callable[[Tensor, int], Any], Callable[[Tensor, Tensor, Tensor], Tensor]]:
+    """For the top entries, and for the mass of the rest. A CPU's own `topk` already makes a single pass."""
+    if device == "cuda":
+        return largest, torch.compile(_log_mass, dynamic=True)
+    return torch.topk, _log_mass_in_slices
 
 
 def entries_of_states(hidden: Tensor, head: Head, contents: Contents, vocabulary: int) -> dict[str, Tensor]:
     """Runs the head in chunks. Its rows from `vocabulary` on are padding, whose mass goes to the tail."""
     vocabulary = min(vocabulary, len(head.weight))
     temperatures = [hidden.new_full((), value, dtype=torch.float32) for value in contents.temperatures]
-    log_mass, chunks = _log_mass_on(hidden.device.type), []
+    (top, log_mass), chunks = _kernels(hidden.device.type), []
     for states in hidden.split(chunk_rows(len(head.weight), hidden.device)):
         logits = head.logits(states)
-        values, ids = largest(logits[:, :vocabulary], min(contents.top_k, vocabulary))
+        values, ids = top(logits[:, :vocabulary], min(contents.top_k, vocabulary))
         # The rest is summed by itself: one less the entries would lose a small tail to rounding.
         logits.scatter_(1, ids, -math.inf)
         peaks = values[:, :1].float()

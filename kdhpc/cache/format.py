@@ -83,7 +83,7 @@ def require_contents(folder: Path, needs: Contents, reader: str, entries: bool =
     """Refuses a finished cache that cannot give what `reader` needs. It may have fewer entries than were asked for."""
     manifest = read_cache_manifest(folder)
     stored = Contents.model_validate(manifest["contents"])
-    given = {"top_k": stored.top_k, "min_p": stored.min_p, "layer_dtype": stored.layer_dtype}
+    given: dict[str, Any] = {"top_k": stored.top_k, "min_p": stored.min_p, "layer_dtype": stored.layer_dtype}
     if not manifest["normalised"]:  # a distribution over the entries alone has every temperature
         given["temperatures"] = stored.temperatures
     lacking = stored.lacks(needs.model_copy(update=given))

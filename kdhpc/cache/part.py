@@ -55,7 +55,7 @@ def write_part(path: Path, digests: np.ndarray, conversations: Sequence[Arrays],
     # The widest types come first, so that every tensor is aligned.
     names = sorted(conversations[0], key=lambda name: (-conversations[0][name].itemsize, name))
     lengths = [[0] * len(names)] + [[len(arrays[name]) for name in names] for arrays in conversations]
-    checksums = [[xxhash.xxh3_64_intdigest(_bytes_of(arrays[name])) for name in names] for arrays in conversations]
+    checksums = [[xxhash.xxh3_64_intdigest(_bytes_of(arrays[name]).data) for name in names] for arrays in conversations]
     tables = (np.cumsum(lengths, 0, "<i8"), np.array(checksums, "<u8"), _bytes_of(digests).reshape(-1, 32))
     tensors = {name: [table] for name, table in zip(TABLES, tables, strict=True)}
     tensors |= {name: [arrays[name] for arrays in conversations] for name in names}
@@ -152,7 +152,7 @@ class Part:
             stored = np.frombuffer(self._mapped(), np.uint8, size, start)
             stored = stored.copy() if own else stored
         if not self._checked[position, column]:
-            if xxhash.xxh3_64_intdigest(stored) != self._checksums[position, column]:
+            if xxhash.xxh3_64_intdigest(stored.data) != self._checksums[position, column]:
                 raise Damaged(self.path, f"'{name}' of its conversation {position} does not match its checksum")
             self._checked[position, column] = True
         return stored.view(dtype).reshape(last - first, *shape)

@@ -176,7 +176,8 @@ def _make_plan(setup: CacheSetup) -> Plan:
 
 def search_pool(setup: CacheSetup, digests: np.ndarray) -> tuple[np.ndarray, list[str], list[str]]:
     """For each of the sorted digests the number of a part that serves it, or -1; those parts; what others lack."""
-    holder, names, lacks = np.full(len(digests), -1), [], []
+    holder, lacks = np.full(len(digests), -1), []
+    names: list[str] = []
     for path in sorted(setup.pool.glob(f"[0-9a-f]*{SUFFIX}")):
         if (part := _sound(path)) is None:
             continue

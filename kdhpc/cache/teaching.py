@@ -22,6 +22,8 @@ from kdhpc.model.teacher import Teacher
 from kdhpc.progress import Progress, say
 from kdhpc.stopping import stop_requested
 
+SAMPLE_TOKENS = 16384
+
 
 class Work(NamedTuple):
     part: PlannedPart
@@ -71,8 +73,10 @@ class Teaching:
         return finished
 
     def sample(self, parts: list[PlannedPart]) -> list[Tree]:
-        """One pack's worth of these parts' conversations."""
-        return next((list(work.trees.values()) for work in self._works(parts)), [])
+        """A small pack's worth of the first part's conversations."""
+        trees = [self.corpus.tree(row) for part in parts[:1] for row in self.plan.rows_of(part)]
+        packs = self.teacher.packed.split(trees, min(self.budget, SAMPLE_TOKENS)) if trees else [[]]
+        return [trees[member] for member in packs[0]]
 
     def _works(self, parts: list[PlannedPart]) -> Iterator[Work]:
         for part in parts:

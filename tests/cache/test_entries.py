@@ -49,7 +49,7 @@ def test_a_richer_part_is_narrowed_and_the_rest_goes_to_the_tail(temperature):
     assert_sparse(sparse, logits[2:7], temperature, 9, 0.02, 300)
 
 
-@pytest.mark.parametrize(("width", "count"), [(1000, 3), (1024, 8), (70_000, 128), (100, 100)])
+@pytest.mark.parametrize(("width", "count"), [(1000, 3), (2048, 8), (70_000, 128), (100, 100)])
 def test_top_k_by_group_maxima_is_exact(width, count):
     logits = random_logits(2, 1, width=width)
     logits[0, -count:] += 50  # in one group, and in the columns that fill no group
