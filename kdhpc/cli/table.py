@@ -23,6 +23,7 @@ def print_report(path: Path) -> None:
         rows = [
             [name, *("" if row.get(metric) is None else figure(row[metric]) for metric in columns)]
             for name, row in report["arms"].items()
+            if row.keys() & columns
         ]
         print()
         print_table(["arm", *columns], rows, range(1, len(columns) + 1))

@@ -143,7 +143,7 @@ def training(sizes: ModelSizes, arm: Arm, work: Workload, machine: Machine, rese
     evaluations = 1 + math.ceil(schedule.steps / (settings.eval_every or math.ceil(schedule.planned / 4)))
     least = held(largest, settings.checkpointing is not False)
     return Demand(
-        layout=_layout(settings) + f", {budget}",
+        layout=_layout(settings, budget.tokens, any(map(budget.checkpoints, (largest, *pack_sizes)))),
         peak_bytes=max(held(tokens, budget.checkpoints(tokens)) for tokens in (largest, *pack_sizes)),
         least_bytes=least,
         fits=least <= machine.memory * USABLE_SHARE,
@@ -159,8 +159,9 @@ def _passes(arm: Arm, checkpointed: bool) -> int:
     return (2 if arm.student.lora else 3) + checkpointed
 
 
-def _layout(settings: TrainSettings) -> str:
-    return f"ZeRO-{settings.zero}{' with offload' * settings.offload}"
+def _layout(settings: TrainSettings, pack_tokens: int, checkpointed: bool) -> str:
+    zero = f"ZeRO-{settings.zero}{' with offload' * settings.offload}"
+    return f"{zero}, packs of {pack_tokens:,} tokens{', checkpointing' * checkpointed}"
 
 
 def evaluation(sizes: ModelSizes, settings: TrainSettings, work: Workload, machine: Machine) -> Demand:

@@ -15,14 +15,18 @@ Means = Mapping[str, Mapping[str, float | None]]  # by the report's row, then by
 KL_NOTES = {
     "exact": "KL is exact: it is taken over the whole vocabulary.",
     "lower bound": "KL is a lower bound: it comes from sparse targets, with all other tokens as one more outcome. "
-    "`cache.last_hidden: true` makes it exact.",
+    "The setting cache.last_hidden makes it exact.",
     "over the stored entries": "KL is over the stored entries alone, as the imported cache has no mass for the other "
     "tokens. It is neither the true KL nor a bound on it.",
 }
 KINDS = {"prose": "prose", "tool_calls": "tool calls"}
-UNCHARTED = ("step", "count", "tokens")
-HEALTH = {"grad_norm": "gradient norm", "lr": "learning rate", "tokens_per_second": "tokens a second"}
-HEALTH |= {"peak_memory": "peak memory of a rank, in bytes"}
+UNCHARTED = ("step", "count", "tokens", "episodes")
+HEALTH = {  # their titles and units; they come after the losses
+    "lr": ("Learning rate", 1),
+    "grad_norm": ("Gradient norm", 1),
+    "tokens_per_second": ("Tokens a second", 1),
+    "peak_memory": ("Peak memory of a rank, GiB", 2**30),
+}
 PALEST = 0.02  # the mark of a token with no KL, which still sets it apart from the context
 
 
@@ -33,9 +37,10 @@ def columns_of(means: Means) -> list[str]:
 
 def held_out(means: Means, kl: str | None) -> Section:
     columns = columns_of(means)
-    blocks: list[Block] = [Table(["arm", *columns], [[name, *map(row.get, columns)] for name, row in means.items()])]
-    blocks += [Text(f"{name}: {meaning}") for name in columns if (meaning := metric_of(name).meaning)]
+    rows = [[name, *map(row.get, columns)] for name, row in means.items() if row.keys() & columns]
+    blocks: list[Block] = [Table(["arm", *columns], rows)]
     blocks += [Text(KL_NOTES[kl])] if kl else []
+    blocks.append(Text(" ".join(f"{name}: {meaning}" for name in columns if (meaning := metric_of(name).meaning))))
     return Section("Held-out results", blocks if columns else [])
 
 
@@ -63,7 +68,8 @@ def _charts(logs: Mapping[str, Sequence[Mapping[str, Any]]]) -> dict[str, dict[s
         for line in lines:
             for name, value in line.items():
                 if name not in UNCHARTED and isinstance(value, int | float):
-                    charts.setdefault(name, {}).setdefault(arm, []).append((line["step"], value))
+                    unit = HEALTH[name][1] if name in HEALTH else 1
+                    charts.setdefault(name, {}).setdefault(arm, []).append((line["step"], value / unit))
     # Where each arm's loss is its one term, the terms' own charts would only repeat it.
     losses = charts.get("loss", {})
     return {
@@ -77,11 +83,18 @@ def curves(arms: Mapping[str, ArmFacts]) -> Section:
     training = _charts({name: arm.steps for name, arm in arms.items()})
     evaluation = _charts({name: arm.evaluations for name, arm in arms.items()})
     blocks: list[Block] = []
-    for name in dict.fromkeys([*training, *evaluation]):
-        for when, charts in (("training", training), ("held-out", evaluation)):
-            if name in charts:
-                blocks.append(Lines(HEALTH.get(name, f"{when} {name}").capitalize(), "step", "", charts[name]))
-    blocks.sort(key=lambda block: isinstance(block, Lines) and block.title.lower() in HEALTH.values())
+    constant = []
+    for name in (name for name in dict.fromkeys([*training, *evaluation]) if name not in HEALTH):
+        both = {
+            when: charts[name] for when, charts in (("Training", training), ("Held-out", evaluation)) if name in charts
+        }
+        values = [value for series in both.values() for points in series.values() for _, value in points]
+        if name != "loss" and len(set(values)) == 1:
+            constant.append(f"{name} {values[0]:g}")
+        else:
+            blocks += [Lines(f"{when} {name.replace('_', ' ')}", "step", "", series) for when, series in both.items()]
+    blocks += [Lines(title, "step", "", training[name]) for name, (title, _) in HEALTH.items() if name in training]
+    blocks += [Text(f"The same at every step: {', '.join(constant)}.")] if constant else []
     if blocks and len({str(arm.settings["loss"]) for arm in arms.values()}) > 1:
         blocks.insert(0, Text("Each arm has its own loss, so compare the shapes of these curves, not their heights."))
     return Section("Curves", blocks)

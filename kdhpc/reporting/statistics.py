@@ -30,7 +30,7 @@ class Difference:
     value: float
     margin: float | None  # half the width of its interval; None with too few groups
     sample_error: float  # the standard error from the choice of held-out groups
-    seed_error: float | None  # and from the seeds; None where neither arm has several
+    seed_error: float | None  # and from the seeds; None where no arm has several
 
     @property
     def is_clear(self) -> bool:
@@ -79,10 +79,16 @@ class Comparison:
         return Difference(value, margin, math.sqrt(of_sample), seed_error)
 
     def _seed_variances(self, *arms: str) -> list[tuple[float, int]]:
-        """Of the arms' means, with their degrees of freedom. A lone seed is taken to vary as the other arm's do."""
-        several = [seeds for arm in arms if len(seeds := self.seeds[arm]) > 1]
-        lone = len(arms) - len(several)
-        return [(float(seeds.var(ddof=1)) * (1 / len(seeds) + lone), len(seeds) - 1) for seeds in several]
+        """Of the arms' means, with their degrees of freedom.
+
+        An arm with one seed is taken to vary as the other does or, if that has one too, as the remaining arms do.
+        """
+        if several := [seeds for arm in arms if len(seeds := self.seeds[arm]) > 1]:
+            lone = len(arms) - len(several)
+            return [(float(seeds.var(ddof=1)) * (1 / len(seeds) + lone), len(seeds) - 1) for seeds in several]
+        freedom = sum(len(seeds) - 1 for seeds in self.seeds.values())
+        squares = sum(float(seeds.var()) * len(seeds) for seeds in self.seeds.values())
+        return [(len(arms) * squares / freedom, freedom)] if freedom else []
 
 
 def _resample(samples: Sequence[Sample]) -> tuple[np.ndarray, int]:

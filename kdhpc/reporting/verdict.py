@@ -126,9 +126,11 @@ def _noise(comparison: Comparison, lead: Difference, rivals: int) -> str:
         f"from a paired bootstrap over {groups}"
     )
     if lead.seed_error is None:
-        return f"{interval}{widened}. With one seed each, the luck of training is not counted; `seeds` adds it."
+        return f"{interval}{widened}. Each arm has one seed, so the luck of training is not counted."
     errors = f"standard errors {figure(lead.sample_error)} and {figure(lead.seed_error)}"
-    return f"{interval} and the spread over seeds ({errors}){widened}."
+    few_seeds = not lead.is_clear and size > 4 * math.hypot(lead.sample_error, lead.seed_error)
+    advice = " So few seeds say little about their spread: more would narrow it." if few_seeds else ""
+    return f"{interval} and the spread over seeds ({errors}){widened}.{advice}"
 
 
 def _other_views(

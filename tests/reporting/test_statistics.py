@@ -59,6 +59,13 @@ def test_a_gain_within_the_spread_of_the_seeds_is_noise():
     assert Comparison({"a": control, "b": [sample(hardness - 2)]}).difference("b", "a").is_clear
 
 
+def test_arms_with_one_seed_borrow_the_spread_of_the_others():
+    hardness = np.random.default_rng(5).normal(5, 1, 50)
+    arms = {"a": [sample(hardness)], "b": [sample(hardness - 0.1)]}
+    arms["c"] = [sample(hardness + luck) for luck in (-0.2, 0, 0.2)]
+    assert Comparison(arms).difference("b", "a").seed_error == pytest.approx(0.2 * 2**0.5)
+
+
 def test_groups_without_the_metric_do_not_count():
     counts = np.array([3.0, 0, 0, 2, 0, 0, 1, 0])
     found = Comparison({"a": [sample(np.arange(8.0), counts)], "b": [sample(np.zeros(8), counts)]})
