@@ -10,7 +10,7 @@ from transformers.utils.chat_parsing import parse_response
 from kdhpc.data.habits import CALLS, OFFER, PARALLEL_CALLS, RESULTS, SCHEMAS, STUB, TOOLS
 from kdhpc.data.layouts import Conversation
 from kdhpc.data.messages import call_id
-from kdhpc.data.rows import BadRow
+from kdhpc.data.rows import BadRow, require_shallow
 from kdhpc.data.template import ChatTemplate
 from kdhpc.errors import KdhpcError
 
@@ -75,12 +75,14 @@ SYNTAXES = (
 def _parsed(text: str, template: dict[str, Any], prefix: str, schemas: Schemas) -> list[Call]:
     try:
         found = parse_response(text, template, prefix=prefix, tools=schemas).get("tool_calls") or []
-    except (ValueError, KeyError, TypeError, RecursionError):
+        require_shallow(found)
+    except (ValueError, KeyError, TypeError, RecursionError, BadRow):
         return [Call("", {}, "the call cannot be parsed")]
-    return [_call(entry.get("function")) for entry in (found if isinstance(found, list) else [found])]
+    return [_call(entry) for entry in (found if isinstance(found, list) else [found])]
 
 
-def _call(function: Any) -> Call:
+def _call(entry: Any) -> Call:
+    function = entry.get("function", entry) if isinstance(entry, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str) or not function["name"]:
         return Call("", {}, "the call has no name")
     arguments = function.get("arguments", {})

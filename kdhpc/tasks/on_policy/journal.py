@@ -39,7 +39,7 @@ class Journal:
             self._write_transcripts(name, episodes)
             self._list(unused)
         count = max(1, total["episodes"])
-        metrics = {"episodes": total["episodes"], "left_out": len(unused)}
+        metrics: dict[str, float] = {"episodes": total["episodes"], "left_out": len(unused)}
         metrics |= {share: total[share] / count for share in ("turns", "truncated")}
         metrics |= {kind: total[kind] for kind in ("calls", *FAILURES)}
         if total["judged"]:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from kdhpc.model.ranks import Ranks
 from kdhpc.model.sizes import model_sizes
 from kdhpc.model.teacher import Teacher
 from kdhpc.spec.arm import TEACHER
+from kdhpc.spec.models import TeacherSettings
 from kdhpc.tasks.on_policy.episode import Episode
 from kdhpc.tasks.on_policy.memory import share_with_teacher
 from kdhpc.tasks.on_policy.prompts import spread
@@ -40,18 +42,17 @@ METRICS = {
     **{f"rollout/{name}": (name, "calls") for name in FAILURES},
     "rollout/failed_checks": ("failed_checks", "judged"),
 }
+_teachers: dict[tuple[Path, str], Teacher] = {}  # at most one, which serves all the models of an evaluation
 
 
 def score(scoring: Scoring, ranks: Ranks) -> Scores:
-    release_memory()  # the models of the scoring before
+    release_memory()  # the model of the scoring before
     setup, evaluate = scoring.setup, scoring.evaluate
     arm, corpus, is_teacher = setup.arm, Corpus(setup.corpus), scoring.row == TEACHER
     assert arm.on_policy and arm.teacher and arm.data and setup.teacher_folder
     sizes = model_sizes(scoring.model_folder, scoring.model.config)
     teacher_sizes = model_sizes(setup.teacher_folder, arm.teacher.config)
-    dtype, memory = getattr(torch, arm.train.dtype), min(ranks.gather(total_bytes(ranks.device)))
-    held = 0 if is_teacher else sizes.parameters * dtype.itemsize
-    shares = share_with_teacher(arm.teacher, teacher_sizes, held, ranks.size, memory, ranks.device.type == "cuda")
+    dtype = getattr(torch, arm.train.dtype)
     max_tokens = min(filter(None, (arm.data.max_tokens, sizes.context, teacher_sizes.context)))
     temperature = arm.on_policy.temperature if evaluate.temperature is None else evaluate.temperature
 
@@ -60,8 +61,9 @@ def score(scoring: Scoring, ranks: Ranks) -> Scores:
         if not rows:
             return Scores()
         episodes, left_out = world.prompts.episodes(rows, evaluate.samples, "evaluate", ranks)
-        teacher = teacher_within(shares, setup.teacher_folder, arm.teacher, ranks)
-        act = partial(roll_out, world=world, episodes=episodes, temperature=temperature, room=shares.room)
+        held = 0 if is_teacher else sizes.parameters * dtype.itemsize
+        teacher, room = _teacher_beside(held, setup.teacher_folder, arm.teacher, ranks)
+        act = partial(roll_out, world=world, episodes=episodes, temperature=temperature, room=room)
         if is_teacher:
             teacher.run(act)
             compared: list[dict[str, float]] = [{} for _ in episodes]
@@ -79,6 +81,20 @@ def score(scoring: Scoring, ranks: Ranks) -> Scores:
         (episode.prompt.row, {**episode.tally(), **more}) for episode, more in zip(episodes, compared, strict=True)
     ]
     return _scores(corpus, rows, ranks.gather((tallies, shown, left_out)))
+
+
+def _teacher_beside(held: int, folder: Path, settings: TeacherSettings, ranks: Ranks) -> tuple[Teacher, int]:
+    """The teacher, beside a model of `held` bytes, and the room that the two leave."""
+    key, memory = (folder, settings.model_dump_json()), min(ranks.gather(total_bytes(ranks.device)))
+    if key in _teachers and _teachers[key].lockstep:  # DeepSpeed would not let go of its weights
+        settings = settings.model_copy(update={"sharding": _teachers[key].sharding})
+    sizes = model_sizes(folder, settings.config)
+    shares = share_with_teacher(settings, sizes, held, ranks.size, memory, ranks.device.type == "cuda")
+    if key not in _teachers or _teachers[key].sharding != shares.teacher_sharding:
+        _teachers.clear()
+        release_memory()
+        _teachers[key] = teacher_within(shares, folder, settings, ranks)
+    return _teachers[key], shares.room
 
 
 def _compare(
@@ -102,7 +118,7 @@ def _scores(corpus: Corpus, rows: list[int], of_ranks: list[Any]) -> Scores:
     """One example for each prompt, also if it was left out, so that all models line up."""
     totals: dict[int, Counter[str]] = {row: Counter() for row in rows}
     transcripts: dict[int, Any] = {}
-    left_out = {}
+    left_out: dict[int, list[str]] = {}
     for tallies, shown, unused in of_ranks:
         for row, tally in tallies:
             totals[row].update(tally)
@@ -111,6 +127,6 @@ def _scores(corpus: Corpus, rows: list[int], of_ranks: list[Any]) -> Scores:
     shown = [transcripts[row] for row in sorted(transcripts)]
     scores = Scores(extras={"transcripts": shown, "left_out": list(left_out.values())})
     for row, total in totals.items():
-        metrics = {name: (total[above], total[below]) for name, (above, below) in METRICS.items()}
+        metrics = {name: (float(total[above]), float(total[below])) for name, (above, below) in METRICS.items()}
         scores.add(str(corpus.record(row)["group"]), metrics)
     return scores

@@ -34,7 +34,8 @@ def teacher_within(shares: MemoryShares, folder: Path, settings: TeacherSettings
 
 def teach(teacher: Teacher, trees: Sequence[Tree], ranks: Ranks) -> list[Taught]:
     """All ranks call it together, each with its own trees or with none."""
-    groups, states = teacher.packed.split(trees, teacher.pack_tokens) if trees else [], {}
+    groups = teacher.packed.split(trees, teacher.pack_tokens) if trees else []
+    states: dict[int, torch.Tensor] = {}
     while ranks.any(bool(groups)) if teacher.lockstep else groups:
         group = groups.pop() if groups else []
         pack = teacher.packed.pack([trees[index] for index in group])

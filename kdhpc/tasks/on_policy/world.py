@@ -5,8 +5,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Self
 
 from kdhpc.data.corpus import Corpus
+from kdhpc.data.rows import BadRow
 from kdhpc.data.template import ChatTemplate
 from kdhpc.errors import KdhpcError
+from kdhpc.progress import say
 from kdhpc.spec.on_policy import OnPolicySettings
 from kdhpc.tasks.on_policy.calls import END_OF_REASONING, Call, CallFormat
 from kdhpc.tasks.on_policy.episode import ANSWERED, CALLED, MAX_NEW_TOKENS, MAX_TOKENS, MAX_TURNS, Episode, Prompt
@@ -64,9 +66,12 @@ class World:
     def require_working(self) -> None:
         """Finds at the start what would otherwise spoil every episode."""
         self.prompts.require_most_usable()
-        prompt = next(found for found in map(self.prompts.prompt, self.prompts.train) if isinstance(found, Prompt))
+        prompts = map(self.prompts.prompt, map(int, self.prompts.train))
+        prompt = next(found for found in prompts if isinstance(found, Prompt))
+        episode = Episode(prompt, 0)
+        if self._implemented and (missing := [name for name in _offered(episode) if name not in self._implemented]):
+            say(f"{prompt.source} offers tools that on_policy.tools lacks, so their calls fail: {', '.join(missing)}.")
         if self._toolbox.has_state:
-            episode = Episode(prompt, 0)
             if isinstance(state := self._state(episode), Reply):
                 raise KdhpcError(f"on_policy.tools: reset() failed for {prompt.source}: {state.value}")
             self._close(episode)
@@ -95,7 +100,10 @@ class World:
         if not episode.ending:
             names = [call.name if call.name in _offered(episode) else UNNAMED for call in calls]
             texts = [value if outcome == DONE else f"Error: {value}" for outcome, value in replies]
-            tokens = self._format.results(names, texts)
+            try:
+                tokens = self._format.results(names, texts)
+            except BadRow as error:  # a result that the template or the tokenizer cannot write
+                tokens = self._format.results(names, [f"Error: {error}"] * len(names))
             if len(episode) + len(tokens) < self.max_tokens:
                 episode.read(tokens)
                 return True

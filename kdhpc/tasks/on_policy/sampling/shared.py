@@ -123,7 +123,8 @@ class SharedDecoder(Decoder):
             own = [nodes[shared:] for nodes in pack.nodes_of]
             rows, slots = _rows_and_columns([len(nodes) for nodes in own])
             places = pack.nodes_of[0][:shared], np.concatenate(own), np.array(members)[rows], slots
-            prefill = Prefill(self._cache, *(to_device(array, device) for array in places))
+            shared_nodes, nodes, node_rows, node_slots = (to_device(array, device) for array in places)
+            prefill = Prefill(self._cache, shared_nodes, nodes, node_rows, node_slots)
             masks = _watched_by(prefill, partial(packed.method.mask, Forest(pack.depth), pack.align, device))
             tokens, positions = to_device(np.stack([pack.tokens, pack.depth * pack.real]).astype(np.int64), device)
             self._forward(tokens, positions, masks)

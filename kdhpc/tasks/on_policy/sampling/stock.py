@@ -30,6 +30,7 @@ class StockDecoder(Decoder):
         self.episodes = list(waiting[: max(1, fitting) if pads else 1])
         self._seen: dict[Episode, int] = {}  # in the order of the rows
         self._cache: Any = None
+        self._real = torch.empty(0)  # [rows, tokens]: 0 for padding
 
     def next_tokens(self, episodes: Sequence[Episode]) -> list[int]:
         policy, longest = self._policy, max(map(len, episodes))

@@ -1,0 +1,41 @@
+"""Sampling from captured decoding steps."""
+
+import pytest
+import torch
+
+from kdhpc.model.ranks import Ranks
+from kdhpc.tasks.on_policy.rollout import roll_out
+from kdhpc.tasks.on_policy.sampling import policy
+from kdhpc.tasks.on_policy.sampling.replay import capture
+from tests import tiny
+from tests.tasks.on_policy.stage import ROOM, Echo, agreement, episodes, packed
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+SIZES = {"hidden_size": 256, "head_dim": 64, "initializer_range": 0.05}
+FAMILIES = {
+    "qwen3": {},
+    "mistral": {"sliding_window": 20},
+    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64},
+}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(("dtype", "least"), [(torch.float32, 0.995), (torch.bfloat16, 0.93)])
+@torch.no_grad()
+def test_samples_are_those_of_the_plain_forward_pass_and_repeat(family, dtype, least, monkeypatch):
+    replays = []
+    monkeypatch.setattr(policy, "capture", lambda *arguments: replays.append(capture(*arguments)) or replays[-1])
+    network = tiny.model(family, **SIZES, **FAMILIES[family]).to("cuda", dtype)
+    model, runs = packed(network, Ranks(device=torch.device("cuda"))), [episodes(20), episodes(20)]
+    for played in runs:
+        roll_out(model, Echo(longest_result=300), played, 1.0, ROOM)
+    assert [episode.tokens for episode in runs[0]] == [episode.tokens for episode in runs[1]]
+    assert agreement(network, runs[0]) >= least
+    assert replays and (all(replays) or family == "qwen3_moe")
+
+
+def test_a_step_that_waits_for_the_gpu_is_not_captured():
+    ones = torch.ones(4, device="cuda")
+    assert capture(lambda inputs: inputs * inputs.sum().item(), ones) is None
+    assert capture(lambda inputs: inputs + 1, ones)(2 * ones).tolist() == [3] * 4

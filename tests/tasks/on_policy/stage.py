@@ -1,0 +1,63 @@
+"""What the tests' episodes play on: a world without tools or text, and the plain forward pass to compare with."""
+
+import random
+
+import torch
+
+from kdhpc.model.packed import PackedModel
+from kdhpc.model.ranks import Ranks
+from kdhpc.tasks.on_policy.episode import ANSWERED, Episode, Prompt
+from kdhpc.tasks.on_policy.sampling.draw import draw
+
+VOCABULARY, ROOM = 259, 2**28
+
+
+class Echo:
+    """Ends a turn at any of a sixth of the tokens, and answers with noise that depends on the episode alone."""
+
+    vocabulary, max_tokens = VOCABULARY, 2000
+
+    def __init__(self, longest_result=12, turns=3):
+        self.longest_result, self.turns = longest_result, turns
+
+    def hear(self, episode, token):
+        episode.say(token)
+        return token % 6 != 0 and len(episode) - episode.turn_start < 12
+
+    def answer(self, episode):
+        chance = random.Random(episode.seed + len(episode))
+        if episode.turns == self.turns or chance.random() < 0.2:
+            episode.ending = ANSWERED
+            return False
+        episode.read(chance.choices(range(VOCABULARY), k=chance.randint(1, self.longest_result)))
+        return True
+
+    def settle(self):
+        pass
+
+
+def episodes(count, shared=9):
+    """Pairs of samples, whose prompts begin alike."""
+    chance, made = random.Random(0), []
+    prefix = chance.choices(range(VOCABULARY), k=shared)
+    for number in range(count):
+        if number % 2 == 0:
+            tokens = prefix + chance.choices(range(VOCABULARY), k=chance.randint(2, 14))
+        made.append(Episode(Prompt(number // 2, "", tokens, [], {}), seed=chance.getrandbits(62)))
+    return made
+
+
+def packed(model, ranks=None):
+    ready = PackedModel(model, ranks or Ranks()).eval()
+    ready.verify()
+    return ready
+
+
+def agreement(model, played, temperature=1.0):
+    """The share of sampled tokens that the plain forward pass of each episode alone draws too."""
+    same = []
+    for episode in played:
+        tokens, sampled = torch.tensor(episode.tokens, device=model.device), torch.tensor(episode.tree().targets)
+        logits = model(input_ids=tokens[None], use_cache=False).logits[0, sampled - 1, :VOCABULARY]
+        same.append(draw(logits, (episode.seed + sampled).to(model.device), temperature) == tokens[sampled])
+    return torch.cat(same).double().mean().item()

@@ -1,0 +1,111 @@
+import json
+import re
+from itertools import islice
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from kdhpc.tasks.on_policy.tools import built_in
+from kdhpc.tasks.on_policy.tools.answers import is_right
+from kdhpc.tasks.on_policy.tools.built_in import calculator
+from kdhpc.tasks.on_policy.tools.generator import tasks
+from tests.shared_data import SHARED, needs_shared
+
+expressions = st.recursive(
+    st.integers(0, 999).map(str),
+    lambda inner: st.tuples(inner, st.sampled_from(["+", "-", "*", "+ -"]), inner).map(lambda p: f"({' '.join(p)})"),
+    max_leaves=12,
+)
+
+
+@given(expressions)
+def test_the_calculator_agrees_with_python(expression):
+    assert calculator(expression) == str(eval(expression))
+
+
+@pytest.mark.parametrize(
+    ("tool", "arguments", "result"),
+    [
+        ("calculator", [" 0.1 + 0.2"], "0.3"),
+        ("calculator", ["2^3^2 / 4"], "128"),
+        ("calculator", ["1 ** 99999999999"], "1"),
+        ("convert_unit", [26.2, "mi", "KM"], "42.1648 km"),
+        ("convert_unit", [-40, "C", "F"], "-40 F"),
+        ("convert_unit", [32, "F", "C"], "0 C"),
+        ("time_zone", ["tokyo "], "UTC+9"),
+        ("weather", ["Oslo"], "snowy, -3 C"),
+        ("exchange_rate", ["eur", "JPY"], "163"),
+        ("translate", ["Thank you", "german"], "danke"),
+    ],
+)
+def test_results(tool, arguments, result):
+    assert getattr(built_in, tool)(*arguments) == result
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        *("__import__('os').getcwd()", "open('x')", "().__class__", "'a' * 3", "True + 1", "x", "[1]", "1 << 9", ""),
+        *("9 ** 9 ** 9", "10 ** 200 * 10 ** 200", "0.1 ** -999", "1e999", "(-8) ** 0.5", "1j", "1 +", "1\0"),
+        *("(" * 240 + "1" + ")" * 240, "1+" * 300 + "1"),
+    ],
+)
+def test_the_calculator_refuses(expression):
+    with pytest.raises(ValueError):
+        calculator(expression)
+
+
+@pytest.mark.parametrize(
+    ("tool", "arguments", "cause"),
+    [
+        ("convert_unit", [1, "kg", "km"], "kg is a mass"),
+        ("convert_unit", [1, "stone", "kg"], "unknown unit 'stone'"),
+        ("time_zone", ["Atlantis"], "unknown city"),
+        ("weather", [""], "unknown city"),
+        ("exchange_rate", ["USD", "XYZ"], "unknown currency"),
+        ("translate", ["hello", "Latin"], "unknown language"),
+        ("translate", ["hi", "French"], "unknown phrase"),
+    ],
+)
+def test_unknown_input_is_an_error(tool, arguments, cause):
+    with pytest.raises(ValueError, match=cause):
+        getattr(built_in, tool)(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("answer", "expected", "right"),
+    [
+        ("She makes $1,200.00.", "So 3 * 400.\n#### 1200", True),
+        ("It is 18, or rather 19.", 18, False),
+        ("180", "18", False),
+        ("It is -3 C", -3, True),
+        ("It is 3 C", "-3", False),
+        ("10-3", "-3", False),
+        ("about .5", 0.5, True),
+        ("0.00001", 1e-5, True),
+        ("In UTC+10.", "UTC+1", False),
+        ("It is  Au\nRevoir!", ["adieu", "au revoir"], True),
+        ("", "", False),
+    ],
+)
+def test_answers(answer, expected, right):
+    assert is_right(answer, expected) is right
+
+
+def test_generated_tasks_are_distinct_and_solved_by_their_own_answers():
+    rows = list(islice(tasks(), 600))
+    assert rows[:50] == list(islice(tasks(), 50)) != list(islice(tasks(seed=1), 50))
+    assert len({row["messages"][0]["content"] for row in rows}) == 600
+    assert all(is_right(row["messages"][-1]["content"], row["expected"]) for row in rows)
+    called = {call["function"]["name"] for r in rows for m in r["messages"] for call in m.get("tool_calls", ())}
+    assert called == {schema["function"]["name"] for schema in rows[0]["tools"]} and len(called) == 6
+
+
+@needs_shared
+def test_gsm8k_steps_and_answers():
+    rows = [json.loads(line) for line in (SHARED / "gsm8k-test.jsonl").read_text().splitlines()]
+    assert all(is_right(row["answer"], row["answer"]) for row in rows)
+    steps = [step for row in rows for step in re.findall(r"<<(.*?)=([\d.-]+)>>", row["answer"])]
+    assert len(steps) > 4000
+    assert all(float(calculator(asked)) == pytest.approx(float(result)) for asked, result in steps)

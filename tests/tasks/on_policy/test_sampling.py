@@ -1,0 +1,159 @@
+import pytest
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from kdhpc.errors import KdhpcError
+from kdhpc.tasks.on_policy import rollout
+from kdhpc.tasks.on_policy.rollout import roll_out
+from kdhpc.tasks.on_policy.sampling import cache, shared
+from kdhpc.tasks.on_policy.sampling.decoder import Policy
+from kdhpc.tasks.on_policy.sampling.draw import draw
+from kdhpc.tasks.on_policy.sampling.policy import decoder_for
+from kdhpc.tasks.on_policy.sampling.shared import SharedDecoder
+from kdhpc.tasks.on_policy.sampling.stock import StockDecoder
+from tests import tiny
+from tests.tasks.on_policy.stage import ROOM, VOCABULARY, Echo, agreement, episodes, packed
+
+FAST = {
+    "llama": {},
+    "gpt2": {},
+    "mistral": {"sliding_window": 5},
+    "gemma2": {"sliding_window": 14, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 3.0, "head_dim": 8},
+    "gpt_oss": {"sliding_window": 6, "head_dim": 8, "num_local_experts": 4, "num_experts_per_tok": 2},
+    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "head_dim": 8},
+    "deepseek_v3": {
+        "num_key_value_heads": 4, "q_lora_rank": 8, "kv_lora_rank": 8, "qk_rope_head_dim": 4, "qk_nope_head_dim": 8,
+        "v_head_dim": 6, "first_k_dense_replace": 2,
+    },
+}  # fmt: skip
+STOCK = {
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "mamba": {"state_size": 4},
+    "qwen3_next": {
+        "layer_types": ["linear_attention", "full_attention"], "head_dim": 8, "linear_key_head_dim": 8,
+        "linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 2, "mlp_only_layers": [0, 1],
+    },
+}  # fmt: skip
+
+
+@pytest.fixture(autouse=True)
+def no_gradients():
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture(scope="module")
+def llama():
+    return packed(tiny.model())
+
+
+def play(model, played, world=None, room=ROOM, temperature=1.0):
+    roll_out(model, world or Echo(), played, temperature, room)
+    return [episode.tokens for episode in played]
+
+
+def passes(model):
+    """A list that gets the number of tokens in each forward pass, and the hook that fills it."""
+    sizes = []
+    embeddings = model.model.get_input_embeddings()
+    return sizes, embeddings.register_forward_pre_hook(lambda _, inputs: sizes.append(inputs[0].numel()))
+
+
+def test_draws_follow_the_softmax():
+    logits = torch.tensor([2.0, 0.0, -1.0, 1.0, -torch.inf, 0.5, -3.0])
+    for temperature in (1.0, 0.5):
+        drawn = draw(logits.expand(200_000, -1), torch.arange(200_000), temperature)
+        shares = torch.bincount(drawn, minlength=7) / len(drawn)
+        assert (shares - (logits / temperature).softmax(0)).abs().max() < 0.004
+        assert shares[4] == 0
+        # Neighbouring positions of one stream must not be related.
+        assert ((drawn[1:] == drawn[:-1]).double().mean() - (shares**2).sum()).abs() < 0.005
+    assert draw(logits[None], torch.arange(1), 0).item() == 0
+
+
+@pytest.mark.parametrize("family", [*FAST, *STOCK])
+def test_samples_are_those_of_the_plain_forward_pass(family):
+    model = packed(tiny.model(family, **(FAST | STOCK)[family]))
+    assert decoder_for(model, 2000) is (SharedDecoder if family in FAST else StockDecoder)
+    played = episodes(6 if family in FAST else 4)
+    play(model, played)
+    assert max(episode.turns for episode in played) == 3
+    assert agreement(model.model, played) == 1
+
+
+def test_long_rope_changes_its_frequencies_on_the_way():
+    rope = {"rope_type": "longrope", "rope_theta": 100.0, "short_factor": [1.0] * 4, "long_factor": [9.0] * 4}
+    model = packed(tiny.model("phi3", rope_parameters=rope, original_max_position_embeddings=24))
+    played = episodes(3)
+    play(model, played)
+    assert max(map(len, played)) > 26
+    for episode in played:
+        for at in episode.tree().targets.tolist():
+            logits = model.model(torch.tensor([episode.tokens[:at]])).logits[:, -1, :VOCABULARY]
+            assert draw(logits, torch.tensor([episode.seed + at]), 1.0).item() == episode.tokens[at]
+
+
+@pytest.mark.parametrize("common", [0, 9])
+def test_an_episode_is_the_same_in_any_company(llama, common):
+    together = play(llama, episodes(8, common))
+    assert together == [play(llama, [episode])[0] for episode in episodes(8, common)]
+    assert together[0] != together[1]  # two samples of one prompt
+
+
+def test_no_token_is_read_twice_and_no_ended_episode_at_all(llama):
+    played = episodes(8, shared=50)
+    distinct_prompt_tokens = len({tuple(e.tokens[:n]) for e in played for n in range(1, len(e))})
+    sizes, hook = passes(llama)
+    with hook:
+        play(llama, played)
+    assert sizes[0] == distinct_prompt_tokens
+    assert sum(sizes[1:]) == sum(len(episode) - len(episode.prompt.tokens) for episode in played)
+
+
+def test_long_results_grow_the_cache_and_then_split_the_batch(llama):
+    world = Echo(longest_result=700)
+    played = episodes(6)
+    roomy = play(llama, played, world)
+    assert agreement(llama.model, played) == 1
+    sizes, hook = passes(llama)
+    with hook:
+        assert play(llama, episodes(6), world, room=600_000) == roomy
+    assert sum(sizes) > sum(map(len, roomy))  # some were read again
+
+
+def test_running_out_of_memory_halves_the_batch(llama):
+    def refuse(limit):
+        def hook(_, inputs):
+            if len(inputs[0][0]) > limit:
+                raise torch.OutOfMemoryError
+
+        return llama.model.get_output_embeddings().register_forward_pre_hook(hook)
+
+    expected = play(llama, episodes(6))
+    with refuse(2):
+        assert play(llama, episodes(6)) == expected
+    with refuse(0), pytest.raises(KdhpcError, match="single episode"):
+        play(llama, episodes(2))
+
+
+def test_head_padding_is_never_sampled():
+    model = packed(tiny.model(vocab_size=2000))
+    assert max(map(max, play(model, episodes(4)))) < VOCABULARY
+
+
+def test_a_traced_step_on_the_gpus_attention_samples_the_same(monkeypatch):
+    """A trace, like a CUDA graph, repeats the same operations on the same memory, and knows no Python value."""
+    model = packed(tiny.model("mistral", sliding_window=20))
+    world, shapes = Echo(longest_result=40), []
+    expected = play(model, episodes(10), world)
+
+    def trace(step, inputs):
+        shapes.append(inputs.shape[1])
+        return make_fx(lambda inputs: step(inputs))(inputs)
+
+    monkeypatch.setattr(cache, "_attention", cache._by_products)
+    monkeypatch.setattr(shared, "BLOCK", 32)
+    played = episodes(10)
+    assert rollout._play(SharedDecoder(Policy(model, model.model, VOCABULARY, 1.0, ROOM, trace), played), world, False)
+    assert [episode.tokens for episode in played] == expected
+    assert set(shapes) == {8, 10} and len(shapes) > 2  # again after the cache has grown
