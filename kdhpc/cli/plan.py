@@ -17,7 +17,10 @@ if TYPE_CHECKING:
 
 
 def _say(label: str, text: str) -> None:
-    print(textwrap.fill(text, 110, initial_indent=f"{label:9}", subsequent_indent=" " * 9, break_on_hyphens=False))
+    print(
+        textwrap.fill(text, 110, initial_indent=f"{label:9}", subsequent_indent=" " * 9, break_on_hyphens=False),
+        flush=True,
+    )
 
 
 def _print_data(estimate: "Estimate") -> None:

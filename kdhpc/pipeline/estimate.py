@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from rich.filesize import decimal
@@ -15,15 +15,14 @@ from kdhpc.pipeline.checks import require_length_fits
 from kdhpc.pipeline.estimate_data import Workload, workload_of
 from kdhpc.pipeline.estimate_disk import CacheEstimate, arm_bytes, cache_estimate, free_bytes
 from kdhpc.pipeline.estimate_episodes import acting, rolling_out
+from kdhpc.pipeline.estimate_remedies import for_arm, for_teacher
 from kdhpc.pipeline.estimate_stages import GIB, START_SECONDS, Demand, Machine
 from kdhpc.pipeline.graph import Stage
 from kdhpc.pipeline.run import Run
 from kdhpc.spec.arm import Arm
-from kdhpc.spec.models import LoraSettings, TeacherSettings
 from kdhpc.spec.site import Site
 
 DOUBT = 1.25  # an estimate must exceed a limit by this much before a job is refused for it
-MOST_RANKS = 1024
 
 
 @dataclass(frozen=True)
@@ -60,15 +59,10 @@ class Estimate:
 
     def __init__(self, run: Run, site: Site | None, flops: float = GPU_FLOPS) -> None:
         self.run, self.site, self._flops, self._outputs = run, site, flops, run.outputs
-        self.problems: list[Problem] = []
         corpora = dict.fromkeys([run.outputs.corpus, *run.outputs.corpora])
         self.workloads = {folder: workload_of(run, folder) for folder in corpora}
         self.work = self.workloads[run.outputs.corpus]
-        for folder, work in self.workloads.items():
-            try:
-                require_length_fits(run, folder, work.longest, work.longest_source)
-            except KdhpcError as error:
-                self.problems.append(Problem(str(error), True))
+        self.problems = list(self._beyond_context())
         self.cache: CacheEstimate | None = None
         self.stages = [self._estimate(stage) for stage in run.stages()]
         unfinished = [one.stage.arm for one in self.stages if one.stage.arm and one.left]
@@ -110,20 +104,9 @@ class Estimate:
         placement, packs = stages.teacher_packs(setup.sizes, setup.teacher, work, machine)
         self.cache = cache_estimate(setup, work, packs, sparse=self.run.job.task == "chat")
 
-        def demand(settings: TeacherSettings = setup.teacher, ranks: int = machine.ranks) -> Demand:
-            return stages.teaching(setup.sizes, settings, work, replace(machine, ranks=ranks))
-
-        def remedies() -> Iterator[str]:
-            auto = setup.teacher.model_copy(update={"sharding": "auto", "pack_tokens": None})
-            if (chosen := demand(auto)).fits:
-                yield f"teacher.sharding: {chosen.layout.partition(',')[0]}, without teacher.pack_tokens"
-            sharded = auto.model_copy(update={"sharding": "zero3"})
-            yield from _more_ranks(machine, lambda ranks: demand(sharded, ranks), " for each task, with sharding: auto")
-            yield "a lower data.max_tokens"
-
-        own, array = demand(), self.site.array if self.site else None
+        own, array = stages.teaching(setup.sizes, setup.teacher, work, machine), self.site.array if self.site else None
         if self.cache.untaught:
-            self._require_room(stage, own, machine, work, remedies)
+            self._require_room(stage, own, machine, work, for_teacher(setup.sizes, setup.teacher, work, machine))
             if placement.sharding in ("zero3", "offload") and read_config(setup.teacher_folder).get(
                 "quantization_config"
             ):
@@ -140,33 +123,14 @@ class Estimate:
             teacher = outputs.sizes_of(outputs.job.teacher) if outputs.job.teacher else student
             head = 2 * teacher.vocabulary * teacher.hidden
 
-        def demand(arm: Arm = arm, ranks: int = machine.ranks) -> Demand:
+        def demand(arm: Arm, ranks: int) -> Demand:
             if arm.teacher:
                 return acting(student, outputs.sizes_of(arm.teacher), arm, work, replace(machine, ranks=ranks))
             return stages.training(student, arm, work, replace(machine, ranks=ranks), head)
 
-        def changed(**settings: object) -> Arm:
-            return arm.model_copy(update={"train": arm.train.model_copy(update={"checkpointing": None, **settings})})
-
-        def remedies() -> Iterator[str]:
-            options = {
-                "train.checkpointing: true": changed(),
-                "train.zero: 3": changed(zero=3),
-                "train.zero: 3 with train.offload: true": changed(zero=3, offload=True),
-                "student.lora: {}": changed().model_copy(
-                    update={"student": arm.student.model_copy(update={"lora": LoraSettings()})}
-                ),
-            }
-            fitting = [words for words, option in options.items() if demand(option).fits]
-            yield from fitting[:1] + fitting[1:][-1:]
-            yield from _more_ranks(machine, lambda ranks: demand(changed(zero=3), ranks), " with train.zero: 3")
-            lengths = (2**power for power in range(work.longest.bit_length() - 1, 8, -1))
-            yield from [f"train.max_tokens: {n}" for n in lengths if demand(changed(max_tokens=n)).fits][:1]
-            yield from [f"a smaller arms.{name}.teacher"] if arm.teacher else []
-
-        own = demand()
+        own = demand(arm, machine.ranks)
         if left:
-            self._require_room(stage, own, machine, work, remedies)
+            self._require_room(stage, own, machine, work, for_arm(arm, demand, work, machine))
             left -= self.run.progress_mark(stage) / (own.steps + 1)
         return StageEstimate(stage, left, machine, own)
 
@@ -182,18 +146,17 @@ class Estimate:
             seconds += 0 if scoring.destination.exists() else demands[-1].seconds
         own = replace(max(demands, key=lambda demand: demand.peak_bytes), seconds=seconds)
         if left:
-            self._require_room(stage, own, machine, self.work, lambda: iter(["GPUs with more memory for `evaluate`"]))
+            self._require_room(stage, own, machine, self.work, ())
         return StageEstimate(stage, left, machine, own)
 
     def _require_room(
-        self, stage: Stage, demand: Demand, machine: Machine, work: Workload, remedies: Callable[[], Iterator[str]]
+        self, stage: Stage, demand: Demand, machine: Machine, work: Workload, remedies: Iterable[str]
     ) -> None:
         if not demand.fits:
-            need = max(demand.least_bytes, demand.peak_bytes * (demand.least_bytes <= machine.memory * 0.85))
             message = (
-                f"{stage.name} needs about {need / GIB:,.0f} GiB on each of {machine.ranks} x "
-                f"{machine.memory / GIB:g} GiB GPUs, where the longest conversation has {work.largest:,} tokens. "
-                f"What would fit: {'; or '.join(remedies()) or 'a smaller model'}."
+                f"{stage.name} needs at least {demand.least_bytes / GIB:,.0f} GiB, and room to work, on each of "
+                f"{machine.ranks} x {machine.memory / GIB:g} GiB GPUs, for a conversation of {work.largest:,} tokens. "
+                f"What would fit: {'; or '.join(remedies) or 'GPUs with more memory, or a smaller model'}."
             )
             self.problems.append(Problem(message, machine.is_known and demand.least_bytes > DOUBT * machine.memory))
         if machine.host_memory and demand.host_bytes > machine.host_memory:
@@ -202,6 +165,22 @@ class Estimate:
                 f"{machine.host_memory / GIB:,.0f} GiB. Raise `memory` or `nodes` in the site file."
             )
             self.problems.append(Problem(message, demand.host_bytes > DOUBT * machine.host_memory))
+
+    def _beyond_context(self) -> Iterator[Problem]:
+        for folder, work in self.workloads.items():
+            try:
+                require_length_fits(self.run, folder, work.longest, work.longest_source)
+            except KdhpcError as error:
+                yield Problem(str(error), True)
+                continue
+            try:
+                require_length_fits(self.run, folder, work.unread_limit, "")
+            except KdhpcError:
+                message = (
+                    "Only the start of the data was searched for its longest row, and data.max_tokens allows more "
+                    "than a model's context. Lower it, or run `kdhpc prepare` first, which checks every row."
+                )
+                yield Problem(message, False)
 
     def _lack_of_space(self) -> Iterator[Problem]:
         cache, free = self.cache, self.free_bytes
@@ -216,12 +195,6 @@ class Estimate:
                 f"{self.run.output} has {decimal(free)} free. {smaller}, or choose another `output`."
             )
             yield Problem(message, least > DOUBT * free)
-
-
-def _more_ranks(machine: Machine, demand: Callable[[int], Demand], words: str) -> Iterator[str]:
-    counts = (machine.ranks << power for power in range(1, MOST_RANKS.bit_length()))
-    if enough := next((ranks for ranks in counts if ranks <= MOST_RANKS and demand(ranks).fits), None):
-        yield f"{enough} GPUs{words}"
 
 
 def require_feasible(run: Run, site: Site | None) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 from kdhpc.cache.cost import teacher_cost
 from kdhpc.data.corpus import EVAL, Corpus, Entry
 from kdhpc.data.packs import split_into_packs
+from kdhpc.data.sample import SAMPLED_CHARACTERS
 from kdhpc.data.tree import Tree, merge_paths
 from kdhpc.files import MANIFEST
 from kdhpc.model.sizes import ModelSizes
@@ -30,6 +31,7 @@ class Workload:
     largest: int  # the most tokens in one conversation, with its branches
     longest: int  # the most on one path, which a context must hold
     longest_source: str
+    unread_limit: int = 0  # how long a row may be, where some were not searched
 
     @property
     def taught(self) -> list[Tree]:
@@ -78,16 +80,20 @@ def _sampled(run: Run, folder: Path) -> Workload:
     seen = [entry for entries, _, largest in parts for entry in (*entries, largest)]
     longest, rows = max(seen, key=lambda entry: entry.tree.depth.max()), sum(rows for _, rows, _ in parts)
     trees = [entry.tree for entry in parts[0][0]]
+    tokens = round(sum(rows * np.mean([len(one.tree) for one in entries]) for entries, rows, _ in parts))
+    # Files may be compressed, and a token is a few characters.
+    size = max(sum(file.stat().st_size for file in run.inputs.data_files(data)), 3 * tokens)
     return Workload(
         prepared=False,
         rows=rows,
         held_out=parts[1][1] if data.eval_path else round(rows * data.eval_fraction),
-        tokens=round(sum(rows * np.mean([len(one.tree) for one in entries]) for entries, rows, _ in parts)),
+        tokens=tokens,
         targets=round(sum(rows * np.mean([len(one.tree.targets) for one in entries]) for entries, rows, _ in parts)),
         sample=[trees[index] for index in np.random.default_rng(0).permutation(len(trees))],
         largest=max(len(entry.tree) for entry in seen),
         longest=int(longest.tree.depth.max()) + 1,
         longest_source=str(longest.record.get("source")),
+        unread_limit=data.max_tokens * (size > SAMPLED_CHARACTERS and not data.limit),
     )
 
 

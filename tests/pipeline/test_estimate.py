@@ -118,7 +118,7 @@ def test_the_sharding_follows_the_gpus(large_job):
 
 def test_what_cannot_fit_is_refused_with_settings_that_do(large_job):
     site = Site(gpus=1, gpu_memory_gb=80)
-    with pytest.raises(KdhpcError, match="train-sft needs about") as refusal:
+    with pytest.raises(KdhpcError, match="train-sft needs at least") as refusal:
         check(Run.open(large_job), site)
     assert "student.lora: {}" in str(refusal.value)
     assert "4 GPUs with train.zero: 3" in str(refusal.value)
@@ -144,6 +144,13 @@ def test_the_longest_row_decides(large_job):
     problems = estimated(large_job, small, "student.config.max_position_embeddings=8192", **site).problems
     assert "data.jsonl:701" in problems[0].message and "data.max_tokens" in problems[0].message
     assert problems[1].is_sure and "train.checkpointing: true" in problems[1].message
+
+
+def test_rows_that_were_not_searched_are_a_doubt(large_job, monkeypatch):
+    monkeypatch.setattr(estimate_data, "SAMPLED_CHARACTERS", 100)
+    assert estimated(large_job, gpus=8).problems == []
+    [problem] = estimated(large_job, "data.max_tokens=50000", gpus=8).problems
+    assert not problem.is_sure and "kdhpc prepare" in problem.message
 
 
 def test_a_live_teacher_counts_beside_its_student(large_job):
