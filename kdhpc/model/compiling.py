@@ -28,16 +28,16 @@ class Compiler:
     """Compiles a model's layers as packs need them. A failure of the compiler costs speed, never the run."""
 
     def __init__(self) -> None:
-        self._graphs: dict[int, Callable[..., Any]] = {}
+        self._graphs: dict[Callable[..., Any], Callable[..., Any]] = {}
         self._failed = False
 
-    def fastest(self, layer: int, forward: Callable[..., Any]) -> Callable[..., Any]:
+    def fastest(self, forward: Callable[..., Any]) -> Callable[..., Any]:
         """A function that takes the same way when it is called again, as checkpointing needs."""
         if self._failed:
             return forward
-        if layer not in self._graphs:
-            self._graphs[layer] = compiled(forward)
-        chosen = self._graphs[layer]
+        if forward not in self._graphs:
+            self._graphs[forward] = compiled(forward)
+        chosen = self._graphs[forward]
 
         def run(*args: Any, **kwargs: Any) -> Any:
             nonlocal chosen

@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from kdhpc.model.attention import PackMask, Tap, implementation
 from kdhpc.model.compiling import Compiler
 from kdhpc.model.memory import is_out_of_memory
+from kdhpc.model.mlp import MlpForward, stock_forward
 from kdhpc.model.router import Routers
 from kdhpc.model.structure import decoder, decoder_layers, first_tensor, is_partitioned, mlp_of, with_first_tensor
 
@@ -31,6 +32,7 @@ class Pass:
     routed: bool = False  # keep the routers' logits
     compiled: bool = False
     keys_and_values: dict[int, tuple[Tensor, Tensor]] | None = None  # filled by layer, if given
+    mlp_tokens: int | None = None  # the most that an MLP takes at once
     last_rows: Tensor | None = None  # distinct nodes to which the last layer's MLP is limited
     last_runs: Tensor | None = None  # encoded runs to which its attention is limited
     states: dict[int, Tensor] = field(default_factory=dict)
@@ -46,8 +48,7 @@ class Layers:
     def __init__(self, model: Any) -> None:
         self.modules = decoder_layers(model)
         self.routers = Routers(model, self.modules)
-        mlp = mlp_of(self.modules[-1])
-        self._last_mlp = mlp and _LimitedMlp(mlp)
+        self._mlp_forward = MlpForward()
         self.checkpointing = False
         self.decoder = decoder(model)
         self._compiler = Compiler()
@@ -86,19 +87,20 @@ class Layers:
 
     def _output(self, current: Pass, index: int, forward: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
         layer, is_last = self.modules[index], index == len(self.modules) - 1
-        attention, last_rows = current.attention, current.last_rows if is_last else None
+        attention, mlp_tokens, rows = current.attention, current.mlp_tokens, current.last_rows if is_last else None
+        mlp, of_piece = mlp_of(layer), stock_forward
         tap = None if current.keys_and_values is None else Tap()
         adapted = partial(_adapted, index, tap, current.last_runs if is_last else None)
         args, kwargs = tuple(map(adapted, args)), {name: adapted(value) for name, value in kwargs.items()}
         if current.compiled:
-            forward = self._compiler.fastest(index, forward)
+            forward, of_piece = self._compiler.fastest(forward), self._compiler.fastest(of_piece)
 
         def compute(*args: Any) -> Any:  # may run again in the backward pass, long after `running` has ended
             with contextlib.ExitStack() as stack:
                 stack.enter_context(implementation(self.decoder.config, attention))
-                if last_rows is not None and self._last_mlp:
-                    self._last_mlp.rows = last_rows
-                    stack.enter_context(replaced_forward(self._last_mlp.module, self._last_mlp))
+                if mlp is not None and (rows is not None or mlp_tokens):
+                    vars(self._mlp_forward).update(module=mlp, rows=rows, most_tokens=mlp_tokens, of_piece=of_piece)
+                    stack.enter_context(replaced_forward(mlp, self._mlp_forward))
                 return forward(*args, **kwargs)
 
         if torch.is_grad_enabled() and self.checkpointing:
@@ -132,24 +134,6 @@ def _adapted(layer: int, tap: Tap | None, runs: Tensor | None, value: Any) -> An
     if value.kernel == "own":
         return replace(value, tap=tap, layout=partial(value.layout, layer))
     return replace(value, tap=tap, layout=runs if value.kernel == "runs" and runs is not None else value.layout)
-
-
-class _LimitedMlp:
-    """An MLP takes each node alone, so it can skip those that nothing reads.
-
-    One object serves all packs, because a compiled layer recognises its MLP's forward by identity.
-    """
-
-    rows: Tensor
-
-    def __init__(self, module: nn.Module) -> None:
-        self.module = module
-
-    def __call__(self, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
-        output = type(self.module).forward(self.module, hidden.index_select(-2, self.rows), *args, **kwargs)
-        computed = first_tensor(output)
-        whole = computed.new_zeros(*computed.shape[:-2], hidden.shape[-2], computed.shape[-1])
-        return with_first_tensor(output, whole.index_copy(-2, self.rows, computed))
 
 
 def _weights_by_reference(layer: nn.Module) -> torch.autograd.graph.saved_tensors_hooks:

@@ -13,12 +13,13 @@ from kdhpc.errors import KdhpcError, did_you_mean
 from kdhpc.model.checkpoint import Checkpoint
 from kdhpc.model.memory import is_out_of_memory
 from kdhpc.model.ranks import Ranks, import_deepspeed
-from kdhpc.model.sizes import is_masked, read_config, weight_files, with_overrides
+from kdhpc.model.sizes import is_masked, read_config, sizes_of, weight_files, with_overrides
 from kdhpc.model.structure import decoder_layers
 from kdhpc.spec.models import ModelSettings
 
 # Formats that transformers can widen as it loads them. The others need their own kernels.
 DEQUANTISERS = {"fp8": "FineGrainedFP8Config", "mxfp4": "Mxfp4Config"}
+LARGE_LAYER = 2**28  # parameters; gathered weight by weight, because gathering in one piece holds a layer twice
 
 
 def load_model(
@@ -130,6 +131,7 @@ def _load_slices(
     deepspeed = import_deepspeed()
     place = {"remote_device": "cpu", "pin_memory": ranks.device.type == "cuda"} if on_host else {}
     partitioner = deepspeed.zero.Init(dtype=dtype, **place)
+    partitioner.allgather_sequential = sizes_of(config.to_dict()).layer_parameters >= LARGE_LAYER
     wide = None if on_host else deepspeed.runtime.keep_in_fp32.keep_in_fp32_pattern(model, None, dtype)
     for name, empty in list(model.named_parameters(remove_duplicate=False)):
         if name in ties:

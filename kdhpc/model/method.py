@@ -25,6 +25,7 @@ class Method:
     rope_switch: int | None = None  # paths longer than this have other frequencies, and so a pass of their own
     skips_unread: bool = False  # the last layer leaves out nodes that nothing reads
     kernels: tuple[str, ...] = ()  # those that are right for this model, besides `chunks`
+    mlp_tokens: int | None = None  # without gradients, MLPs take this many nodes at a time
     compiled: bool = False
     reaches: tuple[Reach, ...] = ()  # of each call to attention in a pass
     block: int = 1  # the runs kernel wants runs in whole blocks of this size

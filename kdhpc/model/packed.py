@@ -146,6 +146,7 @@ class PackedModel(nn.Module):
             done.append(
                 Pass(method.attention, to_device(read, device), layers, routed, method.compiled, keys_and_values)
             )
+            done[-1].mlp_tokens = None if torch.is_grad_enabled() else method.mlp_tokens
             done[-1].out_of_memory = done[-2].out_of_memory if len(done) > 1 else ""
             if method.skips_unread and not routed and len(rows) != len(pack):
                 self._skip_unread(done[-1], forest, read)

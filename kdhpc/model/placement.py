@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from kdhpc.errors import KdhpcError
-from kdhpc.model.sizes import ModelSizes
+from kdhpc.model.sizes import EXPERT_TOKENS, ModelSizes
 from kdhpc.spec.models import TeacherSettings
 
 USABLE = 0.92  # of the memory; the rest goes to fragmentation and to the libraries' workspaces
@@ -22,6 +22,7 @@ class Placement:
     weight_bytes: int  # on each rank's device, with the layers that it has gathered
     token_bytes: int  # for each token of a pack
     fits: bool  # by this estimate, with the longest conversation
+    prefetches: bool = False  # there is room for the next layer to arrive while one works
 
 
 def place_teacher(
@@ -31,20 +32,22 @@ def place_teacher(
 
     ZeRO-3 comes before tensor parallelism because its gathers overlap with the work, and all-reduces do not.
     """
-    if settings.sharding == "tensor" and (obstacle := _tensor_obstacle(sizes, ranks)):
+    if settings.sharding == "tensor" and (obstacle := _tensor_obstacle(sizes, settings, ranks)):
         raise KdhpcError(f"`teacher.sharding: tensor` cannot be used: {obstacle}. Use `zero3` or `auto`.")
     forms = [settings.sharding]
     if settings.sharding == "auto":
         forms = ["replicate"]
         if ranks > 1:
-            forms += ["zero3"] if _tensor_obstacle(sizes, ranks) else ["zero3", "tensor"]
+            forms += ["zero3"] if _tensor_obstacle(sizes, settings, ranks) else ["zero3", "tensor"]
         if gpu:
             forms.append("offload")
     placements = [_place(form, sizes, settings, memory, ranks, longest, gpu) for form in forms]
     return next((each for each in placements if each.fits), min(placements, key=lambda each: each.weight_bytes))
 
 
-def _tensor_obstacle(sizes: ModelSizes, ranks: int) -> str | None:
+def _tensor_obstacle(sizes: ModelSizes, settings: TeacherSettings, ranks: int) -> str | None:
+    if settings.precision == "fp8":
+        return "its layers do not run in fp8"
     if sizes.experts:
         return "it would leave every expert on every rank"
     if sizes.key_value_heads % ranks:
@@ -62,20 +65,25 @@ def _place(
     form: str, sizes: ModelSizes, settings: TeacherSettings, memory: int, ranks: int, longest: int, gpu: bool
 ) -> Placement:
     width = 4 if settings.dtype == "float32" else 2
-    head = sizes.vocabulary * sizes.hidden
-    # The layer at work, the next one arriving in a buffer and then in place, and a copy of the head.
-    gathered = 3 * sizes.layer_parameters + 2 * head
-    weights = {
-        "replicate": sizes.parameters,
-        "tensor": sizes.parameters // ranks + 2 * head,
-        "zero3": sizes.parameters // ranks + gathered,
-        "offload": gathered,
-    }[form] * width
-    token_bytes = sizes.inference_bytes * width // 2
+    head, layer = sizes.vocabulary * sizes.hidden * width, sizes.layer_parameters * width
+    whole = sizes.parameters * width
+    held = {"replicate": whole, "tensor": whole // ranks + 2 * head, "zero3": whole // ranks + head, "offload": head}
+    token_bytes, residual = sizes.inference_bytes * width // 2, 6 * sizes.hidden * width
     if form == "tensor":  # all but the residual stream is divided
-        residual = 6 * sizes.hidden * width
         token_bytes = residual + (token_bytes - residual) // ranks
-    room = int(memory * USABLE - weights - LOGIT_BYTES * LOGITS_IN_A_CHUNK["cuda" if gpu else "cpu"]) // token_bytes
-    derived = _rounded_down(max(1024, min(room, MOST_PACK[form] if gpu else MOST_PACK_ON_CPU)))
-    needed = max(settings.pack_tokens or LEAST_PACK, longest)
-    return Placement(form, settings.pack_tokens or derived, weights, token_bytes, room >= needed)
+    expert_bytes = sizes.expert_bytes * width // 2
+    logits = LOGIT_BYTES * LOGITS_IN_A_CHUNK["cuda" if gpu else "cpu"]
+
+    def with_layers(gathered: int) -> Placement:
+        weights = held[form] + (max(gathered * layer, head) if gathered else 0)
+        free = int(memory * USABLE) - weights
+        # Attention, the experts and the head each have their peak at another time.
+        for_experts = max(free // (residual + expert_bytes), (free - EXPERT_TOKENS * expert_bytes) // residual)
+        room = min(free // token_bytes, for_experts, (free + gathered * layer - logits) // residual)
+        derived = _rounded_down(max(1024, min(room, MOST_PACK[form] if gpu else MOST_PACK_ON_CPU)))
+        fits = room >= max(settings.pack_tokens or LEAST_PACK, longest)
+        return Placement(form, settings.pack_tokens or derived, weights, token_bytes, fits, prefetches=gathered > 1)
+
+    if form in ("replicate", "tensor"):
+        return with_layers(0)
+    return with_layers(2) if with_layers(2).fits else with_layers(1)

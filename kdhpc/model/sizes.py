@@ -11,6 +11,7 @@ from kdhpc.errors import KdhpcError
 from kdhpc.files import read_json
 
 EXPERT_COUNT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+EXPERT_TOKENS = 16_384  # without gradients, experts take this many at a time: hundreds of rows for each
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class ModelSizes:
     attention_weight: float  # the cost of one query-key pair, in units of one token's linear work
     flops_per_token: int  # of the linear work in one forward pass, without the head
     inference_bytes: int  # activations of one token, without gradients
+    expert_bytes: int  # what experts need instead, for each of up to EXPERT_TOKENS
     training_bytes: int  # the same, kept for a backward pass
     checkpointed_bytes: int  # the same, with activation checkpointing
 
@@ -158,8 +160,9 @@ def sizes_of(whole: Mapping[str, Any]) -> ModelSizes:
     ends = vocabulary * hidden * (1 if tied else 2)
     # Values for each token in one layer. Each chosen expert gets its own copy of the token, and returns one.
     copies = 3 * number("num_experts_per_tok") * hidden if experts else 0
-    live = 6 * hidden + max(5 * queries + 4 * keys, 4 * active_width + copies)
-    kept = 10 * hidden + 6 * queries + 5 * keys + 4 * active_width + copies
+    in_attention, in_mlp = 5 * queries + 4 * keys, 4 * active_width + copies
+    live = 6 * hidden + max(in_attention, in_mlp)
+    kept = 10 * hidden + 6 * queries + 5 * keys + in_mlp
     return ModelSizes(
         parameters=in_layers(stored_width) + ends,
         active_parameters=in_layers(active_width) + ends,
@@ -173,7 +176,8 @@ def sizes_of(whole: Mapping[str, Any]) -> ModelSizes:
         masked=is_masked(whole),
         attention_weight=2 * queries * layers / in_layers(active_width),
         flops_per_token=2 * in_layers(active_width),
-        inference_bytes=2 * live,
+        inference_bytes=2 * (6 * hidden + in_attention if experts else live),
+        expert_bytes=2 * in_mlp if experts else 0,
         training_bytes=2 * (layers * kept + live),
         checkpointed_bytes=2 * (layers * hidden + kept + live),
     )

@@ -62,9 +62,7 @@ class Teacher:
         self._root: Any = _Root(self.packed)
         if partitioned:
             shard_by_layer(model)
-            config = _zero3_config(
-                settings.dtype, self.packed.sizes.layer_parameters, self.sharding == "offload", ranks
-            )
+            config = _zero3_config(settings.dtype, self.packed.sizes.layer_parameters, placement, ranks)
             self._root = import_deepspeed().initialize(model=self._root, config=config)[0]
             self._root.eval()
 
@@ -127,17 +125,16 @@ def _maybe(function: Callable[[torch.Tensor], torch.Tensor], tensor: torch.Tenso
     return None if tensor is None else function(tensor)
 
 
-def _zero3_config(dtype: str, layer_parameters: int, offload: bool, ranks: Ranks) -> dict[str, Any]:
+def _zero3_config(dtype: str, layer_parameters: int, placement: Placement, ranks: Ranks) -> dict[str, Any]:
     zero = {
         "stage": 3,
-        # The next layer arrives while this one works.
-        "stage3_prefetch_bucket_size": layer_parameters,
+        "stage3_prefetch_bucket_size": layer_parameters if placement.prefetches else 0,
         "stage3_max_live_parameters": 2 * layer_parameters,
         "stage3_max_reuse_distance": 0,
         "stage3_param_persistence_threshold": 0,
         "overlap_comm": True,
     }
-    if offload:
+    if placement.sharding == "offload":
         zero["offload_param"] = {"device": "cpu", "pin_memory": ranks.device.type == "cuda"}
     precisions = {"bf16": {"enabled": dtype == "bfloat16"}, "fp16": {"enabled": dtype == "float16"}}
     return {"train_micro_batch_size_per_gpu": 1, "zero_optimization": zero, **precisions}

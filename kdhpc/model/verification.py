@@ -19,6 +19,7 @@ from kdhpc.model.kernels.runs import CUDNN_BLOCK
 from kdhpc.model.kernels.trial import kernel_fault
 from kdhpc.model.memory import is_out_of_memory
 from kdhpc.model.method import Method
+from kdhpc.model.sizes import EXPERT_TOKENS
 from kdhpc.model.structure import decoder, text_config
 from kdhpc.progress import say
 
@@ -65,6 +66,8 @@ def find_method(packed: "PackedModel") -> Method:
         return method
     if unmergeable:
         tell(f"runs one path at a time: {unmergeable}")
+    if _is_trained(model) and any(getattr(config, key, 0) for key in ("attention_dropout", "attn_pdrop")):
+        tell("trains without fused attention: its config asks for attention dropout")
     method = replace(method, reaches=tuple(call.reach for call in watcher.calls))
 
     on_gpu, calls, kernels = ranks.device.type == "cuda", list(dict.fromkeys(watcher.calls)), []
@@ -76,9 +79,12 @@ def find_method(packed: "PackedModel") -> Method:
         else:
             kernels.append(kernel)
     fused = replace(method, kernels=tuple(kernels), block=CUDNN_BLOCK if on_gpu else 1)
-    for candidate in [replace(fused, skips_unread=True), fused] if method.shares_prefixes else [fused]:
+    thrifty = replace(
+        fused, skips_unread=method.shares_prefixes, mlp_tokens=LENGTH // 2 if packed.sizes.experts else None
+    )
+    for candidate in thrifty, fused:
         if not (fault := agreed(sample.fault(candidate))):
-            method = candidate
+            method = replace(candidate, mlp_tokens=candidate.mlp_tokens and EXPERT_TOKENS)
             break
     else:
         tell(f"does without fused attention: {fault}")

@@ -34,7 +34,7 @@ class TeacherSettings(ModelSettings):
     dtype: Literal["bfloat16", "float16", "float32"] = "bfloat16"
     """The type of its weights and activations."""
     precision: Literal["full", "fp8"] = "full"
-    """`fp8` runs its linear layers in 8 bits, on Hopper or later."""
+    """`fp8` runs its decoder's linear layers in 8 bits, on Hopper or later. Fused experts stay in bfloat16."""
     sharding: Literal["auto", "replicate", "tensor", "zero3", "offload"] = "auto"
     """How the ranks of one task hold it. `auto` takes the cheapest form that fits."""
     pack_tokens: int | None = Field(None, gt=0)

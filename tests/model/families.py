@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 
+from kdhpc.data.packs import make_pack
 from kdhpc.data.tree import Tree
 from kdhpc.model.packed import PackedModel
 from kdhpc.model.ranks import Ranks
@@ -65,6 +66,11 @@ def verified(plain):
     packed = PackedModel(plain, Ranks())
     packed.verify()
     return packed
+
+
+def aligned(packed, forest):
+    """The pack that cuDNN would get."""
+    return make_pack(forest, packed.method.block, grouping=packed.method.group)
 
 
 def trees(seed=0, count=4, scale=1):

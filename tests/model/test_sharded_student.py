@@ -52,6 +52,7 @@ def train(ranks, root):
             "reduce_bucket_size": 10_000,
             "stage3_param_persistence_threshold": 0,
             "stage3_max_reuse_distance": 0,
+            "stage3_prefetch_bucket_size": 0,
         },
     }
     for family, lora in CASES:

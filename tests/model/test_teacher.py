@@ -3,6 +3,9 @@
 import pytest
 import torch
 
+from kdhpc.errors import KdhpcError
+from kdhpc.model import loading
+from kdhpc.model.ranks import Ranks
 from kdhpc.model.teacher import load_teacher
 from kdhpc.spec.models import TeacherSettings
 from tests.model import families
@@ -20,6 +23,7 @@ FORMS = [
     ("qwen3", "tensor"),
     ("gemma2", "tensor"),
 ]
+FP8_FORMS = ["replicate", "zero3"]
 
 
 def work_of(share):
@@ -40,6 +44,7 @@ def failing(layer):
 def teach(ranks, root):
     results = {}
     for family, sharding in FORMS:
+        loading.LARGE_LAYER = 0 if family == "qwen3_moe" else 2**28  # gathered as a giant is
         teacher = load_teacher(root / family, TeacherSettings(model="-", dtype="float32", sharding=sharding), ranks)
         work = work_of(teacher.share)
         logits = [logits_of(teacher, forest) for forest in work]
@@ -60,6 +65,13 @@ def teach(ranks, root):
             after=logits_of(teacher, work[0]),
             held=sum(weight.numel() + getattr(weight, "ds_tensor", torch.empty(0)).numel() for weight in layers),
         )
+    for sharding in FP8_FORMS:
+        settings = TeacherSettings(model="-", sharding=sharding)
+        exact = load_teacher(root / "qwen3", settings, ranks)
+        rounded = load_teacher(root / "qwen3", settings.model_copy(update={"precision": "fp8"}), ranks)
+        forest = work_of(exact.share)[0]
+        reported = exact.fp8_kl(forest), rounded.fp8_kl(forest)
+        results["fp8", sharding] = reported, logits_of(exact, forest), logits_of(rounded, forest)
     return results
 
 
@@ -96,3 +108,16 @@ def test_one_rank_out_of_memory_leaves_none_waiting(results, family, sharding):
     else:
         assert torch.equal(first["during"], first["logits"][0])
     assert all(torch.equal(each["after"], each["logits"][0]) for each in (first, second))
+
+
+@pytest.mark.parametrize("sharding", FP8_FORMS)
+def test_fp8_reports_its_kl_to_the_exact_teacher(results, sharding):
+    reports, *logits = zip(*(each["fp8", sharding] for each in results), strict=True)
+    exact, rounded = (torch.cat(each).double().log_softmax(-1) for each in logits)
+    kl = (exact.exp() * (exact - rounded)).sum(-1).mean().item()
+    assert 1e-4 < kl < 0.1 and all(report == (None, pytest.approx(kl, rel=1e-3)) for report in reports)
+
+
+def test_fp8_needs_bfloat16(tmp_path):
+    with pytest.raises(KdhpcError, match="bfloat16"):
+        load_teacher(tmp_path, TeacherSettings(model="-", precision="fp8", dtype="float32"), Ranks())

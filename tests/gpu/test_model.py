@@ -1,0 +1,74 @@
+"""The fused kernels, the compiled layers and fp8 on a real GPU."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from kdhpc.model.features import Call
+from kdhpc.model.forest import Reach
+from kdhpc.model.kernels.trial import kernel_fault
+from kdhpc.model.packed import PackedModel
+from kdhpc.model.ranks import Ranks
+from kdhpc.model.teacher import load_teacher
+from kdhpc.spec.models import TeacherSettings
+from tests.model import families
+from tests.model.families import error, gradients, plain_logits
+from tests.ranks import run_ranks
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+GPU = Ranks(device=torch.device("cuda"))
+WIDE = dict(hidden_size=256, intermediate_size=512, head_dim=64, initializer_range=0.04)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "softcap", "reach"),
+    [("runs", None, Reach()), ("flex", None, Reach()), ("flex", 2.0, Reach(window=9)), ("flex", None, Reach(chunk=9))],
+)
+@pytest.mark.parametrize("sinks", [False, True])
+def test_a_fused_kernel_matches_the_written_out_one(kernel, softcap, reach, sinks):
+    assert kernel_fault(kernel, [Call(8, 2, 128, 128, torch.bfloat16, softcap, sinks, reach)], GPU.device, True) is None
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gemma2"])
+def test_compiled_layers_give_the_plain_values_and_gradients(family, capsys):
+    exact, forest = families.model(family, **WIDE).bfloat16().float().cuda(), families.trees(scale=16)
+    expected = plain_logits(exact, forest)
+    wanted = gradients(exact, expected)
+    model = families.model(family, **WIDE).bfloat16().cuda()
+    packed = PackedModel(model, GPU)
+    packed.verify()
+    assert packed.method.compiled and "flex" in packed.method.kernels
+
+    tight = replace(packed.method, kernels=("flex",)).pack(forest, 0.0)
+    for pack, checkpointing in (families.aligned(packed, forest), False), (tight, True):
+        packed.set_checkpointing(checkpointing)
+        actual = packed.with_head(packed(pack).last, lambda hidden, head: head.logits(hidden))
+        assert error(actual, expected) < 0.03
+        assert all(error(got, wanted[name]) < 0.08 for name, got in gradients(model, actual).items())
+    assert capsys.readouterr().out == ""
+
+
+def test_a_pack_never_waits_for_the_gpu():
+    packed = PackedModel(families.model("qwen3", **WIDE).bfloat16().cuda(), GPU)
+    packed.verify()
+    pack = packed.pack(families.trees(scale=16))
+    with torch.no_grad():
+        packed(pack)
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            last = packed(pack).last
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert last.isfinite().all()
+
+
+def fp8_kl(ranks, folder):
+    teacher = load_teacher(folder, TeacherSettings(model="-", precision="fp8", sharding="zero3"), ranks)
+    return teacher.fp8_kl(families.trees(scale=16))
+
+
+def test_a_sharded_fp8_teacher_stays_close(tmp_path):
+    if torch.cuda.get_device_capability() < (9, 0):
+        pytest.skip("needs Hopper")
+    assert 0 < run_ranks(fp8_kl, 1, families.save(tmp_path, "qwen3", **WIDE))[0] < 0.02

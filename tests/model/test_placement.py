@@ -1,0 +1,83 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+import transformers
+
+from kdhpc.errors import KdhpcError
+from kdhpc.model.memory import free_bytes, is_out_of_memory, total_bytes
+from kdhpc.model.placement import place_teacher
+from kdhpc.model.sizes import model_sizes, sizes_of
+from kdhpc.spec.models import TeacherSettings
+from tests.model import families
+
+H100, H200 = 79 * 2**30, 139 * 2**30
+COMMON = dict(vocab_size=151936, head_dim=128, num_key_value_heads=8, tie_word_embeddings=False)
+QWEN_8B = dict(COMMON, hidden_size=4096, intermediate_size=12288, num_hidden_layers=36, num_attention_heads=32)
+DENSE_70B = dict(COMMON, hidden_size=8192, intermediate_size=28672, num_hidden_layers=80, num_attention_heads=64)
+CODER_480B = dict(
+    COMMON, hidden_size=6144, intermediate_size=8192, num_hidden_layers=62, num_attention_heads=96, num_experts=160,
+    num_experts_per_tok=8, moe_intermediate_size=2560,
+)  # fmt: skip
+
+
+def place(config, memory, ranks, longest=0, **settings):
+    return place_teacher(sizes_of(config), TeacherSettings(model="-", **settings), memory, ranks, longest)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3", "qwen2_moe", "mixtral", "gemma2", "gpt2", "gpt_oss", "phi3"])
+def test_the_config_alone_gives_the_number_of_parameters(family):
+    config = transformers.AutoConfig.for_model(family)
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    assert sizes_of(config.to_dict()).parameters == pytest.approx(model.num_parameters(), rel=0.01)
+
+
+def test_the_files_give_it_exactly(tmp_path):
+    assert (
+        model_sizes(families.save(tmp_path, "qwen3_next")).parameters == families.model("qwen3_next").num_parameters()
+    )
+
+
+def test_sizes_of_the_giant_teacher():
+    sizes = sizes_of(CODER_480B)
+    assert (round(sizes.parameters / 1e9), round(sizes.active_parameters / 1e9)) == (480, 35)
+
+
+def test_auto_takes_the_cheapest_form_that_fits():
+    assert place(QWEN_8B, H100, 8, 32768).sharding == "replicate"
+    assert place(DENSE_70B, H100, 4, 32768).sharding == "zero3"
+    assert place(DENSE_70B, H100, 4, 131072).sharding == "tensor"  # it divides the activations too
+    assert place(DENSE_70B, H100, 1, 32768).sharding == place(CODER_480B, H100, 8, 32768).sharding == "offload"
+    assert not place(CODER_480B, 16 * 2**30, 8).fits
+
+
+@pytest.mark.parametrize(("memory", "ranks"), [(H100, 32), (H200, 16)])
+def test_the_giant_teacher_fits_with_its_longest_rows(memory, ranks):
+    placement = place(CODER_480B, memory, ranks, 131072)
+    assert placement.sharding == "zero3" and placement.fits and placement.pack_tokens >= 131072
+    assert placement.prefetches == (memory == H200) and place(CODER_480B, memory, ranks, 32768).prefetches
+
+
+def test_settings_come_before_estimates():
+    placement = place(DENSE_70B, H100, 2, sharding="replicate", pack_tokens=999)
+    assert (placement.sharding, placement.pack_tokens, placement.fits) == ("replicate", 999, False)
+    for config, ranks, words in (CODER_480B, 8, "expert"), (QWEN_8B, 3, "8 key-value heads"):
+        with pytest.raises(KdhpcError, match=words):
+            place(config, H100, ranks, sharding="tensor")
+
+
+def test_planning_needs_no_torch(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(QWEN_8B))
+    script = "import sys, pathlib, kdhpc.model.placement, kdhpc.model.sizes as s\n"
+    script += "print(s.model_sizes(pathlib.Path(sys.argv[1])).layers, 'torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", script, tmp_path], text=True) == "36 False\n"
+
+
+def test_running_out_of_memory_is_told_from_other_errors():
+    with pytest.raises(RuntimeError) as lack:
+        torch.empty(2**60, dtype=torch.uint8)
+    assert is_out_of_memory(lack.value) and not is_out_of_memory(RuntimeError("shapes differ"))
+    assert 0 < free_bytes(torch.device("cpu")) <= total_bytes(torch.device("cpu"))
