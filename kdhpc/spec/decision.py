@@ -34,10 +34,6 @@ class ThinkSettings(Settings):
             raise ValueError(f"must be 'learnt' or a number, not {value!r}.")
         return value
 
-    @property
-    def reported_passes(self) -> list[int]:
-        return sorted({1, *self.passes, *self.eval_passes})
-
 
 class DecisionSettings(Settings):
     """How options are read out and scored."""

@@ -1,6 +1,6 @@
 """A backbone and its additions, from prompts to the logits of their options. Training, teaching and use share it."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,22 +13,24 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from kdhpc.data.encoder import load_tokenizer
 from kdhpc.errors import KdhpcError
+from kdhpc.model.compiling import first_line
 from kdhpc.model.head import Head
 from kdhpc.model.layers import replaced_forward
 from kdhpc.model.loading import load_model
 from kdhpc.model.memory import to_device
 from kdhpc.model.packed import PackedModel
 from kdhpc.model.ranks import Ranks
+from kdhpc.model.structure import is_partitioned
 from kdhpc.progress import say
 from kdhpc.spec.models import ModelSettings
 from kdhpc.tasks.decision.additions import Additions
+from kdhpc.tasks.decision.batches import Size, split_by_length
 from kdhpc.tasks.decision.passes import PackedPasses, PaddedPasses, Passes
 from kdhpc.tasks.decision.prompts import Prompt, Prompter
 from kdhpc.tasks.decision.questions import FALSE_TRUE, YES_NO, Question
 from kdhpc.training.divergence import LOG_ZERO
 
 INFERENCE_TOKENS = {"cuda": 32768, "cpu": 4096}
-CALL_TOKENS = {"cuda": 4096, "cpu": 128}  # one more padded batch costs about as much as this many tokens
 SOFT_BYTES = 10  # kept for each slot and each token of the vocabulary
 
 
@@ -94,7 +96,7 @@ class Decider:
 
     @torch.no_grad()
     def verify(self) -> None:
-        """After `packed.verify()`, on all ranks: what is done here to a stock model must not change its numbers."""
+        """After `packed.verify()`: what is done here to a stock model must not change its numbers."""
         name = type(self.packed.eval().model).__name__
         self.takes_packs = self.packed.is_fast
         if self.masked and (fault := self._fault(self._head_alone)):
@@ -104,14 +106,16 @@ class Decider:
             if self.packed.ranks.is_first:
                 say(f"{name} thinks in whole passes: it cannot run on the slots alone ({fault}).")
 
-    def _fault(self, trial: Any) -> str | None:
+    def _fault(self, trial: Callable[[], tuple[Tensor, Tensor]]) -> str | None:
         try:
             ours, theirs = trial()
             error = float((ours - theirs).float().norm() / theirs.float().norm())
             fault = None if error < max(1e-3, 16 * torch.finfo(ours.dtype).eps) else f"a trial differs by {error:.1e}"
         except (RuntimeError, AttributeError, TypeError, ValueError) as failure:
-            fault = f"{type(failure).__name__}: {failure}".splitlines()[0]
-        return next(filter(None, self.packed.ranks.gather(fault)), None)
+            fault = f"a trial raised {first_line(failure)}"
+        # Replicas need not agree, and a teacher's come here at different times, or never.
+        faults = self.packed.ranks.gather(fault) if is_partitioned(self.packed.model) else [fault]
+        return next(filter(None, faults), None)
 
     def _head_alone(self) -> tuple[Tensor, Tensor]:
         tokens = to_device(self.idle_prompt.tokens, self.packed.ranks.device).long()[None]
@@ -126,36 +130,26 @@ class Decider:
         return self.packed.sizes.context is None or prompt.length(len(self._think)) <= self.packed.sizes.context
 
     def split(self, prompts: Sequence[Prompt], tokens: int) -> list[tuple[list[int], int]]:
-        """Which prompts go into each batch, and the tokens in one of its passes. Only a lone one may exceed `tokens`."""
-        lengths = [prompt.length(len(self._think)) for prompt in prompts]
-        sizes, think, switch = self.packed.sizes, self.additions.think, self.packed.method.rope_switch or np.inf
-        soft = sizes.vocabulary * SOFT_BYTES // sizes.training_bytes if think and think.feedback == "soft" else 0
-        batches: list[tuple[list[int], int]] = []
-        longest = 0
-        for done, number in enumerate(sorted(range(len(prompts)), key=lambda n: -self._longest_path(prompts[n]))):
-            prompt, length = prompts[number], self._longest_path(prompts[number])
-            rows = 1 if self.masked or self.takes_packs else len(prompt.slots)
-            extra = soft * (len(self._think) * rows + len(prompt.slots))
-            cost = (lengths[number] if self.takes_packs else rows * longest) + extra
-            wasteful = (longest - length) * (len(prompts) - done) > CALL_TOKENS[self.packed.ranks.device.type]
-            apart = not self.takes_packs and ((wasteful and 8 * length < 7 * longest) or length <= switch < longest)
-            if not batches or apart or batches[-1][1] + cost > tokens:
-                longest = length
-                batches.append(([number], (lengths[number] if self.takes_packs else rows * length) + extra))
-            else:
-                batches[-1][0].append(number)
-                batches[-1] = batches[-1][0], batches[-1][1] + cost
-        return batches
+        """Which prompts go into each batch of at most `tokens` a pass, and how many tokens that has."""
+        model, think, thinking = self.packed.sizes, self.additions.think, len(self._think)
+        soft = model.vocabulary * SOFT_BYTES // model.training_bytes if think and think.feedback == "soft" else 0
 
-    def _longest_path(self, prompt: Prompt) -> int:
-        return prompt.length(len(self._think)) if self.masked else len(prompt.tokens) + len(self._think) + 1
+        def size(prompt: Prompt) -> Size:
+            answers = len(prompt.slots)
+            if self.masked or self.takes_packs:
+                return Size(prompt.length(thinking), 1, soft * (thinking + answers))
+            return Size(len(prompt.tokens) + thinking + 1, answers, soft * (thinking + 1) * answers)
+
+        device, border = self.packed.ranks.device.type, self.packed.method.rope_switch
+        return split_by_length(list(map(size, prompts)), tokens, not self.takes_packs, device, border)
 
     def batch(self, prompts: Sequence[Prompt]) -> Batch:
         for prompt in prompts:
             if not self.fits(prompt):
+                thinking, context = len(self._think), self.packed.sizes.context or 0
                 raise KdhpcError(
-                    f"A decision has {prompt.length(len(self._think)):,} tokens with its slots, and the model's context "
-                    f"is {self.packed.sizes.context:,}. Set data.max_tokens {len(self._think)} or more below that."
+                    f"A decision has {prompt.length(thinking):,} tokens with its slots, and the model reads at most "
+                    f"{context:,}. Set data.max_tokens to {context - thinking} or less."
                 )
         passes: Passes
         if self.takes_packs:
@@ -210,7 +204,7 @@ class Decider:
         margins = self._with_head(last, yes_over_no)
         return margins if self.additions.readout is None else margins + self.additions.readout(last)[:, 0]
 
-    def _with_head(self, last: Tensor, function: Any) -> Tensor:
+    def _with_head(self, last: Tensor, function: Callable[[Tensor, Head], Tensor]) -> Tensor:
         if self.masked:  # its head has layers before the linear one, which each family names differently
             model, output = self.packed.model, BaseModelOutput(last_hidden_state=last[None])
             with (

@@ -6,6 +6,7 @@ They are built on the host, in any thread.
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -19,6 +20,9 @@ from kdhpc.model.structure import first_tensor
 from kdhpc.tasks.decision.prompts import Prompt, Prompter
 from kdhpc.tasks.decision.slot_attention import SlotAttention, padded
 
+SHORT = 256  # tokens; below this, a CPU spends more on a pack's call for each branch than on padding
+
+Memory = dict[int, tuple[Tensor, Tensor]]  # each layer's keys and values from the first pass
 Again = Callable[[Tensor], States]  # one more pass, from what is added to each slot's embedding
 
 
@@ -41,26 +45,45 @@ class PackedPasses:
         self.answers = np.concatenate([own[len(think) :] for own in numbers])
         new = [len(pack) + own for own in numbers]
         depth = np.concatenate([pack.depth, pack.depth[self._pack.predictors]])
-        self._attention = SlotAttention(new, list(map(np.append, read, new)), depth, len(pack))
+        self._later = SlotAttention(new, list(map(np.append, read, new)), depth, len(pack))
+        self._first = None
+        if packed.ranks.device.type == "cpu" and pack.depth.max() < SHORT and not packed.layers.routers:
+            owners = np.empty(len(pack), np.int64)
+            for number, nodes in enumerate(pack.nodes_of):
+                owners[nodes] = number
+            own = [nodes[owners[nodes] == number] for number, nodes in enumerate(pack.nodes_of)]
+            self._first = SlotAttention(own, pack.nodes_of, pack.depth, 0)
 
     def first(self, packed: PackedModel, layers: Sequence[int], more: bool) -> tuple[States, Again]:
-        pack, earlier = self._pack, dict[int, tuple[Tensor, Tensor]]()
-        states = packed(pack, layers, keys_and_values=earlier if more else None)
-        tokens, positions = to_device(
-            np.stack([pack.tokens, pack.depth])[:, pack.predictors], states.last.device
-        ).long()
-        attention = self._attention.to(tokens.device)
-
-        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
-            keys, values = earlier[layer]
-            return attention(query, torch.cat([keys, key], 1), torch.cat([values, value], 1), options)
+        device, embed, earlier = packed.ranks.device, packed.model.get_input_embeddings(), Memory()
+        tokens, positions = to_device(np.stack([self._pack.tokens, self._pack.depth]), device).long()
+        slots, later = to_device(self._pack.predictors, device), self._later.to(device)
+        if self._first is None:
+            states = packed(self._pack, layers, keys_and_values=earlier if more else None)
+        else:
+            attend = partial(_attend_and_keep, self._first.to(device), earlier)
+            whole = packed.from_embeddings(embed(tokens), positions, attend, layers)
+            states = replace(whole, last=whole.last[slots], layers={at: whole.layers[at][slots] for at in layers})
 
         def again(added: Tensor) -> States:
-            return packed.from_embeddings(
-                packed.model.get_input_embeddings()(tokens) + added, positions, attend, layers
-            )
+            attend = partial(_attend_after, later, earlier)
+            return packed.from_embeddings(embed(tokens[slots]) + added, positions[slots], attend, layers)
 
         return states, again
+
+
+def _attend_and_keep(
+    attention: SlotAttention, memory: Memory, layer: int, query: Tensor, key: Tensor, value: Tensor, options: Options
+) -> Tensor:
+    memory.setdefault(layer, (key, value))  # a checkpointed layer comes here again
+    return attention(query, key, value, options)
+
+
+def _attend_after(
+    attention: SlotAttention, memory: Memory, layer: int, query: Tensor, key: Tensor, value: Tensor, options: Options
+) -> Tensor:
+    keys, values = memory[layer]
+    return attention(query, torch.cat([keys, key], 1), torch.cat([values, value], 1), options)
 
 
 class PaddedPasses:

@@ -144,30 +144,25 @@ def _options(kind: str, given: Any, column: str) -> tuple[list[str], list[str]]:
     return texts if len(set(texts)) == len(texts) else [str(place) for place in range(len(texts))], texts
 
 
-def _chosen(answer: Any, given: Any, question: Question) -> int:
-    """The option that `answer` names: by its value, its label or its letter; or else, a number, by its place."""
-    if isinstance(answer, str):
-        answer, texts = answer.strip(), list(map(_text, given.values() if isinstance(given, dict) else given))
-        places = [place for place, text in enumerate(texts) if text == answer][:1]
-        if question.labels != texts and answer in question.labels and not answer.isdigit():
-            places = [question.labels.index(answer)]
-        elif isinstance(given, dict):
-            places = [question.labels.index(answer)] if answer in question.labels else places
-        elif answer in list(ascii_uppercase[: len(texts)]):
-            if places not in ([], [ascii_uppercase.index(answer)]):
-                raise BadRow(f"the answer {shown(answer)} is one option's letter and another's text. Give its number")
-            places = [ascii_uppercase.index(answer)]
+def _chosen(answer: Any, given: list[Any] | dict[Any, Any], question: Question) -> int:
+    """The place of the option that `answer` is, as the row lists them; or else of the one that it points to."""
+    count, name = len(question.labels), as_name(answer).strip()
+    letter = ascii_uppercase.index(name) if name in list(ascii_uppercase[:count]) else None
+    if isinstance(given, dict):
+        listed = [label == name for label in question.labels]
+    elif isinstance(answer, str):
+        listed = [_text(option) == name for option in given]
     else:
-        values = question.labels if isinstance(given, dict) else given
-        wanted = as_name(answer) if isinstance(given, dict) else answer
-        places = [place for place, value in enumerate(values) if value == wanted]
-        if not places and type(answer) in (int, float) and answer in range(len(values)):
-            places = [int(answer)]
-    if not places:
-        raise BadRow(
-            f"the answer {shown(answer)} is none of {shown(question.labels)}, nor a letter or a number from 0 for one"
-        )
-    return places[0]
+        listed = [option == answer for option in given]
+    if any(listed):
+        if letter is not None and not listed[letter] and isinstance(given, list):
+            raise BadRow(f"the answer {shown(answer)} is one option's letter and another's text. Give its number")
+        return listed.index(True)
+    if letter is not None:
+        return letter
+    if type(answer) in (int, float) and answer in range(count):
+        return int(answer)
+    raise BadRow(f"the answer {shown(answer)} is none of {shown(question.labels)}, nor a letter or a number from 0")
 
 
 def _distribution(given: list[Any] | dict[str, Any], question: Question) -> list[float]:

@@ -12,7 +12,7 @@ from kdhpc.tasks.decision.decider import Decider
 from kdhpc.tasks.decision.examples import Decisions, Example
 from kdhpc.tasks.decision.measures import calibration, cross_entropy, ranked_probability_score
 from kdhpc.tasks.decision.questions import CHOICE, SCORE, YES_NO
-from kdhpc.tasks.decision.section import METRICS
+from kdhpc.tasks.decision.section import BY_TYPE, METRICS
 from kdhpc.tasks.scores import Scores
 from kdhpc.tasks.setup import Scoring
 
@@ -59,14 +59,9 @@ def score(scoring: Scoring, ranks: Ranks) -> Scores:
     for row in rows:  # one that is too long stays in line, with no weight
         kind, by_k = results.get(row, (None, {passes: {} for passes in reads}))
         views = {"": by_k[answering]} | {f"/K={passes}": by_k[passes] for passes in reads}
-        views |= {f"/{name}": by_k[answering] if kind == each else {} for each, name in TYPE_NAMES.items()}
-        scores.add(
-            str(corpus.record(row)["group"]),
-            {
-                name + suffix: (values.get(name, 0), name in values)
-                for suffix, values in views.items()
-                for name in METRICS
-                if name != "ece" or suffix[1:] not in TYPE_NAMES.values()  # its parts add up over all decisions only
-            },
-        )
+        metrics = {name + suffix: values.get(name) for suffix, values in views.items() for name in METRICS}
+        for each, suffix in TYPE_NAMES.items():
+            metrics |= {f"{name}/{suffix}": views[""].get(name) if each == kind else None for name in BY_TYPE}
+        sums_and_counts = {name: (value or 0, value is not None) for name, value in metrics.items()}
+        scores.add(str(corpus.record(row)["group"]), sums_and_counts)
     return scores

@@ -11,6 +11,7 @@ METRICS = {
     "rps": "RPS",
     "ece": "calibration error",
 }
+BY_TYPE = [name for name in METRICS if name != "ece"]  # whose parts add up over all decisions only
 TYPES = {"yes_no": "yes/no", "choice": "choice", "score": "score"}
 
 
@@ -23,9 +24,7 @@ def section(scores: dict[str, Scores]) -> Section:
         for passes in curves[row]
     ]
     by_type = [
-        [row, words, round(sum(each.counts[f"ce/{kind}"])), *(means[row].get(f"{name}/{kind}") for name in METRICS)][
-            :-1
-        ]
+        [row, words, round(sum(each.counts[f"ce/{kind}"])), *(means[row].get(f"{name}/{kind}") for name in BY_TYPE)]
         for row, each in scores.items()
         for kind, words in TYPES.items()
         if f"ce/{kind}" in means[row]
@@ -41,7 +40,7 @@ def section(scores: dict[str, Scores]) -> Section:
             if each.extras["too_long"]
         ),
         Table(["arm", "K", *METRICS.values()], by_passes),
-        Table(["arm", "questions", "held out", *METRICS.values()][:-1], by_type),
+        Table(["arm", "questions", "held out", *map(METRICS.__getitem__, BY_TYPE)], by_type),
     ]
 
     def reliability(title: str, series: dict[str, list[list[float]]]) -> Lines:

@@ -1,5 +1,6 @@
-"""Attention for a few queries of each decision, which see that decision's nodes alone."""
+"""Attention for a few queries of each decision, such as its slots, in a few padded calls for all decisions."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -48,7 +49,7 @@ class SlotAttention:
             for members in classes.values()
         ]
         self._depth, self._earlier = depth, earlier
-        self._visible: dict[Reach, list[Tensor]] = {}
+        self._visible: dict[tuple[Reach, int], list[Tensor]] = {}
 
     def to(self, device: torch.device) -> "SlotAttention":
         queries, real, keys = (np.concatenate([group[i].ravel() for group in self._groups]) for i in range(3))
@@ -62,24 +63,32 @@ class SlotAttention:
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
         """Tensors are [1, nodes, heads, size]: the new nodes' queries, and all nodes' keys and values."""
 
+        # A CPU takes such small products several times faster in float32. Everywhere, the gradients of a prefix that
+        # many decisions share must add up in float32.
+        dtype = query.dtype if query.is_cuda else torch.float32
+
         def grouped(states: Tensor, nodes: Tensor, shapes: list[tuple[int, ...]]) -> list[Tensor]:
-            pieces = states.squeeze(0).index_select(0, nodes).split([rows * places for rows, places in shapes])
+            pieces = states.squeeze(0).float().index_select(0, nodes).to(dtype).split(list(map(math.prod, shapes)))
             return [piece.unflatten(0, shape).transpose(1, 2) for piece, shape in zip(pieces, shapes, strict=True)]
 
         queries = grouped(query, self._queries, [group.queries.shape for group in self._groups])
         keys, values = (grouped(s, self._keys, [group.keys.shape for group in self._groups]) for s in (key, value))
-        outputs = [
-            masked_attention(*tensors, options.scale, options.softcap, options.sinks, options.dropout)
-            for tensors in zip(queries, keys, values, self._masks(options.reach), strict=True)
-        ]
-        return torch.cat([each.transpose(1, 2).flatten(0, 1) for each in outputs]).index_select(0, self._places)[None]
+        # Heads that share keys count as more queries of one head, so that no key is copied. Sinks belong to heads.
+        fold = query.shape[2] // key.shape[2] if options.sinks is None else 1
+        outputs = []
+        scale, reach, softcap, sinks, dropout = options
+        for asking, seen, held, visible in zip(queries, keys, values, self._masks(reach, fold), strict=True):
+            folded = asking.unflatten(1, (-1, fold)).flatten(2, 3)
+            output = masked_attention(folded, seen, held, visible, scale, softcap, sinks, dropout)
+            outputs.append(output.reshape(*asking.shape[:3], -1).transpose(1, 2).flatten(0, 1))
+        return torch.cat(outputs).to(query.dtype).index_select(0, self._places)[None]
 
-    def _masks(self, reach: Reach) -> list[Tensor]:
-        if reach not in self._visible:
-            self._visible[reach] = []
+    def _masks(self, reach: Reach, fold: int) -> list[Tensor]:
+        if (reach, fold) not in self._visible:
+            self._visible[reach, fold] = []
             for queries, _, keys, real in self._groups:
                 asking, seen = self._depth[queries][:, :, None], self._depth[keys][:, None]
                 before = (seen < asking) & (seen >= reach.lowest(asking))
                 visible = (before | (queries[:, :, None] == keys[:, None])) & real[:, None]
-                self._visible[reach].append(to_device(visible[:, None], self._keys.device))
-        return self._visible[reach]
+                self._visible[reach, fold].append(to_device(np.tile(visible[:, None], (fold, 1)), self._keys.device))
+        return self._visible[reach, fold]
