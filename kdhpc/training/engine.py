@@ -65,6 +65,9 @@ class Engine:
             deepspeed.get_accelerator().is_fp16_supported = lambda: True
         if settings.zero == 3:
             shard_by_layer(task.student.network)
+            for p in task.parameters():  # beside a model that is already partitioned, DeepSpeed casts nothing
+                if not hasattr(p, "ds_id"):
+                    p.data = p.data.to(ranks.device, task.student.dtype)
         size = sum(math.prod(self.shape(p)) for p in self.parameters.values())
         config = _deepspeed_config(settings, ranks, size)
         self._engine = deepspeed.initialize(model=task, optimizer=self._adam, config=config)[0]

@@ -24,6 +24,7 @@ class FaultyTask(CachedTask):
 
     def __init__(self, setup, ranks):
         super().__init__(setup, ranks)
+        self.folder = setup.folder
         fault, _, number = os.environ.get("KDHPC_TEST_FAULT", "none:0").partition(":")
         self.fault, self.number, self.step = fault if ranks.rank == ranks.size - 1 else "none", int(number), 0
 
@@ -36,8 +37,10 @@ class FaultyTask(CachedTask):
                 resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, 30_000))
             elif self.fault == "kill":
                 die()
-            while self.fault == "wait" and not os.path.exists(os.environ["KDHPC_TEST_GATE"]):
-                time.sleep(0.02)
+            elif self.fault == "wait":  # until the test takes the file away
+                (self.folder / "waiting").touch()
+                while (self.folder / "waiting").exists():
+                    time.sleep(0.02)
         return super().share(step, numbers)
 
     def losses(self, work):

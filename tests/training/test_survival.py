@@ -37,7 +37,6 @@ class Arm:
         run = Run.open(self.job)
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("KDHPC_TEST_FAULT", fault)
-            patch.setenv("KDHPC_TEST_GATE", str(self.folder / "gate"))
             return LocalRanks(one_rank, (run.freeze(), run.stage("train", "a"), 0, 1), 2, self.job.parent / "log")
 
     def wait_for_step(self, step, ranks):
@@ -105,11 +104,12 @@ def test_kills_at_any_moment_change_no_bit(arms, zero):
 def test_a_signal_saves_at_the_next_step_and_a_second_process_is_refused(arms, zero, number):
     arm = arms(zero, "bfloat16", 0.1)
     with arm.start("wait:3") as ranks:
-        arm.wait_for_step(2, ranks)
+        while not (arm.folder / "waiting").exists():
+            assert ranks.wait(0.02) is None
         assert "Another process is training" in arm.train(code=1)
         ranks.send(number)
         ranks.send(number)
-        (arm.folder / "gate").touch()
+        (arm.folder / "waiting").unlink()
         assert ranks.wait(120) == EXIT_INTERRUPTED
     assert len(lines(arm.job, "a")) == 3
     assert "from step 3" in arm.train()
