@@ -31,9 +31,9 @@ def clean(
         return
     busy = busy_keys(run)
     items = cleaning.removables(run, busy)
-    rehearsed = run.output / cleaning.REHEARSAL / "job.yaml"
-    if rehearsed.exists() and not busy_keys(Run.open(rehearsed, [f"output={rehearsed.parent}"])):
-        items.insert(0, cleaning.Removable(cleaning.SUPERSEDED, "rehearsal", (rehearsed.parent,)))
+    rehearsed = run.output / cleaning.REHEARSAL
+    if (rehearsed / "job.yaml").exists() and not busy_keys(Run(run.settings | {"output": str(rehearsed)}, str(job))):
+        items.insert(0, cleaning.Removable(cleaning.SUPERSEDED, "rehearsal", (rehearsed,)))
     if busy:
         print("Jobs are queued or running, or cannot be asked from here. All that they use is kept.")
     if not items:

@@ -112,6 +112,6 @@ def packed(trees: Sequence[Tree], budget: int, sizes: ModelSizes) -> list[Packed
             depth = np.concatenate([tree.depth for tree in chosen])
         else:
             depth = merge_paths([tree.tokens[nodes] for tree in chosen for nodes, _ in tree.paths()])[1]
-        counts = np.array([len(depth), depth.sum(dtype=np.int64), sum(len(tree.targets) for tree in chosen)])
-        packs.append(Packed(len(depth), float(teacher_cost(*counts, sizes))))
+        tokens, pairs, targets = np.array([len(depth), depth.sum(dtype=np.int64), sum(len(t.targets) for t in chosen)])
+        packs.append(Packed(len(depth), float(teacher_cost(tokens, pairs, targets, sizes))))
     return packs

@@ -20,7 +20,7 @@ from kdhpc.spec.cache import Contents
 
 # For one target at the default settings. It depends on how sure the teacher is, which only the teacher can tell.
 ASSUMED_ENTRIES, FEW_ENTRIES, MANY_ENTRIES = 27, 10, 75
-CORPUS_BYTES_A_TOKEN, BYTES_A_ROW, OTHER_FILES = 5, 400, 12
+CORPUS_BYTES_A_TOKEN, BYTES_A_ROW, OTHER_FILES = 5, 400, 15
 MEASURED_PARTS = 8
 
 

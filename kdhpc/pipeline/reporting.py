@@ -8,7 +8,8 @@ from kdhpc.pipeline.graph import Stage
 from kdhpc.pipeline.run import Run
 from kdhpc.pipeline.state import attempts
 from kdhpc.reporting.facts import ArmFacts, RunFacts, StageFacts
-from kdhpc.spec.arm import without_seed
+from kdhpc.spec.arm import Arm, without_seed
+from kdhpc.spec.job import Job
 from kdhpc.spec.models import ModelSettings
 from kdhpc.stages.report import report
 from kdhpc.training.layout import LOGS
@@ -60,7 +61,8 @@ def _made(run: Run, stage: Stage) -> dict[str, Any] | None:
 
 
 def _origins(run: Run) -> dict[str, dict[str, Any]]:
-    job, outputs, origins = run.job, run.outputs, {}
+    job, outputs = run.job, run.outputs
+    origins: dict[str, dict[str, Any]] = {}
 
     def add(role: str, owner: str, origin: dict[str, Any]) -> None:
         if origin not in (known for label, known in origins.items() if label.startswith(role)):
@@ -70,7 +72,8 @@ def _origins(run: Run) -> dict[str, dict[str, Any]]:
         manifest = read_json(outputs.cache / MANIFEST)
         add("cache", "", {"model": job.cache.path, "key": manifest["key"]})
         add("teacher", "", manifest["origin"])
-    for owner, section in [("", job), *((without_seed(name, arm), arm) for name, arm in job.arms.items())]:
+    owners: list[tuple[str, Job | Arm]] = [(without_seed(name, arm), arm) for name, arm in job.arms.items()]
+    for owner, section in [("", job), *owners]:
         if section.data:
             data = run.inputs.data(section.data)
             sources = [*data.path, *(data.eval_path or ())]
