@@ -9,7 +9,7 @@ from kdhpc.model.sizes import ModelSizes
 from kdhpc.spec.cache import Contents
 
 GPU_FLOPS = 4e14  # assumed: a little over half of what an H100 sustains in bfloat16
-USUAL_ENTRIES = 50  # assumed, for one target at temperature 1 and the default min_p
+USUAL_ENTRIES = 27  # assumed, for one target at temperature 1 and the default min_p
 SCALE_GROUP = 32  # values of an 8-bit state that share a scale
 
 
