@@ -62,7 +62,7 @@ class Estimate:
         corpora = dict.fromkeys([run.outputs.corpus, *run.outputs.corpora])
         self.workloads = {folder: workload_of(run, folder) for folder in corpora}
         self.work = self.workloads[run.outputs.corpus]
-        self.problems = list(self._beyond_context())
+        self.problems = [*self._beyond_context(), *self._without_answers()]
         self.cache: CacheEstimate | None = None
         self.stages = [self._estimate(stage) for stage in run.stages()]
         unfinished = [one.stage.arm for one in self.stages if one.stage.arm and one.left]
@@ -181,6 +181,16 @@ class Estimate:
                     "than a model's context. Lower it, or run `kdhpc prepare` first, which checks every row."
                 )
                 yield Problem(message, False)
+
+    def _without_answers(self) -> Iterator[Problem]:
+        job, work = self.run.job, self.work
+        learners = [name for name, arm in job.arms.items() if not (arm.on_policy or arm.task)]
+        if job.task == "chat" and learners and not work.targets:
+            message = (
+                f"Arm '{learners[0]}' learns from recorded answers, and the rows hold only prompts. "
+                "If the data has answers, name their column in data.fields."
+            )
+            yield Problem(message, work.prepared or len(work.sample) == work.rows)
 
     def _lack_of_space(self) -> Iterator[Problem]:
         cache, free = self.cache, self.free_bytes

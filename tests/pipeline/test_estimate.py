@@ -153,6 +153,13 @@ def test_rows_that_were_not_searched_are_a_doubt(large_job, monkeypatch):
     assert not problem.is_sure and "kdhpc prepare" in problem.message
 
 
+def test_bare_prompts_serve_only_on_policy_arms(tmp_path, tiny_job):
+    tiny.write_jsonl(tmp_path / "data.jsonl", [{"prompt": f"question {number}"} for number in range(9)])
+    [problem] = estimated(tiny_job(tmp_path)).problems
+    assert problem.is_sure and "data.fields" in problem.message
+    assert estimated(tiny_job(tmp_path, arms={"live": {"on_policy": {}}})).problems == []
+
+
 def test_a_live_teacher_counts_beside_its_student(large_job):
     overrides = ["student.lora={}", "teacher.sharding=replicate", "arms.live.on_policy={}"]
     found = estimated(large_job, *overrides, gpus=1, gpu_memory_gb=80)
