@@ -38,7 +38,8 @@ def make_pack(trees: Sequence[Tree], align: int = 1, multiple: int = 1, grouping
     for index, (_, nodes, _) in enumerate(paths):
         groups.setdefault(grouping(index, len(nodes)) if grouping else None, []).append(index)
 
-    tokens, depth, passes, placed, size = [], [], [], {}, 0
+    placed: dict[int, np.ndarray] = {}  # each path's nodes in the pack
+    tokens, depth, passes, size = [], [], [], 0
     for members in list(groups.values()) or [[]]:
         merged, merged_depth, nodes_of = merge_paths([trees[paths[i][0]].tokens[paths[i][1]] for i in members], align)
         shortest = max(len(merged), 2)  # models and compilers treat one token as a special case

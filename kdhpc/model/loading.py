@@ -93,14 +93,18 @@ def _load_whole(folder: Path, config: Any, settings: ModelSettings, dtype: torch
     except RuntimeError as error:
         if is_out_of_memory(error):
             raise KdhpcError(f"The model in {folder} does not fit on one device. Shard it over more ranks.") from None
-        if (
-            weight_files(folder) and not quantised
-        ):  # transformers does not name the weight whose parts do not fit together
-            skeleton = _skeleton(config, settings, dtype)
-            checkpoint = Checkpoint(folder, skeleton)
+        if quantised:
+            raise KdhpcError(f"Cannot widen the {quantised['quant_method']} weights in {folder}: {error}") from None
+        if weight_files(folder):  # transformers does not name the weight whose parts do not fit together
+            checkpoint = Checkpoint(folder, _skeleton(config, settings, dtype))
             _require(folder, checkpoint.missing() - checkpoint.ties().keys())
         raise
     _require(folder, {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])})
+    if quantised:
+        model._weight_conversions = None  # or saving would quantise the weights again
+        for weight in model.parameters():
+            if weight.dtype == torch.bfloat16:  # what some formats are widened to, whatever is asked for
+                weight.data = weight.data.to(dtype)
     return model
 
 

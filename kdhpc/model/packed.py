@@ -52,7 +52,7 @@ class PackedModel(nn.Module):
         modes = {module: module.training for module in self.modules()}
         self.eval()
         with torch.no_grad():
-            self.method = find_method(self)
+            self.method = find_method(self, on_gpu=self.ranks.device.type == "cuda")
         for module, training in modes.items():
             module.training = training
 

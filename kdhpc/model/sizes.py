@@ -81,7 +81,7 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def _stored_shapes(folder: Path) -> dict[str, list[int]]:
-    shapes = {}
+    shapes: dict[str, list[int]] = {}
     try:
         for path in weight_files(folder):
             with path.open("rb") as file:

@@ -126,7 +126,7 @@ def _maybe(function: Callable[[torch.Tensor], torch.Tensor], tensor: torch.Tenso
 
 
 def _zero3_config(dtype: str, layer_parameters: int, placement: Placement, ranks: Ranks) -> dict[str, Any]:
-    zero = {
+    zero: dict[str, Any] = {
         "stage": 3,
         "stage3_prefetch_bucket_size": layer_parameters if placement.prefetches else 0,
         "stage3_max_live_parameters": 2 * layer_parameters,

@@ -1,191 +1,99 @@
 """The start-up check: a model gets the fastest method that reproduces its plain forward pass."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
-from torch import Tensor
 
-from kdhpc.data.packs import make_pack
-from kdhpc.data.tree import CONTEXT, PROSE, Tree
 from kdhpc.errors import KdhpcError
-from kdhpc.model.attention import IMPLEMENTATION, MaskMaker, implementation
-from kdhpc.model.compiling import first_line
-from kdhpc.model.features import Watcher, recurrence, rope_switches
+from kdhpc.model.attention import IMPLEMENTATION
+from kdhpc.model.features import Call, Watcher, recurrence, rope_switches
 from kdhpc.model.head import Head
 from kdhpc.model.kernels.runs import CUDNN_BLOCK
 from kdhpc.model.kernels.trial import kernel_fault
-from kdhpc.model.memory import is_out_of_memory
 from kdhpc.model.method import Method
+from kdhpc.model.sample import LENGTH, Sample
 from kdhpc.model.sizes import EXPERT_TOKENS
-from kdhpc.model.structure import decoder, text_config
+from kdhpc.model.structure import text_config
 from kdhpc.progress import say
 
 if TYPE_CHECKING:
     from kdhpc.model.packed import PackedModel
 
-LENGTH = 16  # of the sample's paths
+GPU_KERNELS = {"runs": "cuDNN attention", "flex": "FlexAttention"}
 
 
-def find_method(packed: "PackedModel") -> Method:
-    model, ranks = packed.model, packed.ranks
-    name, config = type(model).__name__, text_config(model)
+def find_method(packed: "PackedModel", on_gpu: bool) -> Method:
+    config = text_config(packed.model)
     if getattr(config, "attn_logit_softcapping", None):
         config._attn_implementation = "eager"  # the default one would leave the soft-capping out
     if packed.sizes.masked:  # its tokens see each other both ways, so there is nothing to share
         return Method(Head(torch.empty(0)), config._attn_implementation, shares_prefixes=False)
-    sample = Sample(packed)
+    sample, watcher = Sample(packed), Watcher()
+    method = _right_method(packed, sample, watcher)
+    if method.attention != IMPLEMENTATION:
+        return method
+    if _is_trained(packed.model) and any(getattr(config, key, 0) for key in ("attention_dropout", "attn_pdrop")):
+        _tell(packed, "trains without fused attention: its config asks for attention dropout")
+    return _faster(packed, sample, method, watcher.calls, on_gpu)
 
-    def tell(line: str) -> None:
-        if ranks.is_first:
-            say(f"{name} {line}.")
 
-    def agreed(fault: str | None) -> str | None:
-        return next(filter(None, ranks.gather(fault)), None)
-
-    # First with the kernel that can do everything, to learn what the model asks of attention.
-    watcher, switches = Watcher(), rope_switches(model)
+def _right_method(packed: "PackedModel", sample: Sample, watcher: Watcher) -> Method:
+    """What may be merged, tried with the kernel that can do everything."""
+    model, switches = packed.model, rope_switches(packed.model)
     unmergeable = recurrence(model) or ("its rotary frequencies depend on the length" if len(switches) > 1 else None)
     method = Method(sample.head, shares_prefixes=not unmergeable, rope_switch=min(switches, default=None))
     if model._can_set_attn_implementation():
-        fault = agreed(sample.fault(method, watcher))
+        fault = sample.fault(method, watcher)
     else:
         fault = "it does not use the attention interface of transformers"
     unsupported = next(iter(watcher.unsupported), None if watcher.calls else fault or "it has no attention layer")
     unmergeable = unmergeable or next(iter(watcher.unmergeable), fault)
     if unmergeable and method.shares_prefixes and not unsupported:
         method = replace(method, shares_prefixes=False)
-        fault = agreed(sample.fault(method))
+        fault = sample.fault(method)
     if reason := unsupported or fault:
-        method = replace(method, shares_prefixes=False, attention=config._attn_implementation)
-        if fault := agreed(sample.fault(method)):
-            raise KdhpcError(f"{name} is not supported: {fault}.")
-        tell(f"runs one path at a time, with its own attention: {reason}")
-        return method
-    if unmergeable:
-        tell(f"runs one path at a time: {unmergeable}")
-    if _is_trained(model) and any(getattr(config, key, 0) for key in ("attention_dropout", "attn_pdrop")):
-        tell("trains without fused attention: its config asks for attention dropout")
-    method = replace(method, reaches=tuple(call.reach for call in watcher.calls))
+        method = replace(method, shares_prefixes=False, attention=text_config(model)._attn_implementation)
+        if fault := sample.fault(method):
+            raise KdhpcError(f"{type(model).__name__} is not supported: {fault}.")
+        _tell(packed, f"runs one path at a time, with its own attention: {reason}")
+    elif unmergeable:
+        _tell(packed, f"runs one path at a time: {unmergeable}")
+    return replace(method, reaches=tuple(call.reach for call in watcher.calls))
 
-    on_gpu, calls, kernels = ranks.device.type == "cuda", list(dict.fromkeys(watcher.calls)), []
-    for kernel in ("runs", "flex") if on_gpu else ("runs",):
-        if kernel == "runs" and any(call.softcap for call in calls):
-            continue
-        if on_gpu and (fault := agreed(kernel_fault(kernel, calls, ranks.device, _is_trained(model)))):
-            tell(f"does without {'cuDNN attention' if kernel == 'runs' else 'FlexAttention'}: {fault}")
-        else:
-            kernels.append(kernel)
+
+def _faster(packed: "PackedModel", sample: Sample, method: Method, calls: list[Call], on_gpu: bool) -> Method:
+    """`method` with each speed-up that leaves its numbers alone."""
+    kernels = [] if any(call.softcap for call in calls) else ["runs"]
+    if on_gpu:
+        kernels = [kernel for kernel in (*kernels, "flex") if _kernel_works(packed, kernel, calls)]
     fused = replace(method, kernels=tuple(kernels), block=CUDNN_BLOCK if on_gpu else 1)
-    thrifty = replace(
-        fused, skips_unread=method.shares_prefixes, mlp_tokens=LENGTH // 2 if packed.sizes.experts else None
-    )
-    for candidate in thrifty, fused:
-        if not (fault := agreed(sample.fault(candidate))):
+    in_pieces = LENGTH // 2 if packed.sizes.experts else None  # small enough to cut the sample
+    for candidate in replace(fused, skips_unread=method.shares_prefixes, mlp_tokens=in_pieces), fused:
+        if not (fault := sample.fault(candidate)):
             method = replace(candidate, mlp_tokens=candidate.mlp_tokens and EXPERT_TOKENS)
             break
     else:
-        tell(f"does without fused attention: {fault}")
+        _tell(packed, f"does without fused attention: {fault}")
 
     if on_gpu and method.shares_prefixes and method.kernels:
-        if not (fault := agreed(sample.fault(replace(method, compiled=True)))):
+        if not (fault := sample.fault(replace(method, compiled=True))):
             return replace(method, compiled=True)
-        tell(f"runs without compiled layers: {fault}")
+        _tell(packed, f"runs without compiled layers: {fault}")
     return method
+
+
+def _kernel_works(packed: "PackedModel", kernel: str, calls: list[Call]) -> bool:
+    faults = packed.ranks.gather(kernel_fault(kernel, calls, packed.ranks.device, _is_trained(packed.model)))
+    if fault := next(filter(None, faults), None):
+        _tell(packed, f"does without {GPU_KERNELS[kernel]}: {fault}")
+    return not fault
 
 
 def _is_trained(model: Any) -> bool:
     return any(weight.requires_grad for weight in model.parameters())
 
 
-class Sample:
-    """A small branching forest, and what the plain forward pass makes of each of its paths."""
-
-    def __init__(self, packed: "PackedModel") -> None:
-        self._packed = packed
-        length = min(LENGTH, packed.sizes.context or LENGTH)
-        paths = np.random.default_rng(0).integers(packed.sizes.vocabulary // 2, size=(4, length), dtype=np.int32)
-        paths[1, : length // 2], paths[2, : length // 4] = paths[0, : length // 2], paths[0, : length // 4]
-        kinds = np.where(np.arange(length) < length // 2 + 1, CONTEXT, PROSE).astype(np.uint8)
-        self._trees = [Tree(path, kinds, np.arange(length, dtype=np.int32)) for path in paths]
-        last, self.head = _plain_pass(packed.model, torch.as_tensor(paths, device=packed.ranks.device).long())
-        self._expected, jittered = last[:, length // 2 : -1].flatten(0, 1).chunk(2)
-        self._tolerance = 4 * _typical_error(jittered, self._expected) + 4 * torch.finfo(last.dtype).eps + 1e-5
-
-    def fault(self, method: Method, watcher: Callable[[MaskMaker], MaskMaker] = lambda maker: maker) -> str | None:
-        """What is wrong with this method, if anything."""
-        if method.attention == IMPLEMENTATION and method.block > 1 and "runs" in method.kernels:
-            pack = make_pack(self._trees, method.block, method.multiple, method.group)
-        else:
-            pack = method.pack(self._trees, 0.0)
-        try:
-            actual = self._packed.compute(method, pack, (), pack.predictors, watcher).last
-        except Exception as error:
-            if is_out_of_memory(error):
-                raise
-            if "PackMask" in str(error):
-                return "its layers work on the attention mask themselves"
-            return f"a trial raised {first_line(error)}"
-        error_size = _typical_error(actual, self._expected)
-        if error_size <= self._tolerance:
-            return None
-        return f"a trial differs from its plain forward pass by {error_size:.1e}"
-
-
-def _typical_error(actual: Tensor, expected: Tensor) -> float:
-    """Not the worst row's: rounding can send a token to another expert."""
-    errors = (actual.float() - expected.float()).norm(dim=-1) / expected.float().norm(dim=-1).clamp(min=1e-9)
-    return errors.quantile(0.75).item()
-
-
-def _plain_pass(model: Any, paths: Tensor) -> tuple[Tensor, Head]:
-    """Last states of `paths`, then of the same with embeddings jittered by rounding; and the head's transform.
-
-    The jitter shows how far this model amplifies rounding. The transform shows on a ramp put in place of the head's
-    output.
-    """
-    name, head, seen = type(model).__name__, model.get_output_embeddings(), {}
-    if type(head).forward is not torch.nn.Linear.forward:
-        raise KdhpcError(f"{name} is not supported with a {type(head).__name__} as its head: it must be plain linear.")
-    ramp = torch.linspace(-60, 60, head.out_features, device=paths.device)
-    ramp[:2] = ramp.new_tensor([2.0**-10, 2.0**40])
-
-    def jitter(_: Any, __: Any, embedded: Tensor) -> Tensor:
-        noise = torch.randn(embedded.shape, generator=torch.Generator().manual_seed(0)).to(embedded.device)
-        noise[: len(paths)] = 0
-        return (embedded * (1 + noise * torch.finfo(embedded.dtype).eps)).to(embedded.dtype)
-
-    def put_ramp(_: Any, inputs: tuple, __: Any) -> Tensor:
-        seen["input"] = inputs[0]
-        return ramp.clone()[None, None]
-
-    hooks: list[tuple[Any, Callable[..., Any]]] = [(model.get_input_embeddings(), jitter), (head, put_ramp)]
-    hooks.append((decoder(model), lambda _, __, output: seen.update(last=output[0])))
-    handles = [module.register_forward_hook(hook) for module, hook in hooks]
-    try:
-        with implementation(text_config(model), "eager"):
-            logits = model(input_ids=paths.repeat(2, 1), use_cache=False).logits.flatten().float()
-    finally:
-        for handle in handles:
-            handle.remove()
-
-    if not seen["last"].isfinite().all():
-        raise KdhpcError(
-            f"{name} gives values that are not finite in {seen['last'].dtype}. Check its weights and dtype."
-        )
-    return seen["last"], _measured_head(name, head, seen["last"].float(), seen["input"].float(), ramp, logits)
-
-
-def _measured_head(name: str, module: Any, last: Tensor, taken: Tensor, ramp: Tensor, logits: Tensor) -> Head:
-    """From what the head module was given in place of `last`, and the logits that the model made of `ramp`."""
-    scale, top = float(f"{logits[0] / ramp[0]:.7g}"), logits[1].item()
-    after = Head(ramp.new_empty(0), None, scale, top if top < scale * 2.0**39 else None)
-    if taken.shape == last.shape and logits.shape == ramp.shape and logits.allclose(after.transform(ramp), 1e-4, 1e-4):
-        before = ((taken.double() * last).sum() / last.double().square().sum()).item()
-        if torch.equal(taken, last):
-            return after
-        if module.bias is None and taken.allclose(last * before, 2**-7, 1e-6):
-            return replace(after, scale=scale * before)
-    raise KdhpcError(f"{name} is not supported: its logits are more than a scaled, soft-capped linear layer.")
+def _tell(packed: "PackedModel", line: str) -> None:
+    if packed.ranks.is_first:
+        say(f"{type(packed.model).__name__} {line}.")

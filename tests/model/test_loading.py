@@ -48,7 +48,7 @@ def to_fp8(weights):
 FP8 = dict(quant_method="fp8", activation_scheme="dynamic", weight_block_size=[16, 16])
 DAMAGE = {
     "a weight is missing": ("llama", lambda weights: weights.pop("model.layers.1.mlp.up_proj.weight"), "up_proj"),
-    "a weight has another shape": ("llama", lambda weights: weights.update({"model.norm.weight": torch.ones(3)}), "norm"),
+    "a shape is wrong": ("llama", lambda weights: weights.update({"model.norm.weight": torch.ones(3)}), "norm"),
     "half an expert is missing": (
         "qwen3_moe", lambda weights: weights.pop("model.layers.0.mlp.experts.1.up_proj.weight"), "gate_up_proj"
     ),
@@ -128,11 +128,13 @@ def test_what_cannot_be_loaded_is_refused_by_name(root, sliced, name, words):
         load(root / name)
 
 
-def test_an_fp8_checkpoint_is_widened_or_refused(root, sliced):
+def test_an_fp8_checkpoint_is_widened_or_refused(root, sliced, tmp_path):
     original, loaded = families.model("qwen3_moe", head_dim=16).state_dict(), load(root / "fp8")
     errors = [families.error(weight, original[name]) for name, weight in loaded.state_dict().items()]
     assert len(errors) == len(original) and 0.01 < max(errors) < 0.04
-    assert not hasattr(loaded.config, "quantization_config")  # a student is saved as what it now is
+    loaded.save_pretrained(tmp_path)  # as a student would be
+    assert "quantization_config" not in (tmp_path / "config.json").read_text()
+    assert all(torch.equal(weight, loaded.state_dict()[name]) for name, weight in load(tmp_path).state_dict().items())
     assert "fp8" in sliced[0]["fp8"]
 
 

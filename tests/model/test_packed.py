@@ -13,6 +13,7 @@ from kdhpc.errors import KdhpcError
 from kdhpc.model.kernels import runs
 from kdhpc.model.kernels.chunks import masked_attention
 from kdhpc.model.sizes import EXPERT_TOKENS
+from kdhpc.model.verification import find_method
 from tests import tiny
 from tests.model import families
 from tests.model.families import error, gradients, packed_logits, plain_logits, verified
@@ -240,6 +241,18 @@ def test_without_gradients_experts_take_a_pack_in_pieces(monkeypatch):
         model.model.layers[0].mlp.experts.register_forward_hook(lambda _, __, output: pieces.append(len(output)))
         packed(packed.pack([path_of(90)]))
     assert pieces == [30, 30, 30]
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
+def test_the_start_up_of_a_gpu_keeps_the_kernels_that_work(capsys):
+    model, forest = families.model("mistral", head_dim=16), families.trees(scale=4)
+    packed = verified(model)
+    with torch.compiler.set_stance("force_eager"), torch.no_grad():
+        assert find_method(packed, on_gpu=True).kernels == ("runs",)  # a CPU has no backward pass for the other
+        assert "does without FlexAttention: a trial raised" in capsys.readouterr().out
+        packed.method = find_method(packed.requires_grad_(False), on_gpu=True)
+        assert packed.method.kernels == ("runs", "flex") and packed.method.compiled and not capsys.readouterr().out
+        assert error(packed_logits(packed, forest), plain_logits(model, forest)) < 2e-5
 
 
 def test_a_failing_compiler_costs_only_speed(monkeypatch, capsys):

@@ -1,5 +1,8 @@
 """A student under ZeRO-3 on two ranks with uneven work gets the gradient of the plain forward pass."""
 
+import functools
+from dataclasses import replace
+
 import pytest
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -42,6 +45,7 @@ def loss_of(logits):
 
 def train(ranks, root):
     deepspeed, results = import_deepspeed(), {}
+    torch.compile = functools.partial(torch.compile, backend="aot_eager")
     config = {
         "train_micro_batch_size_per_gpu": 1,
         "gradient_accumulation_steps": 1,
@@ -65,6 +69,7 @@ def train(ranks, root):
         optimizer = torch.optim.AdamW(trained.values())
         engine = deepspeed.initialize(model=Root(packed), optimizer=optimizer, config=config)[0]
         engine(packed.verify)
+        packed.method = replace(packed.method, compiled=family == "qwen3")  # as on a GPU
 
         gathered, kept = [], []
         watched = max(model.model.layers[0].parameters(), key=lambda weight: weight.ds_numel)
@@ -78,6 +83,7 @@ def train(ranks, root):
             engine.backward(loss * ranks.size)
         gradients = {name: deepspeed.utils.safe_get_full_grad(weight) for name, weight in trained.items()}
         results[family] = gradients, kept
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 2
     return results
 
 
