@@ -1,8 +1,8 @@
 # Three decision arms: no thinking, latent thinking, and thinking with distillation. See docs/decisions.md.
 #
 # The data is public, and labelled by the crowd workers of its authors. docs/decisions.md says how to fetch it:
-#   StrategyQA (Geva et al., 2021; MIT), github.com/eladsegal/strategyqa
-#   AQuA-RAT (Ling et al., 2017; Apache-2.0), github.com/google-deepmind/AQuA
+#   StrategyQA (MIT), github.com/eladsegal/strategyqa
+#   AQuA-RAT (Apache-2.0), github.com/google-deepmind/AQuA
 output: runs/decide
 task: decision
 data:

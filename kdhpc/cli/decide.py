@@ -35,9 +35,9 @@ def decide(
     if not file.exists():
         raise KdhpcError(f"There is no file {file}.")
 
-    from kdhpc.tasks.decision.saved import open_decider
+    with contextlib.redirect_stdout(sys.stderr):  # libraries print as they load, and the output is JSON alone
+        from kdhpc.tasks.decision.saved import open_decider
 
-    with contextlib.redirect_stdout(sys.stderr):
         decider = open_decider(model, dtype=dtype, trust_remote_code=trust_remote_code)
     for answer in decider.stream(read_rows(file), passes, fields):
         print(json.dumps(answer))

@@ -62,7 +62,9 @@ def prepare(
     with new_folder(destination) as folder:
         statistics = build_corpus(folder, settings, converter, workers)
         decisions = statistics["train"] + statistics["eval"]
-        say(f"{decisions - statistics['prompt_only']:,} of {decisions:,} decisions have a rationale for a teacher.")
+        taught = decisions - statistics["prompt_only"]
+        hint = "" if taught else " If the data has rationales, name their column in `data.fields`."
+        say(f"{taught:,} of {decisions:,} decisions have a rationale for a teacher.{hint}")
         converter.prompter.tokenizer.save_pretrained(folder / "tokenizer")
         write_manifest(
             folder,

@@ -62,6 +62,6 @@ def score(scoring: Scoring, ranks: Ranks) -> Scores:
         metrics = {name + suffix: values.get(name) for suffix, values in views.items() for name in METRICS}
         for each, suffix in TYPE_NAMES.items():
             metrics |= {f"{name}/{suffix}": views[""].get(name) if each == kind else None for name in BY_TYPE}
-        sums_and_counts = {name: (value or 0, value is not None) for name, value in metrics.items()}
+        sums_and_counts = {name: (value or 0.0, float(value is not None)) for name, value in metrics.items()}
         scores.add(str(corpus.record(row)["group"]), sums_and_counts)
     return scores

@@ -29,6 +29,7 @@ from kdhpc.tasks.decision.questions import SCORE, YES_NO
 from kdhpc.tasks.decision.teach import MARGINS
 from kdhpc.tasks.setup import ArmSetup
 from kdhpc.training.divergence import divergence
+from kdhpc.training.engine import Engine
 from kdhpc.training.losses import HiddenLoss
 from kdhpc.training.student import Student
 from kdhpc.training.task import Task, Work
@@ -79,6 +80,12 @@ class DecisionTask(Task):
         terms = [term for term in arm.loss.values() if term.kind == "hidden"]
         self.hidden = torch.nn.ModuleList(HiddenLoss(term, widths[0], self._teacher_width) for term in terms)
         self._layers = sorted({layer for term in terms for layer in term.layers})
+
+        if self.additions.passes > 1:
+            # Until the backward pass reaches the first pass, all gradients are whole, and ZeRO-3 frees no layer.
+            trained = sum(Engine.shape(p).numel() for p in self.student.parameters() if p.requires_grad)
+            gathered = self.student.sizes.parameters if arm.train.zero == 3 else 0
+            self.reserved_bytes = (trained + gathered) * self.student.dtype.itemsize
 
         too_long = self._too_long(setup)
         self._rows, self._held_out = (np.setdiff1d(self.corpus.in_split(split), too_long) for split in (TRAIN, EVAL))

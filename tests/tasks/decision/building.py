@@ -8,11 +8,12 @@ import transformers
 
 from tests import tiny
 
+SIZES = dict(hidden_size=32, intermediate_size=64, num_hidden_layers=2, num_attention_heads=4)
 MASKED = {
-    "bert": dict(hidden_size=32, intermediate_size=64, num_hidden_layers=2, num_attention_heads=4),
+    "bert": SIZES,
     "distilbert": dict(dim=32, hidden_dim=64, n_layers=2, n_heads=4, dropout=0.0, attention_dropout=0.0),
-    "roberta": dict(hidden_size=32, intermediate_size=64, num_hidden_layers=2, num_attention_heads=4),
-    "electra": dict(hidden_size=32, embedding_size=16, intermediate_size=64, num_hidden_layers=2, num_attention_heads=4),
+    "roberta": SIZES,
+    "electra": SIZES | dict(embedding_size=16),
     "modernbert": dict(
         hidden_size=32, intermediate_size=64, num_hidden_layers=2, num_attention_heads=4, local_attention=16,
         bos_token_id=2, eos_token_id=3, cls_token_id=2, sep_token_id=3,

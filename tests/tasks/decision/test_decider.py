@@ -13,6 +13,7 @@ from kdhpc.tasks.decision.questions import read_question
 from tests.tasks.decision.building import backbone, decisions, plain_reading
 
 EXPERTS = dict(num_local_experts=2, num_experts_per_tok=2, head_dim=8, sliding_window=9)
+LONG_ROPE = dict(rope_type="longrope", rope_theta=1e4, short_factor=[1.0] * 4, long_factor=[4.0] * 4)
 FAMILIES = {
     "llama": {},
     "mistral": dict(sliding_window=3),  # shorter than the slots
@@ -20,6 +21,7 @@ FAMILIES = {
     "gpt_oss": EXPERTS,  # attention sinks
     "gpt2": {},
     "lfm2": dict(layer_types=["conv", "full_attention"]),  # takes no packs
+    "phi3": dict(original_max_position_embeddings=128, rope_parameters=LONG_ROPE),
     "bert": {},
     "distilbert": {},
     "roberta": {},
@@ -53,7 +55,7 @@ def gradients(decider, loss):
 
 @pytest.mark.parametrize(
     ("family", "feedback", "checkpointing", "words"),  # long prompts take the pack's own attention
-    [(family, "hidden", False, 20) for family in FAMILIES]
+    [(family, "hidden", False, 20) for family in FAMILIES if family != "phi3"]
     + [(family, "soft", True, 20) for family in ("llama", "lfm2", "distilbert", "electra")]
     + [("llama", "hidden", True, 60), ("gemma2", "soft", False, 60)],
 )
@@ -121,7 +123,7 @@ def test_the_first_answer_slot_of_a_causal_model_sees_the_last_option():
     assert abs(margins[0] - margins[3]) > 1e-3
 
 
-@pytest.mark.parametrize("family", ["llama", "lfm2", "bert"])
+@pytest.mark.parametrize("family", ["llama", "lfm2", "phi3", "bert"])
 def test_batches_keep_to_their_budget_and_change_no_answer(family):
     decider = make(family)
     prompts = prompts_of(decider, decisions(9))
@@ -130,6 +132,14 @@ def test_batches_keep_to_their_budget_and_change_no_answer(family):
     assert 1 < len(batches) < 9 and all(size <= 400 or len(members) == 1 for members, size in batches)
     for prompt, together in zip(prompts, decider.log_probabilities(prompts, [2]), strict=True):
         torch.testing.assert_close(decider.log_probabilities([prompt], [2])[0][2], together[2], atol=1e-4, rtol=0)
+
+
+def test_a_16_bit_model_has_margins_finer_than_its_logits():
+    decider = make(trained=False)
+    for module in decider.packed, decider.additions:
+        module.bfloat16()
+    margins = decider(decider.batch(prompts_of(decider, decisions(3))), [2]).margins[2]
+    assert (margins != margins.bfloat16()).all()
 
 
 def test_no_model_is_run_past_its_context():
