@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from kdhpc.cli.options import JobFile, Overrides
+from kdhpc.cli.options import JobFile, Overrides, Rehearse
 from kdhpc.errors import KdhpcError
 from kdhpc.stopping import Interrupted
 
@@ -16,7 +16,6 @@ if TYPE_CHECKING:
 
 SITE_HELP = "The site file. Overrides that begin with `site.` apply to it."
 SiteFile = Annotated[Path, typer.Option("--site", metavar="SITE", help=SITE_HELP, show_default=False)]
-Rehearse = Annotated[bool, typer.Option("--rehearse", help="Use a few rows and tiny models, in a folder of its own.")]
 
 
 def open_site(path: Path, overrides: Overrides) -> tuple["Site", list[str]]:
@@ -40,7 +39,7 @@ def _checked(job: Path, site_file: Path, overrides: Overrides, rehearse: bool) -
     if rehearse:
         from kdhpc.pipeline.rehearsal import rehearsal
 
-        run = rehearsal(run)
+        run, site = rehearsal(run), site.for_rehearsal()
     check(run, site)
     maker = JobMaker(run, site, run.freeze())
     run.link_results()
@@ -53,7 +52,7 @@ def _checked(job: Path, site_file: Path, overrides: Overrides, rehearse: bool) -
 
 
 def _how_to_follow(maker: "JobMaker", job: Path, overrides: Overrides, rehearse: bool) -> str:
-    words = [str(maker.frozen)] if rehearse else [str(job), *(o for o in overrides or () if not o.startswith("site."))]
+    words = [maker.run.job_file] if rehearse else [str(job), *(o for o in overrides or () if not o.startswith("site."))]
     return f"kdhpc status {shlex.join(words)}"
 
 

@@ -20,7 +20,7 @@ def adopt_launcher() -> bool:
         keep_caches_on_node()
     if all(name in os.environ for name in RANK_VARIABLES):
         return True
-    if int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) == 1 or _typed_at_a_prompt():
+    if int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) == 1 or _typed_at_a_prompt() or _in_a_batch_script():
         return False
     adopt_step()
     return True
@@ -67,6 +67,16 @@ def _typed_at_a_prompt() -> bool:
     except OSError:
         return False
     return "SLURM_PTY_PORT" in os.environ and os.getpgrp() != os.getsid(0)
+
+
+def _in_a_batch_script() -> bool:
+    """A script that was submitted from within a step has inherited that step's variables."""
+    import psutil
+
+    try:
+        return any(re.match(r"slurmstepd: \[\S+\.batch\]", " ".join(p.cmdline())) for p in psutil.Process().parents())
+    except psutil.Error:  # other users' processes may be hidden
+        return False
 
 
 def array_place() -> tuple[int, int]:

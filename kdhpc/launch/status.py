@@ -100,7 +100,7 @@ class Survey:
             return self._array(tasks) if tasks else Standing(stage.name, "not started")
         if not live and run.is_done(stage):
             last = tasks[0].progress if len(tasks) == 1 and tasks[0].state == "done" else None
-            return Standing(stage.name, "done", last.summary() if last and last.unit else "")
+            return Standing(stage.name, "done", f"{last.total:,.0f} {last.unit}" if last and last.total else "")
         if not tasks:
             return Standing(stage.name, "not started")
         if tasks[0].state == "done":  # it ran well, and yet something is missing

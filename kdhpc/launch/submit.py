@@ -143,7 +143,7 @@ def queue_batch(batch: Batch, folder: Path, function: Callable, calls: list[list
 
 def _within_limit(orders: list[Order], room: float) -> tuple[list[Order], list[str]]:
     """The orders to carry out now, and the stages that must wait for room in the queue."""
-    now, later, dead = [], [], set[str]()
+    now, later, dead = [], list[str](), set[str]()
     for order in orders:
         stage, size = order.stage, sum(len(job.indices) for job in order.new)
         if not order.kept and not (order.new and dead.isdisjoint(stage.needs)):

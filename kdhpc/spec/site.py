@@ -14,6 +14,7 @@ from kdhpc.spec.load import load_settings, merged
 
 CPU_STAGES = ("prepare", "finalize", "report")
 GPU_STAGES = ("teach", "train", "evaluate")
+REHEARSAL_TIME = "00:30:00"
 ONE_PROCESS = {"nodes": 1, "gpus": 0, "cpu_ranks": 1}
 # sbatch options that the graph, the ranks and requeueing depend on, or that have a setting of their own.
 MANAGED_OPTIONS = (
@@ -197,6 +198,21 @@ class Site(Resources):
         for layer in filter(None, layers):
             settings = merged(settings, layer.model_dump(include=set(Resources.model_fields), exclude_unset=True))
         return Resources.model_validate(settings | (ONE_PROCESS if on_cpu else {}))
+
+    def for_rehearsal(self) -> "Site":
+        """The same nodes and GPUs, in few and short jobs, which start soon."""
+
+        def short(layer: Resources) -> Any:
+            has_time = layer is self or "time" in layer.model_fields_set
+            too_long = has_time and layer.minutes > minutes_of(REHEARSAL_TIME)
+            return layer.model_copy(update={"time": REHEARSAL_TIME} if too_long else {})
+
+        changes = {
+            "stages": {name: short(layer) for name, layer in self.stages.items()},
+            "profiles": {name: short(layer) for name, layer in self.profiles.items()},
+            "array": self.array.model_copy(update={"tasks": min(2, self.array.tasks)}),
+        }
+        return short(self).model_copy(update=changes)
 
 
 def load_site(path: Path, overrides: Sequence[str] = ()) -> Site:

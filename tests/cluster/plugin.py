@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from kdhpc.stopping import Interrupted
+from kdhpc.stopping import Interrupted, stop_requested
 
 CALLS_BEFORE_GATE = 2
 _calls = 0
@@ -17,13 +17,13 @@ def plain(chunk, term):
 
 
 def gated(chunk, term):
-    """In each attempt, waits within a step for as long as the test keeps that attempt's gate shut."""
+    """If the test has left a gate for this attempt, the first rank waits there, within a step, for a stop signal."""
     global _calls
     _calls += torch.is_grad_enabled()
     gate = Path(f"gate-{os.environ.get('SLURM_RESTART_COUNT', 0)}")
-    if _calls == CALLS_BEFORE_GATE and gate.exists():
-        Path(f"{gate}-reached-by-{os.environ['RANK']}").touch()
-        while gate.exists():
+    if _calls == CALLS_BEFORE_GATE and os.environ["RANK"] == "0" and gate.exists():
+        gate.unlink()
+        while not stop_requested():
             time.sleep(0.1)
     return plain(chunk, term)
 

@@ -42,12 +42,13 @@ def job_field(job, field):
     return slurm("squeue", "--noheader", "--states=all", f"--jobs={job}", f"--Format={field}:200")
 
 
-def wait_for(condition, seconds=600, pause=0.5):
+def wait_for(condition, seconds=900, pause=0.5):
+    """Waits for something that a job is to bring about."""
     deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, f"still waiting, with this queue: {queue('%j %T %r')}"
+    while not condition():
+        jobs = queue("%j %T %r")
+        assert (jobs and time.monotonic() < deadline) or condition(), f"waited in vain, with this queue: {jobs}"
         time.sleep(pause)
-    return result
 
 
 def states(status):

@@ -90,23 +90,23 @@ def test_submit_gives_the_results_of_run_though_an_arm_on_two_nodes_is_signalled
     settings = [job, "output=submitted"]
     kdhpc("submit", *settings, "--site", site)
     run = Run.open(job, ["output=submitted"])
-    stage, marks = run.stage("train", ODD_ARM), [0]
+    stage, marks = run.stage("train", ODD_ARM), []
 
     for gate, stop in zip(gates, ("USR2", "TERM"), strict=True):
-        wait_for(lambda: len(list(home.glob(f"{gate.name}-reached-by-*"))) == 2)  # noqa: B023 (called at once)
+        wait_for(lambda: not gate.exists())  # noqa: B023 (called at once)
         marks.append(run.progress_mark(stage))
         arm = read_states(run, stage)[0].slurm_job
         assert job_field(arm, "NumNodes") == "2"
         row = next(line for line in kdhpc("status", *settings).splitlines() if ODD_ARM in line)
         assert "running" in row and "/6 steps" in row
         slurm("scancel", f"--signal={stop}", arm)
-        gate.unlink()
     said = kdhpc("submit", *settings, "--site", site, "--wait")
 
     assert f"{stage.name}: in the queue already, as job {arm}" in said
     assert job_field(arm, "RestartCnt") == "2"
-    stopped = sorted(state.done for state in attempts(run, stage) if state.state == "interrupted")
-    assert marks == [0, 0, stopped[0]] and 0 < stopped[0] < stopped[1] < 6  # saved at once, not at the end
+    stopped = sorted(state.error for state in attempts(run, stage) if state.state == "interrupted")
+    assert stopped == ["saved at step 2 of 6", "saved at step 4 of 6"]  # each gate is in its attempt's second step
+    assert marks == [0, 2]
     teachers = read_states(run, run.stage("teach"))
     assert [(task, state.ranks, state.done > 0) for task, state in teachers.items()] == [(n, 2, True) for n in range(4)]
     assert_same_results(run.output, reference)
@@ -114,7 +114,7 @@ def test_submit_gives_the_results_of_run_though_an_arm_on_two_nodes_is_signalled
     with open(image(), "rb") as file:
         digest = f"sha256:{hashlib.file_digest(file, 'sha256').hexdigest()}"
     for folder in ("corpus", "cache", "arms/kd"):
-        made = read_json(run.output / folder / "manifest.json")["provenance"]
+        made = read_json(run.output / folder / "manifest.json")["made"]
         assert made["image_digest"] == digest
         assert made["slurm_job"] and made["versions"]["torch"]
     assert not [file for file in run.output.rglob("*") if file.is_file() and b"hf_not_to" in file.read_bytes()]
@@ -164,7 +164,10 @@ def test_a_killed_task_is_redone_alone_and_failing_arms_are_named_while_another_
     written = {path: path.stat().st_mtime_ns for path in run.outputs.pool.glob("[0-9a-f]*")}
     assert run.unfinished_tasks(2) == [1] and run.progress_mark(teach, 1, 2) > 0
 
-    said = kdhpc("submit", *settings, "--wait", code=1)
+    # Other jobs leave room for four at a time, so the later stages are queued as the earlier ones end.
+    slurm("sbatch", "--hold", "--array=1-5", "--output=/dev/null", "--wrap=true")
+    said = kdhpc("submit", *settings, "site.max_queued=9", "--wait", code=1)
+    assert [said.count(f"{name}: job") for name in ("train-bad", "train-idle", "report")] == [1, 1, 1]
     assert "1 of 2 tasks" in said and "prepare: job" not in said
     assert {path: path.stat().st_mtime_ns for path in written} == written
     assert len(attempts(run, teach)) == 3
@@ -194,7 +197,7 @@ def test_a_users_own_array_script_and_torchrun_work_around_stages(kdhpc, home, j
     slurm("apptainer", "exec", "--no-eval", image(), *torchrun, "train", *settings, "--arm", "kd")
     weights = [load_file(folder / "arms/kd/model/model.safetensors") for folder in (run.output, reference)]
     torch.testing.assert_close(*weights, rtol=0, atol=0)
-    assert read_json(run.output / "arms/kd/manifest.json")["provenance"]["image_digest"].startswith("contents:")
+    assert read_json(run.output / "arms/kd/manifest.json")["made"]["image_digest"].startswith("contents:")
 
 
 def test_doctor_examines_two_nodes_and_their_network(kdhpc, job, site):

@@ -140,6 +140,14 @@ def test_what_could_never_run_is_refused_before_anything_is_queued(submit, site,
     assert not queue()
 
 
+def test_a_rehearsal_queues_few_and_short_jobs_of_its_own(kdhpc, job, submit):
+    said = submit("--rehearse", profiles={"two-nodes": {"time": "00:20:00"}})
+    limits = {stage: [job_field(job, "TimeLimit") for job in jobs] for stage, jobs in queued().items()}
+    assert (limits["teach"], limits["train-sft"], limits["train-kd"]) == (["30:00"] * 2, ["30:00"], ["20:00"])
+    assert set(states(kdhpc("status", said.split("kdhpc status ")[1].strip())).values()) == {"queued"}
+    assert set(states(kdhpc("status", job)).values()) == {"not started"}
+
+
 def test_all_shell_scripts_pass_shellcheck(kdhpc, job, tmp_path):
     kdhpc("sbatch", job, "--site", write_site(tmp_path, max_queued=50), "--to", tmp_path / "scripts")
     shipped = [".ci/run", "containers/build", "containers/lock", "kdhpc/launch/job.sh", "slurm/sandbox"]
