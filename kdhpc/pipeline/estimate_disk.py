@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from kdhpc.cache.cost import cache_bytes
+from kdhpc.cache.cost import USUAL_ENTRIES, cache_bytes
 from kdhpc.cache.format import PARTS, is_finished
 from kdhpc.cache.part import Part
 from kdhpc.cache.plan import PART_BYTES, CacheSetup, part_cost, search_pool
@@ -18,8 +18,7 @@ from kdhpc.pipeline.estimate_stages import trained_parameters
 from kdhpc.spec.arm import Arm
 from kdhpc.spec.cache import Contents
 
-# For one target at the default settings. It depends on how sure the teacher is, which only the teacher can tell.
-ASSUMED_ENTRIES, FEW_ENTRIES, MANY_ENTRIES = 27, 10, 75
+FEW_ENTRIES, MANY_ENTRIES = 10, 75  # for one target at the default settings, from a very sure and an unsure teacher
 CORPUS_BYTES_A_TOKEN, BYTES_A_ROW, OTHER_FILES = 5, 400, 15
 MEASURED_PARTS = 8
 
@@ -86,7 +85,7 @@ def cache_estimate(setup: CacheSetup, work: Workload, packs: list[Packed], spars
     if measured := _entries_in(known[:: len(known) // MEASURED_PARTS + 1], contents):
         entries, basis = (measured, measured, measured), "measured"
     elif max(contents.temperatures) <= 1 and contents.min_p >= Contents().min_p:
-        entries, basis = (ASSUMED_ENTRIES, FEW_ENTRIES, MANY_ENTRIES), "assumed"
+        entries, basis = (USUAL_ENTRIES, FEW_ENTRIES, MANY_ENTRIES), "assumed"
     else:  # a flatter distribution, or a lower threshold, fills most of `top_k`
         entries, basis = (contents.top_k, FEW_ENTRIES, contents.top_k), "assumed"
     usual, low, high = map(size, entries)
