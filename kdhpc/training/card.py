@@ -17,6 +17,6 @@ def model_card(step: int, facts: dict[str, Any]) -> str:
     fence = "`" * max([3, *(len(ticks) + 1 for ticks in re.findall("`+", body))])
     return (
         f"---\n{yaml.safe_dump(header)}---\n\n# A student trained with kdhpc\n\n"
-        "It loads with `from_pretrained`, and its tokenizer carries the chat template that it was trained with. "
+        "It loads with `from_pretrained`. "
         f"The licences of its base model, teacher and data apply.\n\n## Origin\n\n{fence}yaml\n{body}{fence}\n"
     )
