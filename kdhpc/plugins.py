@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import re
 import sys
 from importlib.machinery import PathFinder
 from pathlib import Path
@@ -28,6 +29,14 @@ def plugin_source(reference: str) -> Path:
     if origin is None:
         raise KdhpcError(f"'{reference}' names a folder, not a module.")
     return Path(origin)
+
+
+def require_defined(reference: str) -> None:
+    """Catches a misspelt name without running the module, which may need a GPU."""
+    source, name = plugin_source(reference), _split(reference)[1]
+    words = set(re.findall(r"import \*|\w+", source.read_text(encoding="utf-8"))) if source.suffix == ".py" else {name}
+    if not {name, "import *", "__getattr__"} & words:
+        raise KdhpcError(f"{source} defines no '{name}'.")
 
 
 def load_plugin(reference: str) -> Any:

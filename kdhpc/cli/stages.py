@@ -21,7 +21,7 @@ def _open(job: JobFile, overrides: Overrides) -> "Run":
     return Run.open(job, overrides or ())
 
 
-def _ready(run: "Run", ranks: int | None) -> int:
+def _ready(run: "Run", ranks: int | None, links: bool = True) -> int:
     """Checks the job and points the result names at it. Returns the number of ranks to start."""
     from kdhpc.launch.local import gpu_count
     from kdhpc.pipeline.checks import check
@@ -31,7 +31,8 @@ def _ready(run: "Run", ranks: int | None) -> int:
         raise KdhpcError(f"--ranks {ranks} needs a GPU for each, and this machine offers {gpus}.")
     if not run.is_frozen:  # else that was done when it was queued, and a later job file may own the names by now
         check(run)
-        run.link_results()
+        if links:
+            run.link_results()
     return ranks or gpus or 1
 
 
@@ -47,13 +48,17 @@ def _one_stage(
     if adopt_launcher():
         run.fetch()
         leave(execute(run, stage, *place))
-    with Foreground(run, count) as foreground:
+    with Foreground(run, count, only_looks=kind in ("prepare", "evaluate", "report")) as foreground:
         foreground.finish(stage, *place)
 
 
 def ensure_prepared(run: "Run") -> None:
+    """For a look at the corpus, which leaves the names under `output` where they are."""
+    from kdhpc.launch.foreground import Foreground
+
     if run.job.data and not run.is_done(run.stage("prepare")):
-        _one_stage(run, "prepare")
+        with Foreground(run, _ready(run, None, links=False), only_looks=True) as foreground:
+            foreground.finish(run.stage("prepare"))
 
 
 def run(

@@ -9,12 +9,13 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeEl
 
 from kdhpc.errors import KdhpcError
 from kdhpc.launch.local import LocalRanks, share_imports
-from kdhpc.pipeline.execute import execute
+from kdhpc.pipeline.execute import EXIT_BUSY, execute
 from kdhpc.pipeline.graph import Stage
 from kdhpc.pipeline.run import Run
 from kdhpc.pipeline.state import states_in
 from kdhpc.progress import SECONDS_BETWEEN_LINES, StageState
 from kdhpc.stopping import EXIT_INTERRUPTED, STOP_SIGNALS, Interrupted
+from kdhpc.training.lease import BUSY
 
 SECONDS_BETWEEN_LOOKS = 0.25
 
@@ -23,12 +24,19 @@ def one_rank(frozen: Path, stage: Stage, task: int, tasks: int) -> int:
     return execute(Run.open(frozen), stage, task, tasks)
 
 
+def _cause(code: int, state: StageState) -> str:
+    if code < 0:
+        hint = ", as when the machine runs out of memory" if code == -signal.SIGKILL else ""
+        return f"killed by {signal.Signals(-code).name}{hint}"
+    return BUSY if code == EXIT_BUSY else state.error or f"exit code {code}"
+
+
 class Foreground:
     """While it is open, Ctrl-C and the stop signals ask the running stage to save and stop. A second Ctrl-C kills."""
 
-    def __init__(self, run: Run, ranks: int) -> None:
+    def __init__(self, run: Run, ranks: int, only_looks: bool = False) -> None:
         self.run, self.ranks = run, ranks
-        self._frozen = run.freeze()
+        self._frozen = run.freeze(only_looks)
         self._console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
         self._signals: list[int] = []
 
@@ -70,10 +78,7 @@ class Foreground:
                 self._console.print(f"{stage.name}: {state.error}")
             code, state = self._attempt(stage, task, tasks, log)
         if code != 0:
-            killed = f"killed by {signal.Signals(-code).name}" if code < 0 else f"exit code {code}"
-            hint = ", as when the machine runs out of memory" if code == -signal.SIGKILL else ""
-            cause = killed + hint if code < 0 or not state.error else state.error
-            raise KdhpcError(f"{stage.name}: {cause}\nIts log is {log}")
+            raise KdhpcError(f"{stage.name}: {_cause(code, state)}\nIts log is {log}")
         self._console.print(f"{stage.name}: done in {time.time() - began:.0f} s")
 
     def _attempt(self, stage: Stage, task: int, tasks: int, log: Path) -> tuple[int, StageState]:

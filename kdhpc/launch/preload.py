@@ -5,6 +5,11 @@ import gc
 import io
 from importlib import import_module
 
+from kdhpc.stopping import watch_for_stop
+
+# A signal to the whole process group reaches the server too, and without it the ranks would count as failed.
+watch_for_stop()
+
 MODULES = (
     "kdhpc.pipeline.execute",
     "kdhpc.stages.prepare",

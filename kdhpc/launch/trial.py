@@ -97,7 +97,7 @@ def try_site(
     from kdhpc.launch.scheduler import cancel_jobs, read_queue
     from kdhpc.launch.submit import queue_batch, require_acceptable
 
-    frozen = str(run.freeze()) if run else ""
+    frozen = str(run.freeze(only_looks=True)) if run else ""
     output = run.output if run else Path.cwd()
     folder = output / ("doctor" if run else "kdhpc-doctor")
     place = Workplace(site, folder, Path.cwd(), run.paths_used() if run else [output])

@@ -9,6 +9,7 @@ from typing import Any
 from kdhpc.errors import KdhpcError
 from kdhpc.pipeline.graph import Stage
 from kdhpc.pipeline.run import Run
+from kdhpc.plugins import require_defined
 from kdhpc.spec.models import ModelSettings
 
 
@@ -44,6 +45,13 @@ def check(run: Run, site: Any = None) -> None:
         for viewer in arm.train.log_to:
             if find_spec(viewer) is None:
                 raise KdhpcError(f"train.log_to: {viewer} is not installed. Run `pip install {viewer}`.")
+        for reference in arm.plugins:
+            require_defined(reference)
+    for model in filter(None, [job.teacher, *(m for arm in job.arms.values() for m in (arm.student, arm.teacher))]):
+        if model.config:  # only transformers knows the keys that config.json leaves out
+            from kdhpc.model.loading import load_config
+
+            load_config(run.inputs.model_folder(outputs.untrained(model)), model)
     if site is not None:
         from kdhpc.pipeline.estimate import require_feasible
 

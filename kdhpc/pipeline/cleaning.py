@@ -30,6 +30,7 @@ def uses(run: Run) -> list[str]:
     outputs = run.outputs
     folders = [*outputs.corpora, outputs.cache, *([outputs.pool] if run.job.teacher else [])]
     folders += [*map(outputs.arm_folder, run.job.arms), *(scoring.destination for scoring in run.scorings())]
+    folders += [run.report_file]
     folders += run.paths_used()  # a job may name an earlier result as its model or its cache
     inside = (folder.relative_to(run.store).parts for folder in folders if folder.is_relative_to(run.store))
     return sorted({parts[0] for parts in inside if parts})
@@ -39,9 +40,11 @@ def _runs_to_keep(run: Run, busy: Collection[str]) -> list[list[str]]:
     """What each uses: this job, the last run of every job file that still exists, and those queued or running."""
     last: dict[Path, dict[str, Any]] = {}
     kept, unexplained = [uses(run)], set(busy)
-    for path in sorted(run.store.glob("jobs/[!.]*.yaml"), key=lambda path: path.stat().st_mtime_ns):
+    frozen_files = [*run.store.glob("jobs/[!.]*.yaml"), *run.store.glob("looks/[!.]*.yaml")]
+    for path in sorted(frozen_files, key=lambda path: path.stat().st_mtime_ns):
         frozen = read_settings(path)[FROZEN]
-        last[Path(frozen["cwd"], frozen["job_file"]).resolve()] = frozen
+        if path.parent.name == "jobs":
+            last[Path(frozen["cwd"], frozen["job_file"]).resolve()] = frozen
         if not set(busy).isdisjoint(frozen["keys"]):
             kept.append(frozen["uses"])
             unexplained -= set(frozen["keys"])
@@ -62,7 +65,7 @@ def removables(run: Run, busy: Collection[str]) -> list[Removable]:
     kept = {name for names in runs for name in names}
     sources = _with_earlier_arms(store, kept)
     found = []
-    for kind in ("corpus", "cache", "arm", "scores"):
+    for kind in ("corpus", "cache", "arm", "scores", "report"):
         for folder in sorted(store.glob(f"{kind}-*")):
             if folder.name not in kept | sources:
                 found.append(Removable(SUPERSEDED, _describe(kind, folder), (*_links_to(run, folder), folder)))
@@ -80,7 +83,7 @@ def removables(run: Run, busy: Collection[str]) -> list[Removable]:
 
 
 def _describe(kind: str, folder: Path) -> str:
-    if not (folder / MANIFEST).exists():
+    if kind != "report" and not (folder / MANIFEST).exists():
         return f"unfinished {kind}"
     return f"arm {read_json(folder / MANIFEST)['arm']}" if kind == "arm" else kind
 

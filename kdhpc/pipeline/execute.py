@@ -3,6 +3,7 @@
 import os
 import sys
 import traceback
+from contextlib import nullcontext
 
 from kdhpc import progress
 from kdhpc.errors import KdhpcError
@@ -14,12 +15,25 @@ from kdhpc.pipeline.state import begin_attempt, state_file
 from kdhpc.plugins import load_plugin
 from kdhpc.stopping import EXIT_INTERRUPTED, Interrupted, watch_for_stop
 from kdhpc.tasks.setup import PREPARERS, TEACHERS
+from kdhpc.training.lease import Busy, lease
+
+EXIT_BUSY = 69  # EX_UNAVAILABLE
 
 
 def execute(run: Run, stage: Stage, task: int = 0, tasks: int = 1) -> int:
     """The exit code. A rank that fails returns at once, without waiting for the others."""
     watch_for_stop()
-    rank, folder = int(os.environ.get("RANK", 0)), run.state_folder(stage)
+    rank = int(os.environ.get("RANK", 0))
+    try:
+        with lease(run.outputs.arm_folder(stage.arm)) if stage.arm and rank == 0 else nullcontext():
+            return _attempt(run, stage, task, tasks, rank)
+    except Busy as refusal:  # the state files are the other process's
+        print(f"{stage.name} failed: {refusal}", file=sys.stderr, flush=True)
+        return EXIT_BUSY
+
+
+def _attempt(run: Run, stage: Stage, task: int, tasks: int, rank: int) -> int:
+    folder = run.state_folder(stage)
     if rank == 0:
         begin_attempt(folder, task)
     progress.report_to(

@@ -10,11 +10,19 @@ from typing import Any
 
 from kdhpc.errors import KdhpcError
 from kdhpc.files import file_digest, key_of, read_json, write_json
+from kdhpc.model.sizes import read_config
 from kdhpc.plugins import plugin_source
 from kdhpc.spec.data import DataSettings
 from kdhpc.spec.models import ModelSettings
 
-TOKENIZER_FILES = ("*token*", "vocab.*", "merges.txt", "chat_template.*", "generation_config.json")
+TOKENIZER_FILES = (
+    "*token*",
+    "vocab.*",
+    "merges.txt",
+    "chat_template.*",
+    "additional_chat_templates/*.jinja",
+    "generation_config.json",
+)
 WEIGHT_FILES = ("*.safetensors", "*.safetensors.index.json", "config.json", "*.py")
 SMALL_FILES = ("*.json", "*.py", "*.jinja", *TOKENIZER_FILES)
 QUICKLY_READ = 1 << 30  # bytes
@@ -36,13 +44,17 @@ class Inputs:
         """The same locations, with their contents looked at again."""
         return Inputs(self._memory, {label: pin for label, pin in self.pins.items() if label.startswith("place")})
 
+    def place(self, path: str) -> Path:
+        """Where a path leads now. It may pass through another run's links, which move."""
+        return Path(self._pin(f"place of {path}", lambda: str(Path(path).expanduser().resolve())))
+
     def model_folder(self, model: ModelSettings) -> Path:
         """A local folder with the model's config and tokenizer. Weights from the hub are there after `fetch`."""
         assert model.model is not None
         if (local := Path(model.model).expanduser()).is_dir():
             if not (local / "config.json").is_file():
                 raise KdhpcError(f"{local} is not a model folder: it has no config.json.")
-            return local.resolve()
+            return self.place(model.model)
         return Path(self._pin(f"place of {model.model}@{model.revision}", lambda: self._download(model, SMALL_FILES)))
 
     def revision(self, model: ModelSettings) -> str | None:
@@ -58,7 +70,9 @@ class Inputs:
         return self.revision(model) or self._folder_digest("weights", model, WEIGHT_FILES)
 
     def tokenizer(self, model: ModelSettings) -> str:
-        return self._folder_digest("tokenizer", model, TOKENIZER_FILES)
+        """With the end token of the model's config, which ends turns where there is no generation config."""
+        end = read_config(self.model_folder(model)).get("eos_token_id")
+        return key_of(self._folder_digest("tokenizer", model, TOKENIZER_FILES), end)
 
     def data(self, settings: DataSettings) -> DataSettings:
         """The settings with hub data sets fixed at a revision."""
@@ -123,10 +137,11 @@ class Inputs:
         from huggingface_hub.utils import disable_progress_bars
 
         revision = Path(known["folder"]).name if known else model.revision
+        in_subfolders = [f"*/{pattern}" for pattern in patterns if "jinja" not in pattern]  # exports, originals
         try:
             with nullcontext() if patterns == WEIGHT_FILES and sys.stderr.isatty() else disable_progress_bars():
                 folder = snapshot_download(
-                    str(model.model), revision=revision, allow_patterns=list(patterns), ignore_patterns=["*/*"]
+                    str(model.model), revision=revision, allow_patterns=list(patterns), ignore_patterns=in_subfolders
                 )
         except (OSError, ValueError) as error:
             reason = str(error).strip().splitlines()[0]

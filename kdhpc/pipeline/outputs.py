@@ -12,6 +12,7 @@ from kdhpc.spec.arm import Arm
 from kdhpc.spec.cache import Contents
 from kdhpc.spec.data import DataSettings
 from kdhpc.spec.job import Job
+from kdhpc.spec.load import merged
 from kdhpc.spec.models import ModelSettings, TeacherSettings
 from kdhpc.tasks.setup import TASKS, ArmSetup
 
@@ -45,8 +46,11 @@ class Outputs:
         return {"model": model.model, "revision": self.inputs.revision(model), "key": self.weights_key(model)}
 
     def sizes_of(self, model: ModelSettings) -> ModelSizes:
-        first = self.untrained(model)
-        return model_sizes(self.inputs.model_folder(first), first.config | model.config)
+        return model_sizes(self.inputs.model_folder(self.untrained(model)), self.overrides_of(model))
+
+    def overrides_of(self, model: ModelSettings) -> dict[str, Any]:
+        """Of its config, with those that the arms before it were saved with."""
+        return merged(self.overrides_of(self.student_of(model.arm)), model.config) if model.arm else model.config
 
     def corpus_of(self, data: DataSettings, teacher: TeacherSettings) -> Path:
         tokenizer = self.inputs.tokenizer(self.untrained(teacher))
@@ -73,7 +77,7 @@ class Outputs:
     @cached_property
     def cache(self) -> Path:
         if self.job.cache.path is not None:
-            return Path(self.job.cache.path).expanduser().resolve()
+            return self.inputs.place(self.job.cache.path)
         return self.named("cache", self.corpus.name, self.pool.name, self.contents.keyed())
 
     @cached_property

@@ -27,7 +27,7 @@ def write_report(run: Run) -> None:
         corpora={owner: folder for folder, owner in _corpora(run).items() if (folder / MANIFEST).exists()},
         origins=_origins(run),
     )
-    report(facts, run.scorings(), run.output, run.stage_key(run.stage("report")) if complete else None)
+    report(facts, run.scorings(), run.report_file.parent, run.stage_key(run.stage("report")) if complete else None)
 
 
 def _arm(run: Run, name: str) -> ArmFacts:

@@ -20,6 +20,7 @@ from kdhpc.spec.models import ModelSettings
 from kdhpc.tasks.setup import Scoring
 
 FROZEN = "frozen"  # the section that a frozen job file has beside the settings
+REPORTS = ("report.json", "report.html")
 
 
 class Run:
@@ -30,7 +31,6 @@ class Run:
         self.cwd = Path.cwd()
         self.output = Path(self.job.output).expanduser().resolve()
         self.store = self.output / "store"
-        self.report_file = self.output / "report.json"
         self.inputs = Inputs(self.store / "inputs", pins)
         self.outputs = Outputs(self.job, self.store, self.inputs, job_file)
 
@@ -52,8 +52,11 @@ class Run:
         for model in self.models():
             self.inputs.fetch(model)
 
-    def freeze(self) -> Path:
-        """A job file that means the same whatever later happens to the original, the hub or the working directory."""
+    def freeze(self, only_looks: bool = False) -> Path:
+        """A job file that means the same whatever later happens to the original, the hub or the working directory.
+
+        `clean` keeps the results of a job file's last run, and one that `only_looks` does not count as a run.
+        """
         from kdhpc.pipeline.cleaning import uses
 
         self.fetch()
@@ -61,7 +64,7 @@ class Run:
         frozen = {"cwd": str(self.cwd), "job_file": self.job_file, "pins": self.inputs.pins}
         frozen |= {"keys": keys, "uses": uses(self)}  # for `clean`
         text = yaml.safe_dump(self.settings | {FROZEN: frozen}, sort_keys=False)
-        path = self.store / "jobs" / f"{key_of(keys, text)}.yaml"
+        path = self.store / ("looks" if only_looks else "jobs") / f"{key_of(keys, text)}.yaml"
         with new_file(path) as temporary:
             temporary.write_text(text, encoding="utf-8")
         return path
@@ -69,6 +72,10 @@ class Run:
     @property
     def corpus_folder(self) -> Path:
         return self.outputs.corpus
+
+    @property
+    def report_file(self) -> Path:
+        return self.store / f"report-{self.stage_key(Stage('report'))}" / REPORTS[0]
 
     def scorings(self) -> list[Scoring]:
         return scorings_of(self.outputs)
@@ -143,9 +150,11 @@ class Run:
         return sorted(set(paths))
 
     def link_results(self) -> None:
-        """Points `corpus`, `cache` and `arms/NAME` at the current keys, finished or not, so that none is stale."""
+        """Points the names under `output` at the current keys, finished or not, so that none is stale."""
         point(self.output / "corpus", self.outputs.corpus)
         point(self.output / "cache", self.outputs.cache)
+        for name in REPORTS:
+            point(self.output / name, self.report_file.with_name(name))
         for name in self.job.arms:
             point(self.output / "arms" / name, self.outputs.arm_folder(name))
 

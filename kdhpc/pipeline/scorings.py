@@ -9,12 +9,16 @@ from kdhpc.spec.models import ModelSettings
 from kdhpc.tasks.setup import SCORERS, Scoring
 
 
+def _identity(outputs: Outputs, model: ModelSettings) -> list[object]:
+    return [outputs.weights_key(model), model.config]
+
+
 def _rows(outputs: Outputs) -> dict[str, tuple[ModelSettings, str]]:
     """The report's rows, each with its model and the arm whose settings it is measured with."""
     firsts: dict[str, str] = {}
     for name, arm in outputs.arms.items():
         if arm.student.arm is None:
-            firsts.setdefault(key_of(outputs.weights_key(arm.student), arm.student.config), name)
+            firsts.setdefault(key_of(_identity(outputs, arm.student)), name)
     rows: dict[str, tuple[ModelSettings, str]] = {}
     for name in firsts.values():
         rows[f"{UNTRAINED} ({name})" if rows else UNTRAINED] = outputs.arms[name].student, name
@@ -28,11 +32,15 @@ def scorings_of(outputs: Outputs) -> list[Scoring]:
 
     def add(row: str, kind: str, model: ModelSettings, arm: str, measured_on: object) -> None:
         setup = outputs.arm_setup(arm)
-        made_of = [outputs.weights_key(model), model.config, setup.arm.train.dtype]
+        made_of = [*_identity(outputs, model), setup.arm.train.dtype]
         if kind == "chat":  # on the job's conversations, also for an on-policy arm that has its own
             setup = replace(setup, corpus=outputs.corpus, teacher_folder=None)
         destination = outputs.named("scores", kind, made_of, measured_on)
-        scorings.append(Scoring(row, SCORERS[kind], outputs.folder_of(model), model, setup, destination, job.evaluate))
+        starts = {name: _identity(outputs, one.student) for name, one in job.arms.items() if one.student.arm is None}
+        kin = [name for name, start in starts.items() if row != TEACHER and start == _identity(outputs, model)]
+        offspring = tuple(outputs.arm_folder(name) / "model" for name in kin)
+        folder = outputs.folder_of(model)
+        scorings.append(Scoring(row, SCORERS[kind], folder, model, setup, destination, job.evaluate, offspring))
 
     for row, (model, name) in rows.items():
         arm = outputs.arms[name]

@@ -129,9 +129,10 @@ def _over_the_job(arm: dict[str, Any], job: dict[str, Any]) -> dict[str, Any]:
         section, own = job.get(name), arm.get(name)
         if isinstance(section, dict):
             # What says where the job's model or data is must not qualify the arm's own.
-            replaced = isinstance(own, dict) and {"model", "arm", "path"} & set(own)
-            located = ("model", "arm", "revision", "config", "path", "eval_path", "split") if replaced else ()
-            inherited[name] = {key: value for key, value in section.items() if key not in located}
+            moved = isinstance(own, dict) and any(
+                own.get(k, section.get(k)) != section.get(k) for k in ("model", "path")
+            )
+            inherited[name] = {k: v for k, v in section.items() if not (moved and k in ("revision", "eval_path"))}
     if "loss" not in arm and (on_policy or arm.get("task") or job.get("task") == "decision"):
         inherited["loss"] = {"reverse_kl" if on_policy else "ce": 1}
     return merged(inherited, arm)
@@ -146,6 +147,10 @@ def expand(name: str, arm: dict[str, Any], job: dict[str, Any]) -> Iterator[tupl
     axes = {**sweep, **({"train.seed": seeds} if seeds else {})} if isinstance(sweep, dict) else None
     if axes is None or not all(isinstance(values, list) and values for values in axes.values()):
         raise ValueError(f"arms.{name}: 'seeds', and each setting under 'sweep', must be a list of values.")
+    if seeds and "train.seed" in sweep:
+        raise ValueError(f"arms.{name}: give the seeds under 'seeds' or under 'sweep', not both.")
+    for dotted in sorted({f"train.{key}" for key in UNKEYED} & set(sweep)):
+        raise ValueError(f"arms.{name}.sweep: '{dotted}' does not change an arm's result, so it would give one arm.")
     for values in itertools.product(*axes.values()):
         variant, words = arm, [name]
         for dotted, value in zip(axes, values, strict=True):

@@ -115,7 +115,10 @@ class Job(Settings):
         for parent in (arm.student.arm, f"{arm.student.arm}-seed{arm.train.seed}"):
             if parent in self.arms:
                 return parent
-        raise ValueError(f"arms.{name}.student.arm: no arm '{arm.student.arm}'. {did_you_mean(parent, self.arms)}")
+        if any(without_seed(*other) == arm.student.arm for other in self.arms.items()):
+            raise ValueError(f"arms.{name}.student.arm: '{arm.student.arm}' has no seed {arm.train.seed}.")
+        hint = did_you_mean(arm.student.arm, self.arms)
+        raise ValueError(f"arms.{name}.student.arm: no arm '{arm.student.arm}'. {hint}")
 
     def first_student(self, name: str) -> StudentSettings:
         """The untrained model that an arm descends from."""

@@ -11,6 +11,7 @@ from pydantic import BaseModel, ValidationError
 from kdhpc.errors import KdhpcError
 
 Schema = TypeVar("Schema", bound=BaseModel)
+DISPLACES = {"epochs": "steps", "model": "arm", "arm": "model"}  # an earlier setting that would silently outrank it
 
 
 class _Loader(yaml.SafeLoader):
@@ -47,7 +48,14 @@ def merged(base: Any, changes: Any) -> Any:
     """`changes` laid over `base`, section by section."""
     if not (isinstance(base, dict) and isinstance(changes, dict)):
         return changes
-    return base | {key: merged(base.get(key), value) for key, value in changes.items()}
+    return _laid_over(base, {key: merged(base.get(key), value) for key, value in changes.items()})
+
+
+def _laid_over(section: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    displaced = {
+        DISPLACES[key] for key, value in changes.items() if key in DISPLACES and isinstance(value, str | int | float)
+    }
+    return {key: value for key, value in section.items() if key not in displaced} | changes
 
 
 def with_setting(section: Any, dotted: str, value: Any) -> Any:
@@ -56,7 +64,7 @@ def with_setting(section: Any, dotted: str, value: Any) -> Any:
     if isinstance(section, int | float):  # a loss given by its weight alone
         section = {"weight": section}
     section = section if isinstance(section, dict) else {}
-    return section | {key: with_setting(section.get(key), rest, value) if rest else value}
+    return _laid_over(section, {key: with_setting(section.get(key), rest, value) if rest else value})
 
 
 def read_settings(path: Path, overrides: Sequence[str] = ()) -> dict[str, Any]:

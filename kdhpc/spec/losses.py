@@ -1,6 +1,6 @@
 """The terms of an arm's `loss`."""
 
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -9,6 +9,7 @@ from kdhpc.spec.base import Settings
 
 DIVERGENCES = ("forward_kl", "reverse_kl", "jsd")
 BUILT_IN = ("ce", *DIVERGENCES, "hidden")
+Layer = Annotated[int, Field(ge=-1)]
 _READS = {
     "ce": set(),
     "forward_kl": {"temperature", "exact"},
@@ -31,12 +32,12 @@ class LossTerm(Settings):
     """Over the whole vocabulary, from cached last hidden states, in place of sparse targets."""
     beta: float = Field(0.5, gt=0, lt=1)
     """`jsd`: the teacher's share of the mixture."""
-    layers: dict[int, int] = {}
+    layers: dict[Layer, Layer] = {}
     """`hidden`: student layer to teacher layer, counted from 0; -1 is the embeddings. By default, middle and last."""
     distance: Literal["l1", "mse", "cosine"] = "l1"
     """`hidden`: how states are compared."""
     options: dict[str, Any] = {}
-    """Keyword arguments for your own function."""
+    """For your own function, which finds them in `term.options`."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

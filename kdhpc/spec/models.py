@@ -25,6 +25,8 @@ class ModelSettings(Settings):
     def _named(self) -> Self:
         if self.model is None and self.arm is None:
             raise ValueError("needs 'model': a hub name or a folder")
+        if self.model is not None and self.arm is not None:
+            raise ValueError("give 'model' or 'arm', not both.")
         return self
 
 

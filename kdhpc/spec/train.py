@@ -1,14 +1,15 @@
 """The `train` section of a job file."""
 
 import re
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
 from kdhpc.spec.base import Settings
 
 # These change a result by rounding only, or not at all, so they name no output.
 UNKEYED = ("zero", "offload", "pack_tokens", "checkpointing", "checkpoint_every", "keep_checkpoints", "log_to")
+Beta = Annotated[float, Field(ge=0, lt=1)]
 SECONDS = {"s": 1, "m": 60, "min": 60, "h": 3600}
 DURATION = re.compile(r"(\d+(?:\.\d+)?) ?(s|m|min|h)")
 
@@ -36,7 +37,7 @@ class TrainSettings(Settings):
     """The cosine decay ends at this share of the highest rate."""
     weight_decay: float = Field(0.01, ge=0)
     """On matrices; not on biases and norms."""
-    betas: tuple[float, float] = (0.9, 0.95)
+    betas: tuple[Beta, Beta] = (0.9, 0.95)
     """AdamW's decay rates."""
     clip: float = Field(1, ge=0)
     """The largest gradient norm; 0 turns clipping off."""
@@ -67,6 +68,17 @@ class TrainSettings(Settings):
         if not (DURATION.fullmatch(value) if isinstance(value, str) else type(value) is int and value > 0):
             raise ValueError(f"must be a number of steps, or a time such as 30m, not {value!r}.")
         return value
+
+    @field_validator("log_to", mode="before")
+    @classmethod
+    def _one_or_several(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _more_steps_learn(self) -> Self:
+        if self.more_steps and not self.lr_floor:
+            raise ValueError("'more_steps' go on at the last learning rate, which 'lr_floor: 0' makes 0.")
+        return self
 
     def checkpoint_is_due(self, step: int, seconds_since_last: float) -> bool:
         if isinstance(self.checkpoint_every, int):

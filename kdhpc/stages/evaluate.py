@@ -1,6 +1,7 @@
 """evaluate: held-out scores for each finished arm and untrained student that has none yet."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 import torch
 
@@ -13,7 +14,10 @@ from kdhpc.tasks.setup import Scoring
 
 def evaluate(scorings: Sequence[Scoring], ranks: Ranks) -> None:
     distinct = {scoring.destination: scoring for scoring in scorings}.values()
-    missing = ranks.from_first([s for s in distinct if s.is_ready and not s.destination.exists()])
+    # A student whose arms all failed, while others finished, may be why; it must not cost the others their scores.
+    trained = [any(map(Path.is_dir, scoring.offspring)) for scoring in distinct]
+    sound = [s for s, proven in zip(distinct, trained, strict=True) if proven or not (s.offspring and any(trained))]
+    missing = ranks.from_first([s for s in sound if s.is_ready and not s.destination.exists()])
     progress = Progress(len(missing), "models") if ranks.is_first else None
     for scoring in missing:
         if ranks.any(stop_requested()):

@@ -1,7 +1,5 @@
 """train: one arm, from its newest checkpoint to its saved students."""
 
-from contextlib import nullcontext
-
 import torch
 
 from kdhpc.files import MANIFEST, write_json
@@ -13,24 +11,23 @@ from kdhpc.training import students
 from kdhpc.training.card import model_card
 from kdhpc.training.engine import Engine
 from kdhpc.training.layout import FORMAT, FORMAT_VERSION, ArmFolder
-from kdhpc.training.lease import lease
 from kdhpc.training.loop import Loop
 
 
 def train(setup: ArmSetup, ranks: Ranks) -> None:
+    """The caller holds the arm's lease."""
     arm = ArmFolder(setup.folder)
-    with lease(arm.path) if ranks.is_first else nullcontext():
-        if ranks.from_first((arm.path / MANIFEST).exists()):
-            return
-        torch.manual_seed(setup.arm.train.seed)
-        task = load_plugin(setup.task)(setup, ranks)
-        engine = Engine(task, setup.arm.train, ranks)
-        with torch.no_grad():
-            engine(task.verify)
-        loop = Loop(engine, arm, [ArmFolder(folder) for folder in setup.earlier])
-        loop.run()
-        if ranks.is_first:
-            _publish(setup, arm, loop)
+    if ranks.from_first((arm.path / MANIFEST).exists()):
+        return
+    torch.manual_seed(setup.arm.train.seed)
+    task = load_plugin(setup.task)(setup, ranks)
+    engine = Engine(task, setup.arm.train, ranks)
+    with torch.no_grad():
+        engine(task.verify)
+    loop = Loop(engine, arm, [ArmFolder(folder) for folder in setup.earlier])
+    loop.run()
+    if ranks.is_first:
+        _publish(setup, arm, loop)
 
 
 def _publish(setup: ArmSetup, arm: ArmFolder, loop: Loop) -> None:

@@ -54,6 +54,7 @@ class Scoring:
     setup: ArmSetup  # the arm's, or the first that starts from this student; for roll-outs, that of `evaluate.like`
     destination: Path
     evaluate: EvaluateSettings
+    offspring: tuple[Path, ...]  # of an untrained student: the models of the arms that start from it
 
     @property
     def is_ready(self) -> bool:

@@ -37,6 +37,8 @@ class Loop:
     def run(self) -> None:
         last = self.schedule.steps
         progress = Progress(last, "steps", self.step) if self.ranks.is_first else None
+        if progress and self.schedule.warmup >= self.schedule.planned:
+            say(f"The warm-up of {self.schedule.warmup} steps outlasts the run, which never reaches train.lr.")
         saved_step, saved_at = self.step, time.monotonic()
         while True:
             if self.schedule.evaluates(self.step) and self.step not in (line["step"] for line in self.evaluations):

@@ -27,7 +27,7 @@ class Schedule:
     def __init__(self, settings: TrainSettings, examples: int) -> None:
         self.settings, self.examples = settings, examples
         self.steps_per_epoch = math.ceil(examples / settings.batch)
-        self.planned = settings.steps or math.ceil(settings.epochs * self.steps_per_epoch)
+        self.planned = settings.steps or max(1, math.ceil(round(settings.epochs * self.steps_per_epoch, 6)))
         self.steps = self.planned + settings.more_steps
         self.warmup = round(settings.warmup * (self.planned if settings.warmup < 1 else 1))
 

@@ -89,7 +89,7 @@ def test_new_and_changed_rows_alone_are_taught_and_nothing_is_stale(job, kdhpc, 
     rows[3]["messages"][1]["content"] += " now"
     tiny.write_jsonl(job.parent / "data.jsonl", rows)
     assert taught_again(job, kdhpc) == {"d3", "d24", "d25", "d26"}
-    assert not (job.parent / "out" / "arms" / "kd" / "model").exists()
+    assert not any((job.parent / "out" / name).exists() for name in ("arms/kd/model", "report.json", "report.html"))
     [sample] = [sample for sample in package.open_cache(job.parent / "out" / "cache") if sample.id == "d3"]
     logits = load(tiny_models[0])(sample.input_ids.long()[None]).logits[0, :-1][sample.loss_mask[1:].bool()]
     torch.testing.assert_close(sample.top_logprobs[:, 0], logits.log_softmax(1)[:, :259].amax(1), atol=3e-3, rtol=0)
@@ -125,6 +125,28 @@ def test_a_failed_arm_stops_neither_the_others_nor_the_report(job, kdhpc):
     assert list(report(job)) == ["untrained", "sft"]
 
 
+def test_a_student_that_does_not_load_costs_only_its_own_rows(job, kdhpc):
+    damaged = tiny.save_model(job.parent / "damaged", seed=5)
+    (damaged / "model.safetensors").write_bytes(b"")
+    assert "train-kd" in kdhpc("run", job, f"arms.kd.student.model={damaged}", code=1)
+    assert list(report(job)) == ["untrained", "sft"]
+
+
+def test_a_look_with_other_settings_leaves_the_results_in_place(job, kdhpc):
+    kdhpc("inspect", job, "data.limit=12")
+    assert "kd" in report(job) and (arm_folder(job, "kd") / "model").is_dir()
+
+
+def test_a_queued_run_keeps_the_model_that_a_link_led_to(job, tiny_models):
+    link = job.parent / "link"
+    link.symlink_to(tiny_models[1])
+    run = Run.open(job, [f"student.model={link}"])
+    frozen = run.freeze()
+    link.unlink()
+    link.symlink_to(tiny_models[0])
+    assert Run.open(frozen).outputs.arm_setup("kd").student_folder == tiny_models[1]
+
+
 def test_what_cannot_work_is_refused_before_a_model_runs(tmp_path, tiny_job, kdhpc):
     job = tiny_job(tmp_path)
     other = tiny.save_model(tmp_path / "other")
@@ -137,6 +159,8 @@ def test_what_cannot_work_is_refused_before_a_model_runs(tmp_path, tiny_job, kdh
         (f"student.model={other}", "'a'"),
         (f"student.model={short}", "the student of arm 'sft' reads at most 100"),
         (f"student.model={tmp_path}", "has no config.json"),
+        ("student.config={rope_paramters: {}}", "Did you mean 'rope_parameters'?"),
+        (f"arms.kd.loss={{{__name__}:{'broken'[:-1]}: 1}}", "defines no"),
         ("cache.layers=[3]", "The teacher has no layer 3"),
         ("arms.kd.loss={nowhere:loss: 1}", "'nowhere:loss' is neither in"),
         ("data.path=/no/such.jsonl", "/no/such.jsonl"),

@@ -56,6 +56,14 @@ def test_seeds_and_sweeps_expand_and_a_child_follows_its_seed(load):
     assert job.parent_of("kd-lr0.002-seed1") == "sft-seed1"
 
 
+def test_a_later_setting_is_never_outranked_by_an_inherited_one(load):
+    job = load(
+        "train.steps=9", "student.config={a: 1}", "arms.kd.sweep={train.epochs: [2]}", "arms.sft.student.model=b"
+    )
+    assert (job.arms["kd-epochs2"].train.steps, job.arms["sft"].train.steps) == (None, 9)
+    assert job.arms["sft"].student.config == {"a": 1}
+
+
 def test_only_arms_that_read_the_cache_wait_for_it(load):
     needs = {stage.name: stage.needs for stage in stages_of(load("arms.kd.student.arm=sft"))}
     assert needs["train-sft"] == ("prepare",)
@@ -86,6 +94,10 @@ def test_only_arms_that_read_the_cache_wait_for_it(load):
         ("arms.untrained={loss: {ce: 1}}", "cannot name an arm"),
         ("arms.a/b={loss: {ce: 1}}", "cannot name an arm"),
         ("arms.kd.teacher.model=other", "only an arm with 'on_policy'"),
+        ("arms.kd.sweep={train.zero: [1, 2]}", "does not change an arm's result"),
+        ("arms.kd.student={model: a, arm: sft}", "give 'model' or 'arm', not both"),
+        ("arms.kd.loss={hidden: {layers: {0: -2}}}", "greater than or equal to -1"),
+        ("train={more_steps: 5, lr_floor: 0}", "which 'lr_floor: 0' makes 0"),
         ("train.lr", "is not an override"),
     ],
 )

@@ -4,6 +4,8 @@ import os
 import random
 import shutil
 import signal
+import subprocess
+import sys
 import time
 
 import pytest
@@ -112,6 +114,23 @@ def test_a_signal_saves_at_the_next_step_and_a_second_process_is_refused(arms, z
         (arm.folder / "waiting").unlink()
         assert ranks.wait(120) == EXIT_INTERRUPTED
     assert len(lines(arm.job, "a")) == 3
+    assert "from step 3" in arm.train()
+    arm.assert_undisturbed()
+
+
+def test_sigterm_to_the_whole_process_group_saves_first(arms):
+    arm = arms(2)
+    command = [sys.executable, "-m", "kdhpc", "train", arm.job, "--arm", "a", "--ranks", "2"]
+    environment = os.environ | {"KDHPC_TEST_FAULT": "wait:3"}
+    with subprocess.Popen(command, env=environment, start_new_session=True, stderr=subprocess.PIPE) as process:
+        while not (arm.folder / "waiting").exists():
+            assert process.poll() is None
+            time.sleep(0.05)
+        os.killpg(process.pid, signal.SIGTERM)
+        assert b"saving, then stopping" in process.stderr.readline()
+        time.sleep(3)  # a long step
+        (arm.folder / "waiting").unlink()
+        assert process.wait(120) == EXIT_INTERRUPTED
     assert "from step 3" in arm.train()
     arm.assert_undisturbed()
 

@@ -1,0 +1,28 @@
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from kdhpc.training import lease
+
+HOLD = """
+import pathlib, sys, time
+from kdhpc.training import lease
+lease.BEAT_SECONDS, lease._whereabouts = 0.05, lambda: ["another node"]
+with lease.lease(pathlib.Path(sys.argv[1])):
+    print(flush=True)
+    time.sleep(60)
+"""
+
+
+def test_a_holder_on_another_node_is_respected_while_it_beats_and_gives_way_once_it_has_stalled(tmp_path, monkeypatch):
+    monkeypatch.setattr(lease, "BEAT_SECONDS", 0.5)
+    with subprocess.Popen([sys.executable, "-c", HOLD, tmp_path], stdout=subprocess.PIPE) as holder:
+        holder.stdout.readline()
+        with pytest.raises(lease.Busy), lease.lease(tmp_path):
+            pass
+        holder.send_signal(signal.SIGSTOP)
+        with lease.lease(tmp_path):
+            holder.send_signal(signal.SIGCONT)
+            assert holder.wait(30) == 1
