@@ -30,7 +30,8 @@ record_image() {
         digest=$(sha256sum <"$1") || fail "cannot read the image $1"
         echo "$digest" >"$note.$kdhpc_job" && mv "$note.$kdhpc_job" "$note"
     fi
-    export KDHPC_IMAGE_DIGEST=sha256:${digest%% *}
+    # With the prefix, it replaces the value that the image has built in.
+    export KDHPC_IMAGE_DIGEST=sha256:${digest%% *} APPTAINERENV_KDHPC_IMAGE_DIGEST=sha256:${digest%% *}
 }
 
 # requeue_if_due RANKS: the ranks are still `working`, have `stopped` at a request, or have `failed`.

@@ -1,6 +1,6 @@
 """The stages of a run as SLURM jobs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from kdhpc.launch.batch import Batch, Workplace, describe
@@ -27,11 +27,17 @@ def resources_of(run: Run, site: Site, stage: Stage) -> Resources:
 
 
 def unfinished_stages(run: Run) -> list[Stage]:
+    """Of arms that differ only in name, and so have one output, the first stands for all."""
     stages: list[Stage] = []
+    first: dict[str, str] = {}  # by key
+    stands_for: dict[str, str] = {}
     for stage in run.stages():
+        stands_for[stage.name] = first.setdefault(run.stage_key(stage), stage.name)
+        needs, after = (tuple(dict.fromkeys(stands_for[n] for n in names)) for names in (stage.needs, stage.after))
         # A report is out of date as soon as anything is scored.
-        if not run.is_done(stage) or (stage.kind == "report" and any(s.name in stage.needs for s in stages)):
-            stages.append(stage)
+        outdated = stage.kind == "report" and any(earlier.name in needs for earlier in stages)
+        if stands_for[stage.name] == stage.name and (outdated or not run.is_done(stage)):
+            stages.append(replace(stage, needs=needs, after=after))
     return stages
 
 

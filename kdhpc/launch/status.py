@@ -75,7 +75,7 @@ class Survey:
         return [s for s in self.live() if not self.is_current(s)]
 
     def is_current(self, submission: Submission) -> bool:
-        return self.keys.get(submission.stage) == submission.key
+        return submission.key in self.keys.values()
 
     def standings(self) -> list[Standing]:
         found: dict[str, Standing] = {}
@@ -90,7 +90,7 @@ class Survey:
 
     def _stage(self, stage: Stage) -> Standing:
         run, states = self.run, read_states(self.run, stage)
-        mine = [s for s in self.submissions if s.stage == stage.name and self.is_current(s)]
+        mine = [s for s in self.submissions if s.key == self.keys[stage.name]]
         latest = {s.task: s for s in mine if s.tasks == mine[-1].tasks}
         if mine:  # tasks of an earlier array of another size say nothing about this one
             states = {t: s for t, s in states.items() if t < mine[-1].tasks or s.started > mine[-1].time}

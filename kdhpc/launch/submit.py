@@ -73,7 +73,7 @@ def _decide(maker: JobMaker, survey: Survey, only: Collection[str] | None) -> tu
     for stage in stages:
         key, kept, covered = run.stage_key(stage), [], set()
         stale = not renewed.isdisjoint(stage.needs + stage.after)
-        for submission in (s for s in live if s.stage == stage.name and (s.key == key or stage.kind in SUMMARIES)):
+        for submission in (s for s in live if s.key == key or (s.stage == stage.name and stage.kind in SUMMARIES)):
             entry, outdated = queue[submission.job], stale or submission.key != key
             if entry.state == "PENDING" and (outdated or "(failed)" in entry.dependency):
                 replaced.add(submission.job)  # it waits for the wrong jobs

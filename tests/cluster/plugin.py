@@ -35,4 +35,7 @@ def broken_on_second_rank(chunk, term):
 
 
 def never_saves(chunk, term):
-    raise Interrupted("for no good reason")
+    """One rank asks for a restart and leaves the other hanging, as when it has run out of memory."""
+    if os.environ["RANK"] == "1":
+        raise Interrupted("out of memory")
+    time.sleep(3600)

@@ -146,7 +146,7 @@ def test_a_killed_task_is_redone_alone_and_failing_arms_are_named_while_another_
     arms = {
         "good": {"loss": {"forward_kl": 1}},
         "bad": {"loss": {"own_losses.plugin:broken_on_second_rank": 1}, "resources": "two-nodes"},
-        "idle": {"loss": {"own_losses.plugin:never_saves": 1}},
+        "idle": {"loss": {"own_losses.plugin:never_saves": 1}, "resources": "two-nodes"},
     }
     job = tiny_job(tmp_path, arms=arms, data={"eval_fraction": 0.02}, cache={"part_tokens": 1})
     settings = [job, "--site", site, "site.array.tasks=2", "site.stages.teach.gpus=1", "site.max_requeues=0"]

@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+import sys
 
 import pytest
 
@@ -91,6 +92,24 @@ def test_changed_settings_queue_the_changed_arm_and_replace_the_waiting_report(k
     assert {stage for stage in before if before[stage] != after[stage]} == {"train-sft", "evaluate", "report"}
     assert len(after["evaluate"]) == len(after["report"]) == 1
     assert "with other settings" in kdhpc("status", job)
+
+
+def test_submissions_at_the_same_moment_queue_one_copy(job, tmp_path):
+    command = [sys.executable, "-m", "kdhpc", "submit", job, "--site", write_site(tmp_path, sbatch={"hold": True})]
+    processes = [subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) for _ in "ab"]
+    said = sorted((process.communicate()[0] for process in processes), key=lambda text: "report: job" in text)
+    assert "Another `kdhpc submit`" in said[0] or "in the queue already" in said[0]
+    assert len(queue()) == 10
+
+
+def test_an_arm_under_a_second_name_is_no_second_job(kdhpc, job, submit):
+    twin = "arms.twin={loss: {ce: 1}}"
+    submit(twin)
+    assert "train-twin" not in queued()
+    assert states(kdhpc("status", job, twin))["train-twin"] == "queued"
+    submit("arms={renamed: {loss: {ce: 1}}}")
+    assert "train-renamed" not in queued()
+    assert ("afterany", queued()["train-sft"][0]) in waits_for(queued()["evaluate"][0])
 
 
 def test_a_failure_leaves_nothing_pending(kdhpc, job, submit):
