@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kdhpc.model.compiling import Compiler
 from kdhpc.model.head import Head, chunk_rows
 from kdhpc.spec.cache import Contents
 
@@ -56,7 +57,7 @@ def _log_mass_in_slices(logits: Tensor, peaks: Tensor, temperature: Tensor) -> T
 def _kernels(device: str) -> tuple[Callable[[Tensor, int], Any], Callable[[Tensor, Tensor, Tensor], Tensor]]:
     """For the top entries, and for the mass of the rest. A CPU's own `topk` already makes a single pass."""
     if device == "cuda":
-        return largest, torch.compile(_log_mass, dynamic=True)
+        return largest, Compiler("Tail sums").fastest(_log_mass)
     return torch.topk, _log_mass_in_slices
 
 

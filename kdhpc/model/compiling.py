@@ -25,9 +25,10 @@ def first_line(error: Exception) -> str:
 
 
 class Compiler:
-    """Compiles a model's layers as packs need them. A failure of the compiler costs speed, never the run."""
+    """Compiles functions as packs need them. A failure of the compiler costs speed, never the run."""
 
-    def __init__(self) -> None:
+    def __init__(self, what: str = "Layers") -> None:
+        self._what = what
         self._graphs: dict[Callable[..., Any], Callable[..., Any]] = {}
         self._failed = False
 
@@ -46,7 +47,7 @@ class Compiler:
             except torch._dynamo.exc.TorchDynamoException as error:
                 if is_out_of_memory(error):
                     raise
-                say(f"Layers run uncompiled from here on: the compiler raised {first_line(error)}.")
+                say(f"{self._what} run uncompiled from here on: the compiler raised {first_line(error)}.")
             self._failed, chosen = True, forward
             return forward(*args, **kwargs)
 

@@ -44,6 +44,22 @@ class Pass:
             raise torch.OutOfMemoryError(self.out_of_memory)
 
 
+class _InOrder(torch.autograd.Function):
+    """Holds a layer's weight gradients back until its input's is there, so that they arrive in one order.
+
+    ZeRO fills its buckets in the order of arrival, which differs between ranks that run different graphs of a layer.
+    It would then add one weight's gradient to another's.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, *weights: Tensor) -> Tensor:
+        return hidden.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return grad, *[None] * (len(ctx.needs_input_grad) - 1)
+
+
 class Layers:
     def __init__(self, model: Any) -> None:
         self.modules = decoder_layers(model)
@@ -103,6 +119,8 @@ class Layers:
                     stack.enter_context(replaced_forward(mlp, self._mlp_forward))
                 return forward(*args, **kwargs)
 
+        if torch.is_grad_enabled() and args:
+            args = (_InOrder.apply(args[0], *(w for w in layer.parameters() if w.requires_grad)), *args[1:])
         if torch.is_grad_enabled() and self.checkpointing:
             output = checkpoint(compute, *args, use_reentrant=False)
         elif torch.is_grad_enabled() and is_partitioned(layer):

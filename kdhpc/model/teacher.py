@@ -63,6 +63,7 @@ class Teacher:
         if partitioned:
             shard_by_layer(model)
             config = _zero3_config(settings.dtype, self.packed.sizes.layer_parameters, placement, ranks)
+            ranks.barrier()  # DeepSpeed's own groups would wait only ten minutes for a rank that is still loading
             self._root = import_deepspeed().initialize(model=self._root, config=config)[0]
             self._root.eval()
 

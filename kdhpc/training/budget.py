@@ -44,9 +44,11 @@ def state_bytes(sizes: ModelSizes, settings: TrainSettings, trained: int, ranks:
     if settings.zero == 1:
         gradients = trained * 4
     else:
-        gradients = (0 if settings.offload else trained * 4 // ranks) + 2 * min(trained, BUCKET_VALUES) * value
+        # Stage 2 adds up 16-bit gradients on the device, in float32, also where it offloads the optimizer.
+        on_host = settings.offload and (settings.zero == 3 or settings.dtype == "float32")
+        gradients = (0 if on_host else trained * 4 // ranks) + 2 * min(trained, BUCKET_VALUES) * value
     optimizer = 0 if settings.offload else trained * 12 // ranks
-    loss = head * (4 + 2 * value) + min(4096 * sizes.vocabulary, 2**29) * 8  # the head's gradient, a chunk of logits
+    loss = head * (4 + 2 * value) + min(4096 * sizes.vocabulary, 2**29) * 14  # the head's gradient, a chunk of logits
     return weights + gradients + optimizer + loss
 
 

@@ -30,7 +30,7 @@ from kdhpc.training.engine import Engine
 from kdhpc.training.layout import LOGS, ArmFolder
 
 FORMAT, FORMAT_VERSION = "kdhpc checkpoint", 1
-FILE_BYTES = 2 << 30  # the most that a rank holds on the host while saving
+FILE_BYTES = 2 << 30  # about the most that a rank holds on the host while saving
 
 
 class _Files:
@@ -44,8 +44,6 @@ class _Files:
 
     def add(self, name: str, tensor: torch.Tensor) -> None:
         self._tensors[name] = tensor.cpu()
-        if sum(held.nbytes for held in self._tensors.values()) >= FILE_BYTES:
-            self.write()
 
     def write(self) -> None:
         tensors, self._tensors = self._tensors, {}
@@ -64,11 +62,15 @@ def save(arm: ArmFolder, step: int, engine: Engine, ranks: Ranks) -> None:
     """Each rank writes a share of the tensors. The folder appears when all have, and older ones go after that."""
     temporary = ranks.from_first(temporary_beside(arm.checkpoint(step)))
     files, loads = _Files(temporary, ranks.rank), [0] * ranks.size
+    written = 0
     for name, kind, tensor in engine.whole():
         writer = loads.index(min(loads))
-        loads[writer] += tensor.numel()
+        loads[writer] += tensor.nbytes
         if writer == ranks.rank:
             files.add(f"{kind}/{name}", tensor)
+        if min(loads) - written >= FILE_BYTES:  # on all ranks at once, or each would wait for every other's disk
+            files.write()
+            written = min(loads)
     files.write()
     results = ranks.gather((files.digests, files.error))
     error = next((error for _, error in results if error), "")

@@ -40,6 +40,7 @@ def _deepspeed_config(settings: TrainSettings, ranks: Ranks, parameters: int) ->
         "bf16": {"enabled": settings.dtype == "bfloat16"},
         "fp16": {"enabled": settings.dtype == "float16", "hysteresis": 1},
         "zero_optimization": zero,
+        "timers": {"throughput": {"enabled": False}},  # it would wait for the GPU before every forward pass
         "zero_force_ds_cpu_optimizer": False,  # torch's own needs no compiler
     }
 
@@ -70,6 +71,7 @@ class Engine:
                     p.data = p.data.to(ranks.device, task.student.dtype)
         size = sum(math.prod(self.shape(p)) for p in self.parameters.values())
         config = _deepspeed_config(settings, ranks, size)
+        ranks.barrier()  # DeepSpeed's own groups would wait only ten minutes for a rank that is still loading
         self._engine = deepspeed.initialize(model=task, optimizer=self._adam, config=config)[0]
         self._fragments = deepspeed.utils
 

@@ -110,7 +110,7 @@ class Loop:
             )
 
     def _evaluate(self) -> None:
-        means = self.stepper.run(self.stepper.split(self._with_weights(lambda: self.task.held_out(self.step))), False)
+        means = self.stepper.evaluate(self._with_weights(lambda: self.task.held_out(self.step)))
         if means is None or not means["count"]:
             return
         self._require_finite("held-out loss", means["loss"])

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from kdhpc.errors import KdhpcError
+from kdhpc.model.compiling import Compiler
 from kdhpc.model.head import Head, chunk_rows
 from kdhpc.plugins import load_plugin
 from kdhpc.spec.losses import LossTerm
@@ -66,7 +67,7 @@ class HeadLoss:
             for term in self.terms.values()
         ]
         fused = device.type == "cuda" and not any(term.is_plugin for term in terms.values())
-        self._of_chunk = torch.compile(self._sums, dynamic=True) if fused else self._sums
+        self._of_chunk = Compiler("Losses").fastest(self._sums) if fused else self._sums
 
     def _sums(
         self, hidden: torch.Tensor, head: Head, targets: Targets, teacher_head: Head | None

@@ -16,6 +16,8 @@ from kdhpc.training.budget import Budget, choose_budget
 from kdhpc.training.engine import Engine
 from kdhpc.training.task import Work
 
+PACKS_IN_A_SLICE = 8
+
 
 class Stepper:
     def __init__(self, engine: Engine, budget_file: Path) -> None:
@@ -68,6 +70,18 @@ class Stepper:
         for found in self.ranks.gather(dict(zip(sums, torch.stack(list(sums.values())).tolist(), strict=True))):
             totals.update(found)
         return {name: total / max(count, 1) for name, total in totals.items()} | {"count": count}
+
+    def evaluate(self, examples: list[Any]) -> dict[str, float] | None:
+        """As `run`, a slice at a time, so that the held-out set's targets are never all in memory."""
+        most = max(self.ranks.gather(self.task.tokens_in(examples)))
+        slices = most // (PACKS_IN_A_SLICE * self.budget.tokens) + 1
+        totals: Counter[str] = Counter()
+        for index in range(slices):
+            some = examples[index * len(examples) // slices : (index + 1) * len(examples) // slices]
+            if (means := self.run(self.split(some), learn=False)) is None:
+                return None
+            totals.update({name: mean * (1 if name == "count" else means["count"]) for name, mean in means.items()})
+        return {name: total / max(totals["count"], 1) for name, total in totals.items()} | {"count": totals["count"]}
 
     def _agree(self, works: list[Work]) -> list[int]:
         """The largest micro-batch of any rank, turn by turn. Ranks with fewer take idle ones."""

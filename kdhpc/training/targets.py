@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from kdhpc.model.head import Head
+from kdhpc.model.memory import to_device
 from kdhpc.training.divergence import LOG_ZERO, coarsen
 
 SMALLEST_TAIL = -30.0  # for a tail that is stored as nothing, against which a reverse KL would be infinite
@@ -49,7 +50,7 @@ class Targets:
         )
 
     def to(self, device: torch.device) -> "Targets":
-        return self.map(lambda tensor: tensor.to(device, non_blocking=True))
+        return self.map(lambda tensor: to_device(tensor, device))
 
 
 class Chunk:

@@ -193,6 +193,14 @@ def test_the_best_student_is_kept_beside_the_last(job, train, kdhpc):
         assert report(job)["untrained"]["ce"] == pytest.approx(held_out[step], rel=1e-4)
 
 
+def test_a_held_out_set_of_many_slices_gives_the_same_loss(job, train):
+    found = []
+    for tokens in (20, 4000):
+        train("train.steps=1", f"train.pack_tokens={tokens}", ranks=2)
+        found.append(lines(job, "mixed", "eval.jsonl")[0])
+    assert found[0] == pytest.approx(found[1], rel=1e-5)
+
+
 def test_metrics_reach_tensorboard_and_offline_wandb(job, train):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 

@@ -53,12 +53,10 @@ class Lessons:
     def groups(self, lessons: Sequence[Lesson], student: PackedModel, tokens: int) -> list[list[Lesson]]:
         return [[lessons[i] for i in group] for group in student.split([one.tree for one in lessons], tokens)]
 
-    def work(self, lessons: list[Lesson], student: PackedModel, device: torch.device) -> Work:
+    def work(self, lessons: list[Lesson], student: PackedModel) -> Work:
         """Its inputs are the pack and the targets, still on the host."""
         pack = student.pack([lesson.tree for lesson in lessons])
-        targets = self._targets(lessons, pack)
-        pinned = targets.map(torch.Tensor.pin_memory) if device.type == "cuda" else targets
-        return Work(lessons, len(pack), len(pack.labels), (pack, pinned))
+        return Work(lessons, len(pack), len(pack.labels), (pack, self._targets(lessons, pack)))
 
     def _targets(self, lessons: list[Lesson], pack: Pack) -> Targets:
         targets, cache = Targets(torch.from_numpy(pack.labels).long()), self.cache

@@ -81,7 +81,7 @@ def score(scoring: Scoring, ranks: Ranks) -> Scores:
     mine = lessons.share(rows, ranks, model_sizes(folder, scoring.model.config).attention_weight)
     results, turns = {}, []
     for group in lessons.groups(mine, student, PACK_TOKENS):
-        pack, targets = lessons.work(group, student, ranks.device).inputs
+        pack, targets = lessons.work(group, student).inputs
         values = student.with_head(student(pack).last, partial(_per_target, targets.to(ranks.device), teacher_head))
         for lesson, own in zip(group, values.cpu().split(pack.target_counts), strict=True):
             results[lesson.row] = _metrics(lesson, own.numpy())

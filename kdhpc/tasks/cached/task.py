@@ -54,7 +54,7 @@ class CachedTask(Task):
 
     def split(self, examples: list[Any], tokens: int) -> list[Work]:
         groups = self.lessons.groups(examples, self.student.packed, tokens)
-        return [self.lessons.work(group, self.student.packed, self.ranks.device) for group in groups]
+        return [self.lessons.work(group, self.student.packed) for group in groups]
 
     def idle(self) -> Work:
         return self.lessons.idle(self.student.packed)
