@@ -79,7 +79,7 @@ def run(
     with Foreground(opened, _ready(opened, ranks)) as foreground:
         failures = foreground.finish_all()
         if "report" not in failures:
-            print_report(opened.report_file)
+            print_report(opened.report_link)
     if failures:
         raise KdhpcError("\n".join(filter(None, failures.values())))
 
@@ -132,4 +132,4 @@ def report(job: JobFile, overrides: Overrides = None) -> None:
 
     opened = _open(job, overrides)
     _one_stage(opened, "report")
-    print_report(opened.report_file)
+    print_report(opened.report_link)

@@ -77,6 +77,12 @@ class Run:
     def report_file(self) -> Path:
         return self.store / f"report-{self.stage_key(Stage('report'))}" / REPORTS[0]
 
+    @property
+    def report_link(self) -> Path:
+        """`report_file` by its short name, unless other settings own that name by now."""
+        link = self.output / REPORTS[0]
+        return link if link.resolve() == self.report_file else self.report_file
+
     def scorings(self) -> list[Scoring]:
         return scorings_of(self.outputs)
 
