@@ -91,7 +91,7 @@ def submit(
     if any(standing.name == "report" and standing.state == "done" for standing in standings):
         from kdhpc.cli.table import print_report
 
-        print_report(maker.run.report_file)
+        print_report(maker.run.report_link)
     if unfinished := [standing.name for standing in standings if standing.state != "done"]:
         raise KdhpcError(f"Not finished: {', '.join(unfinished)}. Submitting again goes on from here.")
 
