@@ -23,8 +23,6 @@ CASES = {
 def measure(bench: Bench) -> Iterator[Result]:
     for workload, (name, options, targets) in CASES.items():
         path = job(bench, workload)
-        if bench.gpu:  # fills the compiler's cache, as an array's first task does for the others
-            teach_rate(job(bench, workload, "data.limit=4"))
         ours, baseline = teach_rate(path), tokens(path) / in_fresh_process(baselines.teach, path, *options)
         yield Result(f"teach, {workload.name}", ours.steady, baseline, name, "tokens/s", targets[bench.gpu], ours.note)
         if bench.gpu and targets[2]:

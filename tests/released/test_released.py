@@ -35,8 +35,9 @@ def test_the_cache_opens_whole(release):
 @RELEASES
 def test_training_goes_on_from_the_checkpoint(release, tmp_path, tiny_job, kdhpc):
     job = tiny_job(
-        tmp_path, data=None, teacher=None, cache={"path": str(release / "cache")}, student={"model": str(release / "model")},
-        train={"steps": 3, "batch": 2, "lr": 0.05}, arms={"both": {"loss": {"ce": 1, "forward_kl": 1}}},
+        tmp_path, data=None, teacher=None, cache={"path": str(release / "cache")},
+        student={"model": str(release / "model")}, train={"steps": 3, "batch": 2, "lr": 0.05},
+        arms={"both": {"loss": {"ce": 1, "forward_kl": 1}}},
     )  # fmt: skip
     shutil.copytree(release / "checkpoint", ArmFolder(Run.open(job).outputs.arm_folder("both")).checkpoint(1))
     assert "from step 1" in kdhpc("train", job, "--arm", "both")
