@@ -40,7 +40,7 @@ def _admit(run: "Run", stage: "Stage", options: argparse.Namespace) -> None:
     idle = idle_requeues(note, int(os.environ.get("SLURM_RESTART_COUNT", 0)), mark)
     if idle > options.max_requeues and not run.is_done(stage):
         raise KdhpcError(
-            f"gave up after {idle} attempts in a row that saved nothing. Raise `time`, `warning_seconds` or "
+            f"gave up after requeue {idle} in a row with nothing saved. Raise `time`, `warning_seconds` or "
             "`max_requeues` in the site file."
         )
 

@@ -31,6 +31,8 @@ def measure_all_reduce(ranks: "Ranks", nodes: int) -> str:
     import torch
     import torch.distributed as dist
 
+    if ranks.size == 1:
+        return "one rank alone, so nothing to measure"
     on_gpu, rounds = ranks.device.type == "cuda", 10
     values = torch.ones((256 if on_gpu else 8) << 18, device=ranks.device)
     for _ in range(2):  # the first round also connects
