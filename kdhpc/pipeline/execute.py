@@ -14,7 +14,7 @@ from kdhpc.pipeline.run import Run
 from kdhpc.pipeline.state import begin_attempt, state_file
 from kdhpc.plugins import load_plugin
 from kdhpc.stopping import EXIT_INTERRUPTED, Interrupted, watch_for_stop
-from kdhpc.tasks.setup import PREPARERS, TEACHERS
+from kdhpc.tasks.setup import OWN_TARGETS, PREPARERS
 from kdhpc.training.lease import Busy, lease
 
 EXIT_BUSY = 69  # EX_UNAVAILABLE
@@ -95,7 +95,10 @@ def _on_ranks(run: Run, stage: Stage, task: int, tasks: int) -> None:
             checks.require_unchanged(run, stage)
         ranks.barrier()
         if stage.kind == "teach":
-            load_plugin(TEACHERS[run.job.task])(run.outputs.cache_setup(), ranks, task, tasks)
+            from kdhpc.stages.teach import teach
+
+            setup, own = run.outputs.cache_setup(), OWN_TARGETS.get(run.job.task)
+            teach(setup, ranks, task, tasks, load_plugin(own)(setup) if own else None)
         elif stage.arm is not None:
             from kdhpc.stages.train import train
 

@@ -124,12 +124,13 @@ class Run:
 
     def unfinished_tasks(self, tasks: int) -> list[int]:
         """The teacher's array tasks that have parts to write: all of them, until the parts can be planned."""
-        from kdhpc.cache.plan import missing_parts
+        from kdhpc.cache.plan import missing_parts, plan_parts
 
         setup = self.outputs.cache_setup()
         if not ((setup.corpus / MANIFEST).exists() and setup.teacher_folder.exists()):
             return list(range(tasks))
-        return [task for task in range(tasks) if missing_parts(setup, task, tasks)]
+        plan, missing = plan_parts(setup), set(missing_parts(setup))
+        return [task for task in range(tasks) if missing.intersection(plan.share(task, tasks))]
 
     def progress_mark(self, stage: Stage, task: int = 0, tasks: int = 1) -> int:
         """A number that grows whenever the stage saves work."""

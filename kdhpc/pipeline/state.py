@@ -34,8 +34,8 @@ def states_in(folder: Path) -> dict[int, StageState]:
     """By array task: its first rank's progress, with the end of the first rank that stopped badly."""
     by_task: dict[int, list[tuple[int, StageState]]] = {}
     for path, state in _read(folder, "task-*.json").items():
-        _, task, _, rank = path.stem.split("-")
-        by_task.setdefault(int(task), []).append((int(rank), state))
+        task, rank = map(int, path.stem.split("-")[1::2])
+        by_task.setdefault(task, []).append((rank, state))
     states = {}
     for task, ranks in sorted(by_task.items()):
         states[task] = min(ranks, key=lambda pair: pair[0])[1]

@@ -21,7 +21,7 @@ SCORERS = {
     "decision": "kdhpc.tasks.decision.scorer:score",
 }
 PREPARERS = {"chat": "kdhpc.stages.prepare:prepare", "decision": "kdhpc.tasks.decision.prepare:prepare"}
-TEACHERS = {"chat": "kdhpc.stages.teach:teach", "decision": "kdhpc.tasks.decision.teach:teach"}
+OWN_TARGETS = {"decision": "kdhpc.tasks.decision.teach:DecisionTargets"}  # in place of next-token distributions
 
 
 @dataclass(frozen=True)
