@@ -13,17 +13,11 @@ from kdhpc.data.packs import Pack
 from kdhpc.errors import KdhpcError
 from kdhpc.model.memory import is_out_of_memory, to_device
 from kdhpc.model.packed import PackedModel
-from kdhpc.model.ranks import Ranks
 from kdhpc.model.structure import is_partitioned
-from kdhpc.stages import teach as stage
 from kdhpc.tasks.decision.decider import Decider, require_finite
 from kdhpc.tasks.decision.prompts import Prompt
 
 MARGINS = "margins"  # z(Yes) - z(No) at each answer slot, which give the options' distribution at any temperature
-
-
-def teach(setup: CacheSetup, ranks: Ranks, task: int = 0, tasks: int = 1) -> None:
-    stage.teach(setup, ranks, task, tasks, DecisionTargets(setup))
 
 
 class DecisionTargets:
