@@ -18,6 +18,12 @@ from kdhpc.stopping import EXIT_INTERRUPTED, watch_for_stop
 SECONDS_TO_REPORT = 2  # after one rank's failure, for the others to write their own
 
 
+def use_huge_pages() -> None:
+    """For new processes. On a CPU, faulting in fresh tensors page by page can take as long as computing them."""
+    if not gpu_count():
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+
+
 def gpu_count() -> int:
     """The GPUs that this process may use, counted without loading CUDA."""
     present = len(glob.glob("/dev/nvidia[0-9]*"))
@@ -82,6 +88,7 @@ class LocalRanks:
 
     def __init__(self, function: Callable[..., int], arguments: tuple, size: int, log: Path) -> None:
         log.parent.mkdir(parents=True, exist_ok=True)
+        use_huge_pages()
         threads = max(1, len(os.sched_getaffinity(0)) // size)
         group = {"WORLD_SIZE": str(size), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
         context: Any = multiprocessing.get_context(_start_method)
