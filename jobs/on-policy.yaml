@@ -1,4 +1,5 @@
-# A student learns to call tools from recorded answers, and then from its own episodes. Minutes on two CPU cores:
+# A student learns to call tools from recorded answers, and then follows a teacher on its own episodes. It runs on a CPU.
+# This teacher is poor with tools, so success falls with the KL: see docs/on-policy.md.
 #   python jobs/on_policy_data.py runs/tool-tasks.jsonl && kdhpc run jobs/on-policy.yaml
 output: runs/on-policy
 data:
@@ -15,7 +16,7 @@ arms:
   on-policy:
     student: {arm: sft}
     loss: {reverse_kl: 1}
-    train: {steps: 8, batch: 16, lr: 1.0e-5, eval_every: 4}
+    train: {steps: 6, batch: 16, lr: 1.0e-4, eval_every: 6}
     on_policy:
       tools: [calculator, convert_unit, time_zone, weather, exchange_rate, translate]
       start: first
