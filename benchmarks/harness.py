@@ -1,6 +1,7 @@
 """What every benchmark is given, and what it gives back."""
 
 import multiprocessing
+import os
 import subprocess
 import sys
 import time
@@ -39,8 +40,8 @@ class Result:
 
 
 def in_fresh_process(function: Callable[..., T], *arguments: Any) -> T:
-    """So that a baseline's memory, patches and compiled code touch nothing else."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    """So that a baseline's memory, patches and compiled code touch nothing else, and its chatter misses the table."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), os.dup2, (2, 1)) as pool:
         return pool.submit(function, *arguments).result()
 
 

@@ -60,7 +60,8 @@ def total_bytes(device: torch.device) -> int:
     """This rank's whole share, which unlike the free part is the same in every run."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
-    return _share(min([psutil.virtual_memory().total, *(limit for limit, _ in _control_groups())]))
+    whole = min([psutil.virtual_memory().total, *(limit for limit, _ in _control_groups())])
+    return _share(whole * 3 // 4)  # others live there too, and a process that takes too much is killed, not told
 
 
 def peak_bytes(device: torch.device) -> int:
