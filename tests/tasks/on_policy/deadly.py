@@ -1,4 +1,4 @@
-"""A tool that kills the rank which called it, in the middle of a roll-out."""
+"""A check of success that kills the rank which called it, in the middle of a roll-out."""
 
 import os
 from pathlib import Path
@@ -8,7 +8,7 @@ import psutil
 RANK = psutil.Process().parent()  # it starts the process that imports its tools
 
 
-def add(a: int) -> int:
+def check(row, answer):
     if (metrics := os.environ.get("KILL_AFTER_STEP_3")) and Path(metrics).read_text().count("\n") >= 3:
         RANK.kill()
-    return a + 1
+    return bool(answer)
