@@ -22,7 +22,8 @@ def free_bytes(device: torch.device) -> int:
 
 
 def _share(of_node: int) -> int:
-    return max(0, of_node) // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    """With a quarter to spare, since on a host a process that takes too much is killed, not told."""
+    return max(0, of_node) * 3 // 4 // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
 
 
 def _control_groups() -> list[tuple[int, int]]:
@@ -60,8 +61,7 @@ def total_bytes(device: torch.device) -> int:
     """This rank's whole share, which unlike the free part is the same in every run."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
-    whole = min([psutil.virtual_memory().total, *(limit for limit, _ in _control_groups())])
-    return _share(whole * 3 // 4)  # others live there too, and a process that takes too much is killed, not told
+    return _share(min([psutil.virtual_memory().total, *(limit for limit, _ in _control_groups())]))
 
 
 def peak_bytes(device: torch.device) -> int:
