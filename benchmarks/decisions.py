@@ -40,6 +40,7 @@ def _baseline(job: Path, timed: range) -> tuple[float, float]:
     masters = [weight.detach().float() for weight in weights]
     adam = torch.optim.AdamW(masters, lr=0, fused=True)
     torch.backends.cuda.enable_cudnn_sdp(False)  # it would plan each new shape
+    torch.backends.cuda.enable_flash_sdp(DEVICE == "cuda")  # a CPU is faster without it on such short rows
 
     def loss_of(examples: list) -> torch.Tensor:
         rows = [
@@ -82,7 +83,7 @@ def _baseline(job: Path, timed: range) -> tuple[float, float]:
 
 def measure(bench: Bench) -> Iterator[Result]:
     student = str(model(bench, "student")) if bench.gpu or bench.small else CPU_STUDENT
-    timed = range(5, 13) if bench.gpu and not bench.small else range(2, 3)
+    timed = range(5, 13) if bench.gpu and not bench.small else range(3, 4)  # after memory has settled
     for name, (file, fields, batches) in WORKLOADS.items():
         batch, job = 2 if bench.small else batches[bench.gpu], bench.scratch / f"decide-{name}.yaml"
         settings = {

@@ -60,14 +60,16 @@ class PackedPasses:
         slots, later = to_device(self._pack.predictors, device), self._later.to(device)
         if self._first is None:
             states = packed(self._pack, layers, keys_and_values=earlier if more else None)
+            embedded = embed(tokens[slots]) if more else None  # once: each look-up has a gradient of the table's size
         else:
             attend = partial(_attend_and_keep, self._first.to(device), earlier)
-            whole = packed.from_embeddings(embed(tokens), positions, attend, layers)
+            whole = packed.from_embeddings(inputs := embed(tokens), positions, attend, layers)
+            embedded = inputs[slots]
             states = replace(whole, last=whole.last[slots], layers={at: whole.layers[at][slots] for at in layers})
 
         def again(added: Tensor) -> States:
             attend = partial(_attend_after, later, earlier)
-            return packed.from_embeddings(embed(tokens[slots]) + added, positions[slots], attend, layers)
+            return packed.from_embeddings(embedded + added, positions[slots], attend, layers)
 
         return states, again
 
