@@ -68,6 +68,7 @@ class PackedPasses:
             states = replace(whole, last=whole.last[slots], layers={at: whole.layers[at][slots] for at in layers})
 
         def again(added: Tensor) -> States:
+            assert embedded is not None
             attend = partial(_attend_after, later, earlier)
             return packed.from_embeddings(embedded + added, positions[slots], attend, layers)
 
