@@ -7,7 +7,7 @@ def test_clean_keeps_what_a_queued_job_of_earlier_settings_needs(tmp_path, tiny_
     kdhpc("prepare", job, earlier)
     corpus = Run.open(job, [earlier]).outputs.corpus
     kdhpc("submit", job, earlier, "--site", write_site(tmp_path, sbatch={"hold": True}))
-    kdhpc("prepare", job)
+    kdhpc("teach", job)  # makes these settings the job file's last run
     assert "queued or running" in kdhpc("clean", job, "--yes")
     assert corpus.exists()
 
