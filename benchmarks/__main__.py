@@ -8,7 +8,7 @@ from importlib import import_module
 from pathlib import Path
 
 from benchmarks.harness import Bench, Result
-from kdhpc.launch.local import gpu_count, use_huge_pages
+from kdhpc.launch.local import avoid_page_faults, gpu_count
 
 TOPICS = ("prepare", "teach", "train", "sharding", "balance", "loss", "cache", "on_policy", "decisions")
 
@@ -36,7 +36,7 @@ def main() -> None:
     if unknown := set(options.topics) - set(TOPICS):
         parser.error(f"no such topic: {', '.join(unknown)}")
     print("| work | kdhpc | baseline | ratio | target | note |\n| --- | --- | --- | --- | --- | --- |", flush=True)
-    use_huge_pages()  # for the baselines too
+    avoid_page_faults()  # for the baselines too
     failed = False
     with tempfile.TemporaryDirectory(dir=options.scratch) as scratch:
         bench = Bench(options.data.resolve(), Path(scratch), gpu_count() > 0, options.small)

@@ -49,7 +49,7 @@ def _load(job: Path, role: str, liger: bool = True) -> transformers.PreTrainedMo
 
 
 def _seconds(work: Callable[[list[Row]], None], rows: list[Row]) -> float:
-    work(rows if GPU else [(torch.arange(64), torch.arange(64) > 32)])
+    work(rows if GPU else sorted(rows, key=lambda row: len(row[0]))[-1:])  # plans kernels, and takes its memory
     wait = torch.cuda.synchronize if GPU else lambda: None
     wait()
     began = time.perf_counter()
@@ -164,7 +164,7 @@ def gkd(job: Path) -> float:
 
     settings = GKDConfig(
         output_dir=str(job.parent / "gkd"), lmbda=0.0, beta=0.0, temperature=1.0, per_device_train_batch_size=1,
-        gradient_accumulation_steps=run.job.train.batch, num_train_epochs=run.job.train.epochs, max_length=32768,
+        gradient_accumulation_steps=run.job.train.batch, num_train_epochs=1 + GPU, max_length=32768,
         save_strategy="no", report_to=[], use_cpu=not GPU, disable_tqdm=True,
     )  # fmt: skip
     trainer = GKDTrainer(

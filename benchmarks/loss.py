@@ -1,5 +1,6 @@
 """The exact full-vocabulary loss, forward and backward, beside TRL's and Liger's fused losses on the same rows."""
 
+import ctypes
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -17,7 +18,7 @@ from kdhpc.training.targets import Targets
 
 BETAS = {"forward_kl": 0.0, "jsd": 0.5}  # as TRL and Liger name these
 # rows, the student's width, the teacher's, vocabulary: Qwen3-0.6B and 8B, or SmolLM2-135M and 360M
-SIZES = (16384, 1024, 4096, 151936) if GPU else (2048, 576, 960, 49152)
+SIZES = (16384, 1024, 4096, 151936) if GPU else (768, 576, 960, 49152)
 
 
 def _loss(who: str, kind: str, rows: int) -> Callable[..., torch.Tensor]:
@@ -40,6 +41,7 @@ def _peak_bytes(work: Callable[[], object]) -> int:
         before = torch.cuda.memory_allocated()
         work()
         return torch.cuda.max_memory_allocated() - before
+    ctypes.CDLL(None).malloc_trim(0)  # or the last pass's memory would be reused unseen
     process, thread = psutil.Process(), threading.Thread(target=work)
     seen = [process.memory_info().rss]
     thread.start()

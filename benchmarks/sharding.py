@@ -6,7 +6,7 @@ from dataclasses import replace
 from benchmarks.harness import Bench, Result
 from benchmarks.workloads import DIALOGUES, job, teach_rate, train_rate
 
-WORKLOAD = replace(DIALOGUES, rows=(4, 64))
+WORKLOAD = replace(DIALOGUES, rows=(3, 64), cpu_tokens=5000)
 
 
 def measure(bench: Bench) -> Iterator[Result]:

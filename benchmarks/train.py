@@ -4,13 +4,13 @@ from collections.abc import Iterator
 
 from benchmarks import baselines
 from benchmarks.harness import Bench, Result, in_fresh_process
-from benchmarks.workloads import DIALOGUES, LONG, REWRITTEN, SHORT, job, teach_rate, tokens, train_rate
+from benchmarks.workloads import DIALOGUES, FEW_DIALOGUES, LONG, REWRITTEN, SHORT, job, teach_rate, tokens, train_rate
 
 TUNED, LIVE = "tuned transformers, cached top-k", "a live teacher, TRL's fused loss"
 # The baseline's name and options, and the targets on a CPU and on a GPU.
 CASES = [
     (DIALOGUES, TUNED, ("tuned", False), (1.4, 2.2)),
-    (DIALOGUES, LIVE, ("live", False), (1.4, 5)),
+    (FEW_DIALOGUES, LIVE, ("live", False), (1.4, 5)),
     (LONG, TUNED, ("tuned", False), (1, 1)),
     (LONG, LIVE, ("live", False), (1, 2.4)),
     (SHORT, "plain transformers, sorted padded batches", ("plain", False), (1, 2)),
@@ -25,7 +25,7 @@ def measure(bench: Bench) -> Iterator[Result]:
         ours, baseline = train_rate(path), tokens(path) / in_fresh_process(baselines.train, path, *options)
         yield Result(f"train, {workload.name}", ours.steady, baseline, name, "tokens/s", targets[bench.gpu], ours.note)
 
-    path = job(bench, DIALOGUES)
+    path = job(bench, FEW_DIALOGUES)
     ours = 1 / (1 / teach_rate(path).steady + ARMS / train_rate(path).steady)
     baseline = tokens(path) / in_fresh_process(baselines.gkd, path) / ARMS
     work, target = f"teacher and {ARMS} arms, {DIALOGUES.name}", 6 if bench.gpu else 1.4

@@ -1,7 +1,7 @@
 """Jobs on the real samples with random models, and their rates through the command line."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -44,9 +44,10 @@ class Workload:
 
 
 DIALOGUES = Workload("tool dialogues", "tool-dialogues.jsonl", "qwen2_5", (16, 192))
-LONG = Workload("long trajectories", "long-trajectories.jsonl", "qwen2_5", (2, 32), cpu_tokens=16384)
+FEW_DIALOGUES = replace(DIALOGUES, rows=(3, 192))  # beside baselines that are very slow on a CPU
+LONG = Workload("long trajectories", "long-trajectories.jsonl", "qwen2_5", (2, 32), cpu_tokens=8192)
 SHORT = Workload("short rows", "layouts/sharegpt-tools.json", "qwen2_5", (64, 256), batch=32)
-REWRITTEN = Workload("tool dialogues, Qwen3's template", "tool-dialogues.jsonl", "qwen3", (3, 32))
+REWRITTEN = Workload("tool dialogues, Qwen3's template", "tool-dialogues.jsonl", "qwen3", (2, 32))
 
 
 def _save_model(folder: Path, shape: dict[str, int], tied: bool, experts: bool, gpu: bool) -> None:
@@ -97,7 +98,7 @@ def job(bench: Bench, workload: Workload, *overrides: str, experts: bool = False
         "data": data,
         "teacher": {"model": str(model(bench, "teacher", experts))},
         "student": {"model": str(model(bench, "student", experts))},
-        "train": {"epochs": passes(bench), "batch": workload.batch},
+        "train": {"epochs": 2, "batch": workload.batch},
         "arms": {"kd": {"loss": {"forward_kl": 1}}},
     }
     path = folder / "job.yaml"
@@ -105,11 +106,6 @@ def job(bench: Bench, workload: Workload, *overrides: str, experts: bool = False
     path.write_text(json.dumps(Run.open(path, overrides).settings))
     kdhpc("prepare", path)
     return path
-
-
-def passes(bench: Bench) -> int:
-    """On a GPU the first pass compiles and plans kernels, and the second is timed."""
-    return 2 if bench.gpu else 1
 
 
 def tokens(job_file: Path) -> int:
@@ -143,7 +139,7 @@ def teach_rate(job_file: Path) -> Rate:
 
 @cache
 def train_rate(job_file: Path) -> Rate:
-    """Over the last epoch's steps, with their reads and updates."""
+    """Over the second epoch's steps, with their reads and updates. The first compiles, and takes its memory."""
     teach_rate(job_file)
     seconds, run = kdhpc("train", job_file, "--arm", "kd", "--ranks", 1), Run.open(job_file)
     steps, epochs = read_lines(run.output / "arms" / "kd" / "metrics.jsonl"), int(run.job.train.epochs)

@@ -221,9 +221,9 @@ def _cut(setup: CacheSetup, corpus: Corpus, rows: np.ndarray) -> Iterator[tuple[
 
 
 def part_cost(total: float, prefix: float, sizes: ModelSizes) -> float:
-    """Every part computes its prefix again: 3% is a fair price for that, and 8% for sharing out a small corpus."""
+    """Every part computes its prefix again: 3% is a fair price for that, and 4% for sharing out a small corpus."""
     efficient = max(MOST_PACK["zero3" if sizes.parameters > SHARDED_PARAMETERS else "replicate"], 32 * prefix)
-    several = max(total / 8, 12 * prefix)
+    several = max(total / 8, 25 * prefix)
     count = min(max(total / min(efficient, several), 1), PARTS_WANTED)
     # Equal parts balance only when the ranks divide their number, and ranks come in powers of two.
     return min(total / 2 ** round(math.log2(count)), PART_SECONDS / gpu_seconds(1, sizes))

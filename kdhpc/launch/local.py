@@ -16,12 +16,14 @@ from typing import Any, Self
 from kdhpc.stopping import EXIT_INTERRUPTED, watch_for_stop
 
 SECONDS_TO_REPORT = 2  # after one rank's failure, for the others to write their own
+# torch asks for huge pages, and glibc keeps freed memory for the next tensor.
+FEW_PAGE_FAULTS = {"THP_MEM_ALLOC_ENABLE": "1", "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
 
 
-def use_huge_pages() -> None:
+def avoid_page_faults() -> None:
     """For new processes. On a CPU, faulting in fresh tensors page by page can take as long as computing them."""
-    if not gpu_count():
-        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    for name, value in () if gpu_count() else FEW_PAGE_FAULTS.items():
+        os.environ.setdefault(name, value)
 
 
 def gpu_count() -> int:
@@ -88,7 +90,7 @@ class LocalRanks:
 
     def __init__(self, function: Callable[..., int], arguments: tuple, size: int, log: Path) -> None:
         log.parent.mkdir(parents=True, exist_ok=True)
-        use_huge_pages()
+        avoid_page_faults()
         threads = max(1, len(os.sched_getaffinity(0)) // size)
         group = {"WORLD_SIZE": str(size), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
         context: Any = multiprocessing.get_context(_start_method)
