@@ -12,7 +12,7 @@ LOGIT_BYTES = 8  # with its copies
 LEAST_PACK = 4096  # tokens; a form that leaves room for fewer does not count as fitting
 # Gathering a layer takes the same time whatever the pack holds, so sharded teachers get all the room there is.
 MOST_PACK = {"replicate": 98_304, "tensor": 98_304, "zero3": 262_144, "offload": 262_144}
-MOST_PACK_ON_CPU = 32_768
+MOST_PACK_ON_CPU = 65_536
 
 
 @dataclass(frozen=True)
