@@ -1,6 +1,7 @@
 """`python -m benchmarks DATA [TOPIC...]`: each feature beside its baseline, in one table."""
 
 import argparse
+import contextlib
 import sys
 import tempfile
 import traceback
@@ -42,8 +43,9 @@ def main() -> None:
         bench = Bench(options.data.resolve(), Path(scratch), gpu_count() > 0, options.small)
         for topic in options.topics or TOPICS:
             try:
-                for result in import_module(f"benchmarks.{topic}").measure(bench):
-                    print(line(result), flush=True)
+                with contextlib.redirect_stdout(sys.stderr):  # all but the table
+                    for result in import_module(f"benchmarks.{topic}").measure(bench):
+                        print(line(result), file=sys.__stdout__, flush=True)
             except Exception:  # one broken baseline must not cost the other rows
                 traceback.print_exc()
                 failed = True

@@ -36,7 +36,7 @@ DRAFT_WIDTH = 2560
 
 
 def measure(bench: Bench) -> Iterator[Result]:
-    real = () if bench.small else (f"teacher.model={REAL_TEACHER}", "teacher.dtype=float32")
+    real = () if bench.small else (f"teacher.model={REAL_TEACHER}", "data.max_tokens=8192")
     path = job(bench, replace(DIALOGUES, rows=(4, 32)), *real)
     kdhpc("teach", path, "--ranks", 1)
     kdhpc("finalize", path)
