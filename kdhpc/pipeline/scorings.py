@@ -29,15 +29,15 @@ def _rows(outputs: Outputs) -> dict[str, tuple[ModelSettings, str]]:
 
 def scorings_of(outputs: Outputs) -> list[Scoring]:
     job, rows, scorings = outputs.job, _rows(outputs), []
+    starts = {name: _identity(outputs, one.student) for name, one in job.arms.items() if one.student.arm is None}
 
     def add(row: str, kind: str, model: ModelSettings, arm: str, measured_on: object) -> None:
-        setup = outputs.arm_setup(arm)
-        made_of = [*_identity(outputs, model), setup.arm.train.dtype]
+        setup, identity = outputs.arm_setup(arm), _identity(outputs, model)
+        made_of = [*identity, setup.arm.train.dtype]
         if kind == "chat":  # on the job's conversations, also for an on-policy arm that has its own
             setup = replace(setup, corpus=outputs.corpus, teacher_folder=None)
         destination = outputs.named("scores", kind, made_of, measured_on)
-        starts = {name: _identity(outputs, one.student) for name, one in job.arms.items() if one.student.arm is None}
-        kin = [name for name, start in starts.items() if row != TEACHER and start == _identity(outputs, model)]
+        kin = [name for name, start in starts.items() if row != TEACHER and start == identity]
         offspring = tuple(outputs.arm_folder(name) / "model" for name in kin)
         folder = outputs.folder_of(model)
         scorings.append(Scoring(row, SCORERS[kind], folder, model, setup, destination, job.evaluate, offspring))
