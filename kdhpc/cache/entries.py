@@ -14,12 +14,11 @@ import torch
 from torch import Tensor
 
 from kdhpc.model.compiling import Compiler
-from kdhpc.model.head import Head, chunk_rows
+from kdhpc.model.head import Head, slices_of
 from kdhpc.spec.cache import Contents
 
 NAMES = ("ids", "gaps", "counts", "normalisers", "tails")
 GROUP = 128  # logits under one maximum
-LOGITS_IN_A_CORE = 1 << 17  # so that they and their temporaries stay in its cache
 
 
 class Sparse(NamedTuple):
@@ -47,18 +46,12 @@ def _log_mass(logits: Tensor, peaks: Tensor, temperature: Tensor) -> Tensor:
     return ((logits.float() - peaks) / temperature).logsumexp(1)
 
 
-def _log_mass_in_slices(logits: Tensor, peaks: Tensor, temperature: Tensor) -> Tensor:
-    rows = max(1, LOGITS_IN_A_CORE * torch.get_num_threads() // logits.shape[1])
-    slices = zip(logits.split(rows), peaks.split(rows), strict=True)
-    return torch.cat([_log_mass(*pair, temperature) for pair in slices])
-
-
 @cache
 def _kernels(device: str) -> tuple[Callable[[Tensor, int], Any], Callable[[Tensor, Tensor, Tensor], Tensor]]:
     """For the top entries, and for the mass of the rest. A CPU's own `topk` already makes a single pass."""
     if device == "cuda":
         return largest, Compiler("Tail sums").fastest(_log_mass)
-    return torch.topk, _log_mass_in_slices
+    return torch.topk, _log_mass
 
 
 def entries_of_states(hidden: Tensor, head: Head, contents: Contents, vocabulary: int) -> dict[str, Tensor]:
@@ -66,13 +59,15 @@ def entries_of_states(hidden: Tensor, head: Head, contents: Contents, vocabulary
     vocabulary = min(vocabulary, len(head.weight))
     temperatures = [hidden.new_full((), value, dtype=torch.float32) for value in contents.temperatures]
     (top, log_mass), chunks = _kernels(hidden.device.type), []
-    for states in hidden.split(chunk_rows(len(head.weight), hidden.device)):
-        logits = head.logits(states)
+    for rows in head.chunks(len(hidden)) or [slice(0)]:
+        logits = head.logits(hidden[rows])
         values, ids = top(logits[:, :vocabulary], min(contents.top_k, vocabulary))
         # The rest is summed by itself: one less the entries would lose a small tail to rounding.
         logits.scatter_(1, ids, -math.inf)
         peaks = values[:, :1].float()
-        rests = torch.stack([log_mass(logits, peaks, temperature) for temperature in temperatures], 1)
+        rests = peaks.new_empty(len(peaks), len(temperatures))
+        for some in slices_of(logits):
+            rests[some] = torch.stack([log_mass(logits[some], peaks[some], value) for value in temperatures], 1)
         chunks.append((ids.int(), values.float() - peaks, rests))
     ids, gaps, rests = map(torch.cat, zip(*chunks, strict=True))
     return entries_of_gaps(ids, gaps, rests, contents)

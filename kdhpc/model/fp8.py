@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from kdhpc.errors import KdhpcError
-from kdhpc.model.head import Head, chunk_rows
+from kdhpc.model.head import Head
 from kdhpc.model.packed import PackedModel
 
 LARGEST = torch.finfo(torch.float8_e4m3fn).max
@@ -76,8 +76,8 @@ def switched_off(packed: PackedModel, converted: list[Any]) -> Iterator[None]:
 
 def summed_kl(exact: Tensor, rounded: Tensor, head: Head) -> float:
     """From two sets of last hidden states."""
-    total, rows = 0.0, max(1, chunk_rows(len(head.weight), exact.device) // 4)
-    for states in zip(exact.split(rows), rounded.split(rows), strict=True):
-        wanted, got = (head.logits(each).float().log_softmax(-1) for each in states)
-        total += (wanted.exp() * (wanted - got)).sum().item()
+    total = 0.0
+    for rows in head.chunks(len(exact)):
+        wanted, got = (head.logits(states[rows]).log_softmax(-1, dtype=torch.float32) for states in (exact, rounded))
+        total += got.sub_(wanted).mul_(wanted.exp_()).sum().neg().item()
     return total

@@ -1,11 +1,14 @@
 """The output head: from last hidden states to the logits that the model itself would give."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
 
-from kdhpc.model.placement import LOGITS_IN_A_CHUNK
+from kdhpc.model.sizes import chunk_rows
+
+LOGITS_IN_A_CORE = 1 << 19  # so that they and their temporaries stay in a CPU's cache
 
 
 @dataclass(frozen=True)
@@ -17,7 +20,10 @@ class Head:
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         """[rows, vocabulary], in the weight's type."""
-        return self.transform(F.linear(hidden.to(self.weight.dtype), self.weight, self.bias))
+        return self.transform(self.products(hidden))
+
+    def products(self, hidden: torch.Tensor) -> torch.Tensor:
+        return F.linear(hidden.to(self.weight.dtype), self.weight, self.bias)
 
     def transform(self, products: torch.Tensor) -> torch.Tensor:
         """What the model does to the output of its last linear layer."""
@@ -25,7 +31,20 @@ class Head:
             return torch.tanh(products * (self.scale / self.softcap)) * self.softcap
         return products if self.scale == 1 else products * self.scale
 
+    def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Head":
+        return replace(self, weight=change(self.weight), bias=None if self.bias is None else change(self.bias))
 
-def chunk_rows(vocabulary: int, device: torch.device) -> int:
-    """How many rows of logits to hold at once."""
-    return min(4096, max(128, LOGITS_IN_A_CHUNK[device.type] // vocabulary // 128 * 128))
+    def chunks(self, rows: int) -> list[slice]:
+        """The rows whose logits are held at once. Even, as a last few rows would still pay for reading the head."""
+        return _even(rows, chunk_rows(len(self.weight), self.weight.is_cuda))
+
+
+def slices_of(logits: torch.Tensor) -> list[slice]:
+    """The rows of a chunk that go through a formula together. On a GPU it is compiled, and takes them all."""
+    most = len(logits) if logits.is_cuda else LOGITS_IN_A_CORE * torch.get_num_threads() // logits.shape[1]
+    return _even(len(logits), max(1, most))
+
+
+def _even(rows: int, most: int) -> list[slice]:
+    count = -(-rows // most)
+    return [slice(index * rows // count, (index + 1) * rows // count) for index in range(count)]

@@ -3,11 +3,10 @@
 from dataclasses import dataclass
 
 from kdhpc.errors import KdhpcError
-from kdhpc.model.sizes import EXPERT_TOKENS, ModelSizes
+from kdhpc.model.sizes import EXPERT_TOKENS, ModelSizes, chunk_rows
 from kdhpc.spec.models import TeacherSettings
 
 USABLE = 0.92  # of the memory; the rest goes to fragmentation and to the libraries' workspaces
-LOGITS_IN_A_CHUNK = {"cuda": 2**29, "cpu": 2**24}
 LOGIT_BYTES = 8  # with its copies
 LEAST_PACK = 4096  # tokens; a form that leaves room for fewer does not count as fitting
 # Gathering a layer takes the same time whatever the pack holds, so sharded teachers get all the room there is.
@@ -23,6 +22,11 @@ class Placement:
     token_bytes: int  # for each token of a pack
     fits: bool  # by this estimate, with the longest conversation
     prefetches: bool = False  # there is room for the next layer to arrive while one works
+
+
+def logits_bytes(sizes: ModelSizes, gpu: bool = True) -> int:
+    """What the head takes without gradients."""
+    return LOGIT_BYTES * chunk_rows(sizes.vocabulary, gpu) * sizes.vocabulary
 
 
 def place_teacher(
@@ -72,7 +76,7 @@ def _place(
     if form == "tensor":  # all but the residual stream is divided
         token_bytes = residual + (token_bytes - residual) // ranks
     expert_bytes = sizes.expert_bytes * width // 2
-    logits = LOGIT_BYTES * LOGITS_IN_A_CHUNK["cuda" if gpu else "cpu"]
+    logits = logits_bytes(sizes, gpu)
 
     def with_layers(gathered: int) -> Placement:
         weights = held[form] + (max(gathered * layer, head) if gathered else 0)

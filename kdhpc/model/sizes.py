@@ -12,6 +12,11 @@ from kdhpc.files import read_json
 
 EXPERT_COUNT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 EXPERT_TOKENS = 16_384  # without gradients, experts take this many at a time: hundreds of rows for each
+MOST_CHUNK_ROWS, LOGITS_ON_A_GPU, LOGITS_ON_A_CPU = 4096, 2**29, 2**26  # in one chunk of the head's output
+
+
+def chunk_rows(vocabulary: int, gpu: bool) -> int:
+    return min(MOST_CHUNK_ROWS, max(128, (LOGITS_ON_A_GPU if gpu else LOGITS_ON_A_CPU) // vocabulary // 128 * 128))
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import numpy as np
 
 from kdhpc.cache.cost import GPU_FLOPS
 from kdhpc.data.packs import share_trees
-from kdhpc.model.placement import LOGIT_BYTES, LOGITS_IN_A_CHUNK, Placement, place_teacher
+from kdhpc.model.placement import Placement, logits_bytes, place_teacher
 from kdhpc.model.sizes import ModelSizes
 from kdhpc.pipeline.estimate_data import Packed, Workload, packed
 from kdhpc.spec.arm import Arm
@@ -65,12 +65,8 @@ def _width(dtype: str) -> int:
     return 4 if dtype == "float32" else 2
 
 
-def _logits_bytes(sizes: ModelSizes) -> int:
-    return LOGIT_BYTES * min(LOGITS_IN_A_CHUNK["cuda"], 4096 * sizes.vocabulary)
-
-
 def teacher_bytes(sizes: ModelSizes, placement: Placement, tokens: int) -> int:
-    return placement.weight_bytes + _logits_bytes(sizes) + tokens * placement.token_bytes
+    return placement.weight_bytes + logits_bytes(sizes) + tokens * placement.token_bytes
 
 
 def teacher_packs(
@@ -168,7 +164,7 @@ def evaluation(sizes: ModelSizes, settings: TrainSettings, work: Workload, machi
     """Of one student, which every rank holds whole."""
     width, share = _width(settings.dtype), work.held_out / work.rows
     seconds = _seconds(packed(work.sample, EVALUATION_PACK, sizes), sizes, machine) * work.scale * share / machine.ranks
-    fixed, each = sizes.parameters * width + _logits_bytes(sizes), sizes.inference_bytes * width // 2
+    fixed, each = sizes.parameters * width + logits_bytes(sizes), sizes.inference_bytes * width // 2
     tokens = max(work.largest, min(EVALUATION_PACK, round(work.tokens * share / machine.ranks)))
     least = fixed + work.largest * each
     return Demand("replicate", fixed + tokens * each, least, fixed + tokens * each <= machine.memory, seconds)

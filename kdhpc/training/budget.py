@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from kdhpc.model.sizes import ModelSizes
+from kdhpc.model.sizes import ModelSizes, chunk_rows
 from kdhpc.spec.train import TrainSettings
 
 USABLE_SHARE = 0.85  # the rest is for the CUDA context, NCCL's buffers and fragmentation
@@ -48,7 +48,8 @@ def state_bytes(sizes: ModelSizes, settings: TrainSettings, trained: int, ranks:
         on_host = settings.offload and (settings.zero == 3 or settings.dtype == "float32")
         gradients = (0 if on_host else trained * 4 // ranks) + 2 * min(trained, BUCKET_VALUES) * value
     optimizer = 0 if settings.offload else trained * 12 // ranks
-    loss = head * (4 + 2 * value) + min(4096 * sizes.vocabulary, 2**29) * 14  # the head's gradient, a chunk of logits
+    logits = chunk_rows(sizes.vocabulary, gpu=True) * sizes.vocabulary
+    loss = head * (4 + 2 * value) + logits * 14  # the head's gradient, and a chunk of logits with theirs
     return weights + gradients + optimizer + loss
 
 

@@ -9,21 +9,26 @@ import torch
 LOG_ZERO = -1e4
 
 
+def _exp(values: torch.Tensor) -> torch.Tensor:
+    return (values * math.log2(math.e)).exp2_()  # twice as fast as `exp` on AMD's processors
+
+
 def _value_and_gradient(
     kind: str, logits: torch.Tensor, teacher: torch.Tensor, beta: float
 ) -> tuple[torch.Tensor, torch.Tensor]:
     student = logits.log_softmax(-1)
+    q = _exp(student)
     if kind == "forward_kl":
-        p, gap = teacher.exp(), teacher - student
-        return gap.mul_(p).sum(-1), student.exp_().sub_(p)
+        p = _exp(teacher)
+        return student.sub_(teacher).mul_(p).sum(-1).neg(), q.sub_(p)
     if kind == "reverse_kl":
-        gap, weight, other = student - teacher, 1.0, 0.0
+        gap, weight, other = student.sub_(teacher), 1.0, 0.0
     else:
-        mixture = torch.logaddexp(teacher + math.log(beta), student + math.log1p(-beta))
-        other = beta * (teacher - mixture).mul_(teacher.exp()).sum(-1)  # type: ignore[assignment]
-        gap, weight = mixture.neg_().add_(student), 1 - beta
+        p = _exp(teacher)
+        mixture = torch.lerp(q, p, beta).clamp_(min=torch.finfo(p.dtype).tiny).log_()
+        gap, weight = student.sub_(mixture), 1 - beta
+        other = -beta * mixture.sub_(teacher).mul_(p).sum(-1)  # type: ignore[assignment]
     # Both are weight * KL(student || reference), and the reference's own dependence on the student cancels.
-    q = student.exp_()
     weighted = gap.mul_(q)
     value = weighted.sum(-1)
     gradient = weighted.addcmul_(q, -value[:, None])
@@ -47,11 +52,32 @@ def divergence(kind: str, logits: torch.Tensor, teacher: torch.Tensor, beta: flo
     return _Divergence.apply(logits, teacher, kind, beta)
 
 
-def coarsen(logits: torch.Tensor, ids: torch.Tensor, used: torch.Tensor) -> torch.Tensor:
-    """[rows, K + 1]: the logits of the tokens `ids`, and one for all other tokens together.
+def _scaled(logits: torch.Tensor, temperature: float) -> torch.Tensor:
+    return logits.float() if temperature == 1 else logits.float() / temperature
+
+
+class _Coarsen(torch.autograd.Function):
+    """Autograd would hold three more float32 arrays of the logits' size."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: torch.Tensor, ids: torch.Tensor, temperature: float) -> torch.Tensor:
+        others = logits.scatter(1, ids, -torch.inf)
+        rest = _scaled(others, temperature).logsumexp(-1, keepdim=True).clamp(min=LOG_ZERO)
+        ctx.save_for_backward(others, ids, rest)
+        ctx.temperature = temperature
+        return torch.cat([_scaled(logits.gather(1, ids), temperature), rest], 1)
+
+    @staticmethod
+    def backward(ctx: Any, outer: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        (others, ids, rest), outer = ctx.saved_tensors, outer / ctx.temperature
+        gradient = _exp(_scaled(others, ctx.temperature) - rest).mul_(outer[:, -1:]).to(others.dtype)
+        return gradient.scatter_add_(1, ids, outer[:, :-1].to(others.dtype)), None, None
+
+
+def coarsen(logits: torch.Tensor, ids: torch.Tensor, used: torch.Tensor, temperature: float) -> torch.Tensor:
+    """[rows, K + 1] in float32, at this temperature: the logits of the tokens `ids`, and one for all others together.
 
     The last is summed from those tokens, because one minus the others' mass has no digits left when it is small.
     """
-    ids = torch.where(used, ids, ids[:, :1])
-    rest = logits.scatter(1, ids, LOG_ZERO).logsumexp(-1, keepdim=True)
-    return torch.cat([logits.gather(1, ids).masked_fill(~used, LOG_ZERO), rest], 1)
+    coarse = _Coarsen.apply(logits, torch.where(used, ids, ids[:, :1]), temperature)
+    return coarse.masked_fill(torch.nn.functional.pad(~used, (0, 1)), LOG_ZERO)

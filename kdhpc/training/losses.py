@@ -1,7 +1,6 @@
-"""An arm's losses. The head runs in chunks, and each chunk's gradient is taken while its logits exist."""
+"""The losses on logits. The head runs in chunks, and each chunk's gradient is taken while its logits exist."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -9,13 +8,11 @@ import torch
 
 from kdhpc.errors import KdhpcError
 from kdhpc.model.compiling import Compiler
-from kdhpc.model.head import Head, chunk_rows
+from kdhpc.model.head import Head, slices_of
 from kdhpc.plugins import load_plugin
 from kdhpc.spec.losses import LossTerm
 from kdhpc.training.divergence import divergence
 from kdhpc.training.targets import Chunk, Targets
-
-HIDDEN_ROWS = 8192  # states compared at a time
 
 
 def cross_entropy(chunk: Chunk, term: LossTerm | None = None) -> torch.Tensor:
@@ -31,14 +28,6 @@ def _plugin_loss(function: Callable[..., torch.Tensor], chunk: Chunk, term: Loss
     if not isinstance(values, torch.Tensor) or values.shape != chunk.labels.shape:
         raise KdhpcError(f"The loss '{term.kind}' must return a tensor with one value for each row of its chunk.")
     return values
-
-
-def chunks_of(hidden: torch.Tensor, head: Head, targets: Targets) -> Iterator[tuple[slice, Targets]]:
-    """Even chunks, as a last one of a few rows would still pay for reading the whole head."""
-    count = -(-len(hidden) // chunk_rows(len(head.weight), hidden.device))
-    for index in range(count):
-        rows = slice(index * len(hidden) // count, (index + 1) * len(hidden) // count)
-        yield rows, targets.map(lambda tensor: tensor[rows])  # noqa: B023 (called at once)
 
 
 class _Known(torch.autograd.Function):
@@ -67,67 +56,47 @@ class HeadLoss:
             for term in self.terms.values()
         ]
         fused = device.type == "cuda" and not any(term.is_plugin for term in terms.values())
-        self._of_chunk = Compiler("Losses").fastest(self._sums) if fused else self._sums
+        self._of_slice = Compiler("Losses").fastest(self._sums) if fused else self._sums
 
-    def _sums(
-        self, hidden: torch.Tensor, head: Head, targets: Targets, teacher_head: Head | None
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        chunk = Chunk(head.logits(hidden), targets, teacher_head)
-        terms = list(self.terms.values())
+    def _sums(self, products: torch.Tensor, head: Head, targets: Targets) -> tuple[torch.Tensor, torch.Tensor]:
+        chunk, terms = Chunk(head.transform(products), targets), list(self.terms.values())
         sums = [f(chunk, term).sum() * term.temperature**2 for f, term in zip(self._functions, terms, strict=True)]
         weighted = [term.weight * value for term, value in zip(terms, sums, strict=True) if term.weight]
-        return torch.stack(weighted or [sums[0] * 0]).sum(), torch.stack(sums).detach()
+        total = torch.stack(weighted or [sums[0] * 0]).sum()
+        return total, torch.stack([total, *sums]).detach()
+
+    def _of_chunk(self, products: torch.Tensor, head: Head, targets: Targets, sums: torch.Tensor) -> torch.Tensor:
+        """Adds to `sums`. When learning, returns the gradient of `products`, which it may overwrite."""
+        learns, slices = torch.is_grad_enabled(), slices_of(products)
+        for rows in slices:
+            leaf = products[rows].detach().requires_grad_(learns)
+            value, found = self._of_slice(leaf, head, targets.of(rows))
+            sums += found
+            if learns:
+                [gradient] = torch.autograd.grad(value, leaf)
+                if len(slices) == 1:
+                    return gradient
+                products[rows] = gradient
+        return products
 
     def __call__(
         self, hidden: torch.Tensor, head: Head, targets: Targets, teacher_head: Head | None = None
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """The weighted sum over all targets, and each term's own sum, which has no gradient."""
-        learns = torch.is_grad_enabled()
-        trained = {name: p for name in ("weight", "bias") if (p := getattr(head, name)) is not None and p.requires_grad}
-        leaves = {name: p.detach().requires_grad_() for name, p in trained.items() if learns}
-        head = replace(head, **leaves)
-        gradients = [torch.zeros_like(tensor, dtype=torch.float32) for tensor in (hidden, *leaves.values()) if learns]
-        total = torch.zeros((), device=hidden.device)
-        sums = torch.zeros(len(self.terms), device=hidden.device)
-        for rows, some in chunks_of(hidden, head, targets):
-            states = hidden[rows].detach().requires_grad_(learns)
-            value, terms = self._of_chunk(states, head, some, teacher_head)
-            total += value.detach()
-            sums += terms
-            if learns:
-                found = torch.autograd.grad(value, [states, *leaves.values()])
-                for running, gradient in zip([gradients[0][rows], *gradients[1:]], found, strict=True):
-                    running += gradient
-                del found, gradient
-        return _Known.apply(total, gradients, hidden, *trained.values()) if learns else total, sums
-
-
-class HiddenLoss(torch.nn.Module):
-    """The distance between student and teacher layers: a mean over features and over the pairs of layers."""
-
-    def __init__(self, term: LossTerm, student_width: int, teacher_width: int) -> None:
-        super().__init__()
-        self.term = term
-        self.projections = torch.nn.ModuleList(
-            torch.nn.Identity()
-            if student_width == teacher_width
-            else torch.nn.Linear(student_width, teacher_width, bias=False)
-            for _ in term.layers
-        )
-
-    def _distance(self, ours: torch.Tensor, theirs: torch.Tensor) -> torch.Tensor:
-        ours, theirs = ours.float(), theirs.float()
-        if self.term.distance == "cosine":
-            return 1 - torch.nn.functional.cosine_similarity(ours, theirs, dim=-1)
-        gap = ours - theirs
-        return (gap.abs() if self.term.distance == "l1" else gap.square()).mean(-1)
-
-    def forward(
-        self, student: dict[int, torch.Tensor], teacher: dict[int, torch.Tensor], weights: torch.Tensor | float = 1.0
-    ) -> torch.Tensor:
-        """The weighted sum over rows."""
-        sums = []
-        for projection, (ours, theirs) in zip(self.projections, self.term.layers.items(), strict=True):
-            pieces = zip(projection(student[ours]).split(HIDDEN_ROWS), teacher[theirs].split(HIDDEN_ROWS), strict=True)
-            sums += [torch.utils.checkpoint.checkpoint(self._distance, *pair, use_reentrant=False) for pair in pieces]
-        return (torch.cat(sums).view(len(self.projections), -1).mean(0) * weights).sum()
+        inputs = {"hidden": hidden, "weight": head.weight, "bias": head.bias}
+        trained = {
+            name: t for name, t in inputs.items() if torch.is_grad_enabled() and t is not None and t.requires_grad
+        }
+        gradients = {name: torch.zeros_like(tensor, dtype=torch.float32) for name, tensor in trained.items()}
+        head, sums = head.map(torch.Tensor.detach), torch.zeros(1 + len(self.terms), device=hidden.device)
+        for rows in head.chunks(len(hidden)):
+            states = hidden[rows].detach().to(head.weight.dtype)
+            outer = self._of_chunk(head.products(states), head, targets.of(rows, teacher_head), sums)
+            if "hidden" in gradients:
+                gradients["hidden"][rows] = outer @ head.weight
+            if "weight" in gradients:
+                gradients["weight"] += outer.T @ states
+            if "bias" in gradients:
+                gradients["bias"] += outer.sum(0, dtype=torch.float32)
+            del outer  # before the next chunk's logits are made
+        return _Known.apply(sums[0], list(gradients.values()), *trained.values()), sums[1:]

@@ -6,7 +6,8 @@ from kdhpc.data.packs import Pack
 from kdhpc.model.head import Head
 from kdhpc.model.packed import PackedModel
 from kdhpc.spec.losses import LossTerm
-from kdhpc.training.losses import HeadLoss, HiddenLoss
+from kdhpc.training.hidden_loss import HiddenLoss
+from kdhpc.training.losses import HeadLoss
 from kdhpc.training.targets import Targets
 
 

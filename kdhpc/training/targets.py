@@ -1,12 +1,12 @@
 """What a loss compares: the targets of a pack, and one chunk of them beside the student's logits."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
 
-from kdhpc.model.head import Head
+from kdhpc.model.head import Head, slices_of
 from kdhpc.model.memory import to_device
 from kdhpc.training.divergence import LOG_ZERO, coarsen
 
@@ -39,6 +39,7 @@ class Targets:
     last_hidden: torch.Tensor | None = None  # the teacher's
     layers: dict[int, torch.Tensor] = field(default_factory=dict)  # the teacher's
     normalised: bool = True  # False for an imported cache that knows nothing of the tail
+    logits: torch.Tensor | None = None  # the teacher's, for one chunk of the targets
 
     def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Targets":
         return Targets(
@@ -47,7 +48,15 @@ class Targets:
             None if self.last_hidden is None else change(self.last_hidden),
             {layer: change(states) for layer, states in self.layers.items()},
             self.normalised,
+            None if self.logits is None else change(self.logits),
         )
+
+    def of(self, rows: slice, teacher_head: Head | None = None) -> "Targets":
+        """Some rows. With its head, the teacher's last states become logits."""
+        some = self.map(lambda tensor: tensor[rows])
+        if teacher_head is None or some.last_hidden is None:
+            return some
+        return replace(some, last_hidden=None, logits=teacher_head.logits(some.last_hidden))
 
     def to(self, device: torch.device) -> "Targets":
         return self.map(lambda tensor: to_device(tensor, device))
@@ -56,34 +65,53 @@ class Targets:
 class Chunk:
     """Some targets of a pack. A loss of your own takes one, and returns a value for each of its rows."""
 
-    def __init__(self, logits: torch.Tensor, targets: Targets, teacher_head: Head | None) -> None:
-        self.logits = logits.float()  # the student's, [rows, vocabulary]
+    def __init__(self, logits: torch.Tensor, targets: Targets) -> None:
         self.labels = targets.labels  # [rows]
-        self._targets = targets
-        self._teacher_logits = None
-        if teacher_head is not None and targets.last_hidden is not None:
-            self._teacher_logits = teacher_head.logits(targets.last_hidden.to(teacher_head.weight.dtype))
+        self._narrow, self._targets = logits, targets
+        self._wide: torch.Tensor | None = None
+
+    @property
+    def logits(self) -> torch.Tensor:
+        """The student's, [rows, vocabulary] in float32. Sparse divergences never need this copy."""
+        if self._wide is None:
+            self._wide = self._narrow.to(torch.float32, copy=True)
+        return self._wide
 
     def outcomes(self, temperature: float, exact: bool) -> tuple[torch.Tensor, torch.Tensor]:
         """The student's logits and the teacher's log-probabilities over the same outcomes, at this temperature:
         the whole vocabulary if `exact`, or else the cached entries and, last, the tail."""
-        logits = self.logits if temperature == 1 else self.logits / temperature
         if exact:
-            assert self._teacher_logits is not None
-            teacher = self._teacher_logits
+            logits, teacher = self.logits if temperature == 1 else self.logits / temperature, self._targets.logits
+            assert teacher is not None
             if logits.shape[1] != teacher.shape[1]:  # heads differ only in their padding
                 shared = min(logits.shape[1], teacher.shape[1])
                 logits, teacher = logits[:, :shared], teacher[:, :shared]
             teacher = teacher if temperature == 1 else teacher.float() / temperature
             return logits, teacher.log_softmax(-1, dtype=torch.float32)
         ids, logprobs, tail = self._targets.sparse[temperature]
-        coarse = coarsen(logits, ids.long(), logprobs > -torch.inf)
+        coarse = coarsen(self._narrow, ids.long(), logprobs > -torch.inf, temperature)
         if not self._targets.normalised:
             return coarse[:, :-1], logprobs.clamp(min=LOG_ZERO)
         return coarse, torch.cat([logprobs.clamp(min=LOG_ZERO), tail.nan_to_num(neginf=SMALLEST_TAIL)[:, None]], 1)
 
-    def teacher_choice(self, exact: bool) -> torch.Tensor:
-        """The teacher's likeliest token."""
-        if exact and self._teacher_logits is not None:
-            return self._teacher_logits[:, : self.logits.shape[1]].argmax(-1)
-        return self._targets.sparse[1.0].ids[:, 0]
+    def agrees(self) -> torch.Tensor:
+        """Whether the student's likeliest token is the teacher's."""
+        choice, teacher = self._narrow.argmax(-1), self._targets.logits
+        if teacher is None:
+            return choice == self._targets.sparse[1.0].ids[:, 0]
+        return choice == teacher[:, : self._narrow.shape[1]].argmax(-1)
+
+
+def measure_targets(
+    measure: Callable[[Chunk], torch.Tensor],
+    targets: Targets,
+    teacher_head: Head | None,
+    hidden: torch.Tensor,
+    head: Head,
+) -> torch.Tensor:
+    """What `measure` gives for each target, without gradients."""
+    values = []
+    for rows in head.chunks(len(hidden)):
+        logits, some = head.logits(hidden[rows]), targets.of(rows, teacher_head)
+        values += [measure(Chunk(logits[part], some.of(part))) for part in slices_of(logits)]
+    return torch.cat(values)

@@ -69,6 +69,18 @@ def test_runs(seed):
     compare("runs", forest, Reach(), sinks=seed == 1, value_size=8 if seed == 2 else 16)
 
 
+@pytest.mark.parametrize("least_widened", [1, 10**6])
+def test_runs_in_bfloat16_err_by_rounding_alone_also_with_large_scores(least_widened, monkeypatch):
+    monkeypatch.setattr(runs, "LEAST_WIDENED", least_widened)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True})
+    torch.manual_seed(0)
+    forest, precision = forest_of(0, scale=12), torch.backends.mkldnn.matmul.fp32_precision
+    inputs = [(3 * torch.randn(1, heads, len(forest.depth), 64)).bfloat16() for heads in (4, 2, 2)]
+    expected = dense(*(tensor.double() for tensor in inputs), visible(forest.depth, Reach()), None, None)
+    assert error(attend(None, *inputs, make_mask("runs", forest, Reach(), CPU), 0.3)[0], expected) < 2**-8
+    assert torch.backends.mkldnn.matmul.fp32_precision == precision
+
+
 @pytest.mark.parametrize("reach", REACHES[:3] + REACHES[4:5], ids=str)
 @pytest.mark.parametrize("extras", [{}, {"softcap": 1.5, "sinks": True}], ids=str)
 def test_chunks(reach, extras, monkeypatch):

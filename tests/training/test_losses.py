@@ -8,17 +8,19 @@ import torch
 from kdhpc.errors import KdhpcError
 from kdhpc.model.head import Head
 from kdhpc.spec.losses import LossTerm
-from kdhpc.training import losses
-from kdhpc.training.losses import HeadLoss, HiddenLoss
+from kdhpc.training import hidden_loss
+from kdhpc.training.hidden_loss import HiddenLoss
+from kdhpc.training.losses import HeadLoss
 from kdhpc.training.targets import SparseTargets, Targets
 
 ROWS, VOCABULARY, CPU = 23, 40, torch.device("cpu")
 KINDS = ["forward_kl", "reverse_kl", "jsd"]
 
 
-@pytest.fixture(autouse=True)
-def several_chunks(monkeypatch):
-    monkeypatch.setattr(losses, "chunk_rows", lambda *_: 7)
+@pytest.fixture(autouse=True, params=[2, 7], ids=["in slices", "whole chunks"])
+def several_chunks(monkeypatch, request):
+    monkeypatch.setattr("kdhpc.model.head.chunk_rows", lambda *_: 7)
+    monkeypatch.setattr("kdhpc.model.head.LOGITS_IN_A_CORE", request.param * VOCABULARY // torch.get_num_threads())
     torch.manual_seed(0)
 
 
@@ -165,7 +167,7 @@ def test_jsd_of_nearly_equal_bfloat16_models_is_not_negative():
 @pytest.mark.parametrize("teacher_width", [8, 12])
 @pytest.mark.parametrize("distance", ["l1", "mse", "cosine"])
 def test_hidden_distances(distance, teacher_width, monkeypatch):
-    monkeypatch.setattr(losses, "HIDDEN_ROWS", 7)
+    monkeypatch.setattr(hidden_loss, "HIDDEN_ROWS", 7)
     loss = HiddenLoss(LossTerm(kind="hidden", layers={0: 1, 1: 3}, distance=distance), 8, teacher_width)
     student = {layer: torch.randn(ROWS, 8, requires_grad=True) for layer in (0, 1)}
     teacher = {layer: torch.randn(ROWS, teacher_width).bfloat16() for layer in (1, 3)}

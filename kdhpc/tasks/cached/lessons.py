@@ -1,7 +1,7 @@
 """Conversations with their cached targets, as packs."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -89,5 +89,4 @@ class Lessons:
     def teacher_head(self, device: torch.device) -> Head | None:
         if self.cache is None or not self.needs.last_hidden:
             return None
-        head = self.cache.head()
-        return replace(head, weight=head.weight.to(device), bias=None if head.bias is None else head.bias.to(device))
+        return self.cache.head().map(lambda tensor: tensor.to(device))

@@ -9,7 +9,6 @@ import torch
 from kdhpc.cache.reader import Cache
 from kdhpc.data.corpus import EVAL
 from kdhpc.data.tree import PROSE, TOOL_CALL
-from kdhpc.model.head import Head
 from kdhpc.model.loading import load_model
 from kdhpc.model.packed import PackedModel
 from kdhpc.model.ranks import Ranks
@@ -18,25 +17,18 @@ from kdhpc.tasks.cached.lessons import Lesson, Lessons
 from kdhpc.tasks.scores import Scores
 from kdhpc.tasks.setup import Scoring
 from kdhpc.training.divergence import divergence
-from kdhpc.training.losses import chunks_of, cross_entropy
-from kdhpc.training.targets import Chunk, Targets
+from kdhpc.training.losses import cross_entropy
+from kdhpc.training.targets import Chunk, measure_targets
 
 METRICS = ("ce", "kl", "agreement")
 PACK_TOKENS = 32768
 FURTHEST_TURNS, CONTEXT_TOKENS, SHOWN_TOKENS = 5, 120, 400
 
 
-def _per_target(targets: Targets, teacher_head: Head | None, hidden: torch.Tensor, head: Head) -> torch.Tensor:
-    """[targets, METRICS]"""
-    values, exact = [], teacher_head is not None
-    for rows, some in chunks_of(hidden, head, targets):
-        chunk = Chunk(head.logits(hidden[rows]), some, teacher_head)
-        columns = [cross_entropy(chunk)]
-        if exact or targets.sparse:  # an imported cache may hold no distribution
-            agrees = chunk.logits.argmax(-1) == chunk.teacher_choice(exact)
-            columns += [divergence("forward_kl", *chunk.outcomes(1.0, exact)), agrees]
-        values.append(torch.stack(columns, 1))
-    return torch.cat(values)
+def _per_target(exact: bool, taught: bool, chunk: Chunk) -> torch.Tensor:
+    """[targets, METRICS]. An imported cache may hold no distribution, and is then not `taught`."""
+    columns = [divergence("forward_kl", *chunk.outcomes(1.0, exact)), chunk.agrees()] if taught else []
+    return torch.stack([cross_entropy(chunk), *columns], 1)
 
 
 def _metrics(lesson: Lesson, values: np.ndarray) -> dict[str, tuple[float, float]]:
@@ -79,10 +71,11 @@ def score(scoring: Scoring, ranks: Ranks) -> Scores:
     teacher_head = lessons.teacher_head(ranks.device)
     rows = lessons.corpus.supervised_rows(EVAL).tolist()
     mine = lessons.share(rows, ranks, model_sizes(folder, scoring.model.config).attention_weight)
-    results, turns = {}, []
+    measure, results, turns = partial(_per_target, exact, exact or cache.has_entries), {}, []
     for group in lessons.groups(mine, student, PACK_TOKENS):
         pack, targets = lessons.work(group, student).inputs
-        values = student.with_head(student(pack).last, partial(_per_target, targets.to(ranks.device), teacher_head))
+        of_states = partial(measure_targets, measure, targets.to(ranks.device), teacher_head)
+        values = student.with_head(student(pack).last, of_states)
         for lesson, own in zip(group, values.cpu().split(pack.target_counts), strict=True):
             results[lesson.row] = _metrics(lesson, own.numpy())
             turns += [_furthest_turn(lesson, own[:, METRICS.index("kl")].numpy())] if own.shape[1] > 1 else []

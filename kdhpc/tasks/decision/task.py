@@ -30,7 +30,7 @@ from kdhpc.tasks.decision.teach import MARGINS
 from kdhpc.tasks.setup import ArmSetup
 from kdhpc.training.divergence import divergence
 from kdhpc.training.engine import Engine
-from kdhpc.training.losses import HiddenLoss
+from kdhpc.training.hidden_loss import HiddenLoss
 from kdhpc.training.student import Student
 from kdhpc.training.task import Task, Work
 

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from kdhpc.data.corpus import Corpus
-from kdhpc.model.head import Head
 from kdhpc.model.loading import load_model
 from kdhpc.model.memory import release_memory, total_bytes
 from kdhpc.model.packed import PackedModel
@@ -28,8 +27,7 @@ from kdhpc.tasks.on_policy.world import World
 from kdhpc.tasks.scores import Scores
 from kdhpc.tasks.setup import Scoring
 from kdhpc.training.divergence import divergence
-from kdhpc.training.losses import chunks_of
-from kdhpc.training.targets import Chunk, Targets
+from kdhpc.training.targets import Chunk, measure_targets
 
 PACK_TOKENS = 32768
 SHOWN_TRANSCRIPTS, PROMPT_TOKENS = 3, 60
@@ -103,15 +101,15 @@ def _compare(
     taught, found = teach(teacher, [episode.tree() for episode in episodes], ranks), {}
     for group in student.split([one.tree for one in taught], PACK_TOKENS) if taught else ():
         pack, targets = pack_of([taught[index] for index in group], student)
-        values = student.with_head(student(pack).last, partial(_reverse_kl, targets.to(ranks.device), teacher.head()))
+        of_states = partial(measure_targets, _reverse_kl, targets.to(ranks.device), teacher.head())
+        values = student.with_head(student(pack).last, of_states)
         for index, own in zip(group, values.cpu().split(pack.target_counts), strict=True):
             found[index] = {"kl": own.double().sum().item(), "compared_tokens": len(own)}
     return [found[index] for index in range(len(taught))]
 
 
-def _reverse_kl(targets: Targets, teacher_head: Head, hidden: torch.Tensor, head: Head) -> torch.Tensor:
-    chunks = (Chunk(head.logits(hidden[rows]), some, teacher_head) for rows, some in chunks_of(hidden, head, targets))
-    return torch.cat([divergence("reverse_kl", *chunk.outcomes(1.0, exact=True)) for chunk in chunks])
+def _reverse_kl(chunk: Chunk) -> torch.Tensor:
+    return divergence("reverse_kl", *chunk.outcomes(1.0, exact=True))
 
 
 def _scores(corpus: Corpus, rows: list[int], of_ranks: list[Any]) -> Scores:
