@@ -38,7 +38,8 @@ class ModelSizes:
     inference_bytes: int  # activations of one token, without gradients
     expert_bytes: int  # what experts need instead, for each of up to EXPERT_TOKENS
     training_bytes: int  # the same, kept for a backward pass
-    checkpointed_bytes: int  # the same, with activation checkpointing
+    compiled_bytes: int  # the same with compiled layers, which keep little but their products' inputs and outputs
+    checkpointed_bytes: int  # the same with activation checkpointing
 
 
 def model_sizes(folder: Path, overrides: Mapping[str, Any] | None = None) -> ModelSizes:
@@ -168,6 +169,7 @@ def sizes_of(whole: Mapping[str, Any]) -> ModelSizes:
     in_attention, in_mlp = 5 * queries + 4 * keys, 4 * active_width + copies
     live = 6 * hidden + max(in_attention, in_mlp)
     kept = 10 * hidden + 6 * queries + 5 * keys + in_mlp
+    kept_compiled = 5 * hidden + 3 * (queries + keys + active_width) + copies * 2 // 3
     return ModelSizes(
         parameters=in_layers(stored_width) + ends,
         active_parameters=in_layers(active_width) + ends,
@@ -184,5 +186,6 @@ def sizes_of(whole: Mapping[str, Any]) -> ModelSizes:
         inference_bytes=2 * (6 * hidden + in_attention if experts else live),
         expert_bytes=2 * in_mlp if experts else 0,
         training_bytes=2 * (layers * kept + live),
+        compiled_bytes=2 * (layers * kept_compiled + live),
         checkpointed_bytes=2 * (layers * hidden + kept + live),
     )

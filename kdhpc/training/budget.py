@@ -53,16 +53,25 @@ def state_bytes(sizes: ModelSizes, settings: TrainSettings, trained: int, ranks:
     return weights + gradients + optimizer + loss
 
 
-def bytes_per_token(sizes: ModelSizes, settings: TrainSettings, checkpointed: bool) -> int:
-    return (sizes.checkpointed_bytes if checkpointed else sizes.training_bytes) * _value_bytes(settings) // 2
+def bytes_per_token(sizes: ModelSizes, settings: TrainSettings, compiled: bool, checkpointed: bool) -> int:
+    kept = sizes.checkpointed_bytes if checkpointed else sizes.compiled_bytes if compiled else sizes.training_bytes
+    return kept * _value_bytes(settings) // 2
 
 
 def choose_budget(
-    sizes: ModelSizes, settings: TrainSettings, trained: int, ranks: int, memory: int, typical_tokens: int
+    sizes: ModelSizes,
+    settings: TrainSettings,
+    trained: int,
+    ranks: int,
+    memory: int,
+    typical_tokens: int,
+    compiled: bool,
 ) -> Budget:
     """`memory` is a rank's whole share, not what is free now, so that a resumed run packs as the first did."""
     room = int(memory * USABLE_SHARE) - state_bytes(sizes, settings, trained, ranks)
-    plain, checkpointed = (max(SMALLEST_PACK, room // bytes_per_token(sizes, settings, on)) for on in (False, True))
+    plain, checkpointed = (
+        max(SMALLEST_PACK, room // bytes_per_token(sizes, settings, compiled, on)) for on in (False, True)
+    )
     # Where most conversations need checkpointing anyway, its larger packs share more prefixes.
     if settings.checkpointing or (settings.checkpointing is None and plain < typical_tokens):
         return Budget(settings.pack_tokens or min(checkpointed, LARGEST_PACK), 0)

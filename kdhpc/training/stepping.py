@@ -31,6 +31,7 @@ class Stepper:
             ranks=self.ranks.size,
             memory=memory,
             typical_tokens=self.task.typical_tokens,
+            compiled=self.task.student.packed.method.compiled,
         )
         # What was learnt about memory holds only for the same layout on the same devices.
         self._layout = [self.ranks.size, settings.zero, settings.offload, *asdict(self.budget).values()]

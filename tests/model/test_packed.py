@@ -226,6 +226,28 @@ def test_layers_compile_whole_and_once_for_all_packs(monkeypatch):
     assert len(graphs) == 2  # the last layer, and all the others
 
 
+def kept_bytes(packed, tokens):
+    sizes = {}
+
+    def keep(tensor):
+        sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        packed(packed.pack([path_of(tokens)]), positions="all")
+    return sum(sizes.values())
+
+
+@pytest.mark.filterwarnings("ignore:Dynamo detected a call")
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_moe"])
+def test_compiled_layers_keep_what_the_pack_budget_reckons_with(family, monkeypatch):
+    shape = dict(hidden_size=128, intermediate_size=384, num_attention_heads=4, num_key_value_heads=2, head_dim=64)
+    model = families.model(family, num_hidden_layers=8, **shape).bfloat16()
+    packed = compile_with("aot_eager_decomp_partition", monkeypatch, model)  # it keeps what Inductor keeps
+    each = (kept_bytes(packed, 100) - kept_bytes(packed, 50)) / 50
+    assert 0.8 * packed.sizes.compiled_bytes < each < packed.sizes.compiled_bytes
+
+
 def test_without_gradients_experts_take_a_pack_in_pieces(monkeypatch):
     graphs, model, pieces = [], families.model("qwen3_moe", num_hidden_layers=3), []
     packed = compile_with(lambda graph, _: graphs.append(graph) or graph, monkeypatch, model)
