@@ -1,22 +1,36 @@
-"""How evenly 64 ranks share the work, simulated on corpora drawn from the real files. It runs no model."""
+"""How evenly many ranks share the work, simulated on corpora drawn from the real files. It runs no model."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import zip_longest
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks.harness import Bench, Result
-from benchmarks.workloads import DIALOGUES, GPU_SHAPES, LONG, job
-from kdhpc.cache.plan import plan_parts
+from benchmarks.workloads import DIALOGUES, GPU_SHAPES, H100_BYTES, LONG, Workload, job, shape
+from kdhpc.cache.plan import CacheSetup, plan_parts
+from kdhpc.cache.teaching import packs_in_a_part
 from kdhpc.data.corpus import TRAIN, Corpus, Entry, write_entries, write_manifest
-from kdhpc.data.packs import cost_of, make_pack, share_trees
+from kdhpc.data.cost import CostModel
+from kdhpc.data.packs import make_pack
+from kdhpc.data.rounds import level_packs, plan_step, step_cost
 from kdhpc.data.tree import Tree, common_prefix
 from kdhpc.files import write_json
-from kdhpc.model.sizes import model_sizes
+from kdhpc.model.placement import place_teacher
+from kdhpc.model.sizes import sizes_of
 from kdhpc.pipeline.run import Run
+from kdhpc.spec.train import TrainSettings
+from kdhpc.training.budget import choose_budget
 
-RANKS, BATCH = 64, 256
+RANKS, SHARDED_RANKS = 64, 32
+STEPS, STEP_LAYOUTS = 8, ((64, 256), (8, 32), (8, 128))  # ranks and batch
+CODER_480B = shape(6144, 8192, 62, 96, 8, 128, 151936) | {
+    "num_experts": 160,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 2560,
+    "tie_word_embeddings": False,
+}
 
 
 def _drawn(real: Corpus, count: int) -> Iterator[Entry]:
@@ -30,32 +44,67 @@ def _drawn(real: Corpus, count: int) -> Iterator[Entry]:
         yield Entry(replace(tree, tokens=tokens), TRAIN, {"id": number})
 
 
-def _config(folder: Path, role: str) -> Path:
-    write_json(folder / role / "config.json", GPU_SHAPES[role])
-    return folder / role
+def _cost(trees: Sequence[Tree], cost: CostModel) -> float:
+    """Of a pack that is really merged."""
+    pack = make_pack(trees)
+    return cost.of_nodes(pack.depth, len(pack.labels))
 
 
-def _balance(work: str, shares: Sequence[Sequence[Sequence[Tree]]], weight: float, target: float | None) -> Result:
-    """Each share is a list of packs, which are really merged to be costed."""
-    loads = np.array([sum(cost_of(make_pack(trees).depth, weight) for trees in share) for share in shares])
-    note = f"the busiest has {loads.max() / loads.mean() - 1:.1%} more than the mean"
-    return Result(work, 100 * loads.mean() / loads.max(), 100, "an even split", "% busy", target, note)
+def _busy(work: str, mean: float, taken: float, target: float | None = None, note: str = "") -> Result:
+    note = f"it takes {taken / mean - 1:.1%} longer than a rank's mean work{note}"
+    return Result(work, 100 * mean / taken, 100, "an even split", "% busy", target, note)
+
+
+def _setup(run: Run, corpus: Path, name: str, config: dict) -> CacheSetup:
+    write_json(corpus / name / "config.json", config)
+    return replace(
+        run.outputs.cache_setup(), corpus=corpus, folder=corpus / name / "cache", teacher_folder=corpus / name
+    )
+
+
+def _replicas(setup: CacheSetup, corpus: Corpus, work: str) -> Result:
+    plan, cost = plan_parts(setup), setup.sizes.cost
+    shares = (plan.share(rank, RANKS) for rank in range(RANKS))
+    loads = [sum(_cost(list(map(corpus.tree, plan.rows_of(part))), cost) for part in share) for share in shares]
+    return _busy(f"{work} on {RANKS} ranks", np.mean(loads), max(loads), round(1 / 1.05, 3))
+
+
+def _sharded(setup: CacheSetup, corpus: Corpus, work: str) -> Result:
+    plan, cost = plan_parts(setup), setup.sizes.cost
+    budget = place_teacher(setup.sizes, setup.teacher, H100_BYTES, SHARDED_RANKS, 32768).pack_tokens
+    count, costs = packs_in_a_part(plan, corpus, budget, cost), [[] for _ in range(SHARDED_RANKS)]
+    for rank, own in enumerate(costs):
+        for part in sorted(plan.share(rank, SHARDED_RANKS), key=lambda part: -part.cost):
+            trees = list(map(corpus.tree, plan.rows_of(part)))
+            own += [_cost([trees[index] for index in pack], cost) for pack in level_packs(trees, count, budget, cost)]
+    taken = sum(map(max, zip_longest(*costs, fillvalue=0)))
+    return _busy(f"{work}, 480B in lockstep on {SHARDED_RANKS} ranks", np.mean(list(map(sum, costs))), taken)
+
+
+def _steps(corpus: Corpus, workload: Workload, ranks: int, batch: int) -> Result:
+    sizes, typical = sizes_of(GPU_SHAPES["student"]), int(np.median(corpus.rows["nodes"]))
+    budget = choose_budget(sizes, TrainSettings(), sizes.parameters, ranks, H100_BYTES, typical, compiled=True).tokens
+    mean = taken = least = 0
+    for step in range(min(STEPS, len(corpus) // batch)):
+        trees = list(map(corpus.tree, range(step * batch, (step + 1) * batch)))
+        plan = plan_step(trees, ranks, budget, sizes.cost)
+        costs = [[_cost([trees[index] for index in pack], sizes.cost) for pack in own] for own in plan]
+        mean += (even := sum(map(sum, costs)) / ranks)
+        taken += step_cost(costs)
+        least += max(even, *map(sizes.cost.of_tree, trees))
+    note = f"; its longest conversation alone, {least / mean - 1:.1%}" if least > mean else ""
+    return _busy(f"a step of {batch} {workload.name} on {ranks} ranks", mean, taken, note=note)
 
 
 def measure(bench: Bench) -> Iterator[Result]:
     for workload, count in ((DIALOGUES, 20000), (LONG, 4000)):
-        run = Run.open(job(bench, replace(workload, rows=(1000, 1000), cpu_tokens=32768)))
-        folder = bench.scratch / f"balance-{count}"
+        run, folder = Run.open(job(bench, workload.whole())), bench.scratch / f"balance-{count}"
         folder.mkdir()
         write_entries(folder, _drawn(Corpus(run.corpus_folder), count // 10 if bench.small else count))
         write_manifest(folder)
-        corpus, teacher = Corpus(folder), _config(folder, "teacher")
-        setup = replace(run.outputs.cache_setup(), corpus=folder, folder=folder / "cache", teacher_folder=teacher)
-        plan = plan_parts(setup)
-        shares = [[list(map(corpus.tree, plan.rows_of(p))) for p in plan.share(rank, RANKS)] for rank in range(RANKS)]
-        work = f"teach {len(corpus):,} {workload.name} on {RANKS} ranks"
-        yield _balance(work, shares, setup.sizes.attention_weight, round(1 / 1.05, 3))
-
-        weight, trees = model_sizes(_config(folder, "student")).attention_weight, list(map(corpus.tree, range(BATCH)))
-        shares = [[[trees[index] for index in share]] for share in share_trees(trees, RANKS, weight)]
-        yield _balance(f"a step of {BATCH} {workload.name} on {RANKS} ranks", shares, weight, None)
+        corpus = Corpus(folder)
+        work = f"teach {len(corpus):,} {workload.name}"
+        yield _replicas(_setup(run, folder, "dense", GPU_SHAPES["teacher"]), corpus, work)
+        yield _sharded(_setup(run, folder, "experts", CODER_480B), corpus, work)
+        for layout in STEP_LAYOUTS:
+            yield _steps(corpus, workload, *layout)

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from benchmarks import baselines
 from benchmarks.harness import Bench, Result, in_fresh_process
 from benchmarks.workloads import DIALOGUES, LONG, REWRITTEN, SHORT, job, model, teach_rate, tokens
-from kdhpc.cache.cost import teacher_cost
 from kdhpc.data.corpus import Corpus
 from kdhpc.model.sizes import model_sizes
 from kdhpc.pipeline.run import Run
@@ -31,7 +30,7 @@ def measure(bench: Bench) -> Iterator[Result]:
 
     path, sizes = job(bench, LONG), model_sizes(model(bench, "teacher"))
     rows = Corpus(Run.open(path).corpus_folder).rows
-    operations = teacher_cost(rows["nodes"], rows["depth_sum"], rows["targets"], sizes).sum() * sizes.flops_per_token
+    operations = sizes.cost.of(rows["nodes"], rows["depth_sum"], rows["targets"]).sum() * sizes.flops_per_token
     ours, ceiling = operations * teach_rate(path).steady / tokens(path), in_fresh_process(baselines.matrix_ceiling)
     target = 0.9 if bench.gpu else None
     yield Result(f"teach, {LONG.name}", ours / 1e12, ceiling / 1e12, "the matrix ceiling", "TFLOP/s", target)

@@ -16,20 +16,21 @@ from kdhpc.pipeline.state import read_states
 from kdhpc.training.metrics import read_lines
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+H100_BYTES = 79 * 2**30
 
 
-def _shape(*sizes: int) -> dict[str, int]:
+def shape(*sizes: int) -> dict[str, int]:
     names = ["hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads"]
     return dict(zip([*names, "head_dim", "vocab_size"], sizes, strict=True))
 
 
 GPU_SHAPES = {
-    "teacher": _shape(4096, 12288, 36, 32, 8, 128, 151936),  # Qwen3-8B
-    "student": _shape(1024, 3072, 28, 16, 8, 128, 151936),  # Qwen3-0.6B
+    "teacher": shape(4096, 12288, 36, 32, 8, 128, 151936),  # Qwen3-8B
+    "student": shape(1024, 3072, 28, 16, 8, 128, 151936),  # Qwen3-0.6B
 }
 CPU_SHAPES = {
-    "teacher": _shape(576, 1536, 8, 9, 3, 64, 49152),  # eight layers of SmolLM2-135M
-    "student": _shape(256, 768, 8, 4, 2, 64, 49152),
+    "teacher": shape(576, 1536, 8, 9, 3, 64, 49152),  # eight layers of SmolLM2-135M
+    "student": shape(256, 768, 8, 4, 2, 64, 49152),
 }
 
 
@@ -41,6 +42,10 @@ class Workload:
     rows: tuple[int, int]  # on a CPU, and on a GPU
     batch: int = 16
     cpu_tokens: int = 32768
+
+    def whole(self) -> "Workload":
+        """All of its file, as a GPU would get it."""
+        return replace(self, rows=(1000, 1000), cpu_tokens=32768)
 
 
 DIALOGUES = Workload("tool dialogues", "tool-dialogues.jsonl", "qwen2_5", (16, 192))
@@ -74,9 +79,8 @@ def _save_model(folder: Path, shape: dict[str, int], tied: bool, experts: bool, 
 @cache
 def model(bench: Bench, role: str, experts: bool = False) -> Path:
     folder = bench.scratch / f"{role}{'-experts' * experts}"
-    shape = (GPU_SHAPES if bench.gpu else CPU_SHAPES)[role]
-    shape = _shape(64, 128, 2, 2, 1, 32, 49152) if bench.small else shape
-    in_fresh_process(_save_model, folder, shape, role == "student", experts, bench.gpu)
+    sizes = shape(64, 128, 2, 2, 1, 32, 49152) if bench.small else (GPU_SHAPES if bench.gpu else CPU_SHAPES)[role]
+    in_fresh_process(_save_model, folder, sizes, role == "student", experts, bench.gpu)
     return folder
 
 

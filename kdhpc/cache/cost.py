@@ -32,12 +32,6 @@ def cache_bytes(
     return np.asarray(targets, float) * sparse + np.asarray(positions, float) * state
 
 
-def teacher_cost(tokens: np.ndarray, pairs: np.ndarray, targets: np.ndarray, sizes: ModelSizes) -> np.ndarray:
-    """Layers, attention over query-key `pairs` and the head, in units of one token's work in the linear layers."""
-    head_weight = 2 * sizes.hidden * sizes.vocabulary / sizes.flops_per_token
-    return tokens + sizes.attention_weight * pairs + head_weight * targets
-
-
 def gpu_seconds(cost: float, sizes: ModelSizes) -> float:
     return cost * sizes.flops_per_token / GPU_FLOPS
 

@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from kdhpc.cache.cost import cache_bytes, describe_cost, gpu_seconds, teacher_cost
+from kdhpc.cache.cost import cache_bytes, describe_cost, gpu_seconds
 from kdhpc.cache.format import HEAD, PARTS, is_finished, marked
 from kdhpc.cache.part import SUFFIX, Damaged, Part
 from kdhpc.cache.prefixes import order_by_prefix
 from kdhpc.data.corpus import Corpus
-from kdhpc.data.packs import share_by_cost
+from kdhpc.data.dividing import share_by_cost
 from kdhpc.errors import KdhpcError
 from kdhpc.files import MANIFEST, key_of, new_folder, read_manifest, write_json
 from kdhpc.model.placement import MOST_PACK
@@ -200,9 +200,9 @@ def _cut(setup: CacheSetup, corpus: Corpus, rows: np.ndarray) -> Iterator[tuple[
     order, shared = order_by_prefix(tokens, corpus.rows["node_start"][rows], corpus.rows["nodes"][rows])
     rows = rows[order]
     nodes, targets, pairs = (corpus.rows[field][rows] for field in ("nodes", "targets", "depth_sum"))
-    weight = setup.sizes.attention_weight
-    prefix = shared + weight * np.minimum(shared * (shared - 1) / 2, pairs)  # paid again by a part that starts here
-    costs = teacher_cost(nodes, pairs, targets, setup.sizes) - prefix
+    cost = setup.sizes.cost
+    prefix = cost.of(shared, np.minimum(shared * (shared - 1) / 2, pairs))  # paid again by a part that starts here
+    costs = cost.of(nodes, pairs, targets) - prefix
     if setup.part_tokens:
         fill = (nodes - shared) / setup.part_tokens
     else:

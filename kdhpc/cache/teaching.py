@@ -9,11 +9,13 @@ from typing import NamedTuple
 import torch
 
 from kdhpc.cache.cost import cache_bytes
-from kdhpc.cache.plan import CacheSetup, PlannedPart, plan_parts
+from kdhpc.cache.plan import CacheSetup, Plan, PlannedPart, plan_parts
 from kdhpc.cache.targets import Targets
 from kdhpc.cache.writer import PartWriter
 from kdhpc.data.corpus import Corpus
+from kdhpc.data.cost import CostModel
 from kdhpc.data.packs import Pack
+from kdhpc.data.rounds import level_packs
 from kdhpc.data.tree import Tree
 from kdhpc.errors import KdhpcError
 from kdhpc.model.memory import release_memory
@@ -22,7 +24,7 @@ from kdhpc.model.teacher import Teacher
 from kdhpc.progress import Progress, say
 from kdhpc.stopping import stop_requested
 
-SAMPLE_TOKENS = 16384
+SAMPLE_TOKENS, SAMPLED_PARTS = 16384, 16
 
 
 class Work(NamedTuple):
@@ -30,6 +32,17 @@ class Work(NamedTuple):
     trees: dict[int, Tree]  # by position in the part
     pack: Pack
     ends_part: bool
+
+
+def _trees_of(part: PlannedPart, plan: Plan, corpus: Corpus) -> list[Tree]:
+    return [corpus.tree(row) for row in plan.rows_of(part)]
+
+
+def packs_in_a_part(plan: Plan, corpus: Corpus, budget: int, cost: CostModel) -> int:
+    """For ranks in lockstep. Parts cost about the same, and so do their packs if all have equally many."""
+    new = [part for part in plan.parts if part.reused is None and part.tokens]
+    sample = new[:: len(new) // SAMPLED_PARTS + 1]
+    return max((len(level_packs(_trees_of(part, plan, corpus), 1, budget, cost)) for part in sample), default=1)
 
 
 class Teaching:
@@ -74,17 +87,23 @@ class Teaching:
 
     def sample(self, parts: list[PlannedPart]) -> list[Tree]:
         """A small pack's worth of the first part's conversations."""
-        trees = [self.corpus.tree(row) for part in parts[:1] for row in self.plan.rows_of(part)]
+        trees = _trees_of(parts[0], self.plan, self.corpus) if parts else []
         packs = self.teacher.packed.split(trees, min(self.budget, SAMPLE_TOKENS)) if trees else [[]]
         return [trees[member] for member in packs[0]]
 
     def _works(self, parts: list[PlannedPart]) -> Iterator[Work]:
-        for part in parts:
-            yield from self._packed(part, dict(enumerate(map(self.corpus.tree, self.plan.rows_of(part)))), True)
+        teacher, cost = self.teacher, self.setup.sizes.cost
+        levels = teacher.lockstep and teacher.shares > 1 and teacher.packed.method.shares_prefixes
+        count = packs_in_a_part(self.plan, self.corpus, self.budget, cost) if levels else 0
+        for part in sorted(parts, key=lambda part: -part.cost) if levels else parts:
+            trees = _trees_of(part, self.plan, self.corpus)
+            packs = level_packs(trees, count, self.budget, cost) if levels else teacher.packed.split(trees, self.budget)
+            yield from self._packed(part, dict(enumerate(trees)), packs, True)
 
-    def _packed(self, part: PlannedPart, trees: dict[int, Tree], ends_part: bool) -> Iterator[Work]:
+    def _packed(
+        self, part: PlannedPart, trees: dict[int, Tree], packs: list[list[int]], ends_part: bool
+    ) -> Iterator[Work]:
         positions, packed = list(trees), self.teacher.packed
-        packs = packed.split(list(trees.values()), self.budget)
         for members in packs:
             chosen = {positions[member]: trees[positions[member]] for member in members}
             yield Work(part, chosen, packed.pack(list(chosen.values())), ends_part and members is packs[-1])
@@ -125,6 +144,7 @@ class Teaching:
                 f"{len(tree):,} tokens. Give each task more ranks, set teacher.sharding to zero3 or offload, or lower "
                 "data.max_tokens. The finished parts are kept."
             )
-        self.budget = min(self.budget, int(work.pack.real.sum()) // 2)
+        self.budget = min(self.budget, work.pack.real_nodes // 2)
         say(f"Out of memory on a pack of {len(work.pack):,} tokens: going on with packs of {self.budget:,}.")
-        return list(self._packed(work.part, work.trees, work.ends_part))
+        packs = self.teacher.packed.split(list(work.trees.values()), self.budget)
+        return list(self._packed(work.part, work.trees, packs, work.ends_part))

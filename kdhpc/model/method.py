@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from kdhpc.data.packs import Pack, cost_of, make_pack
+from kdhpc.data.cost import CostModel
+from kdhpc.data.packs import Pack, make_pack
 from kdhpc.data.tree import Tree
 from kdhpc.model.attention import IMPLEMENTATION, PackMask, make_mask
 from kdhpc.model.forest import Forest, Reach
@@ -42,14 +43,14 @@ class Method:
     def group(self, path: int, length: int) -> Hashable:
         return path if not self.shares_prefixes else self.rope_switch is not None and length > self.rope_switch
 
-    def pack(self, trees: Sequence[Tree], attention_weight: float) -> Pack:
+    def pack(self, trees: Sequence[Tree], cost: CostModel) -> Pack:
         """Padded for cuDNN where its speed pays for the padding."""
         tight = make_pack(trees, 1, self.multiple, self.group)
         if "runs" not in self.kernels or self.block == 1:
             return tight
         aligned = make_pack(trees, self.block, self.multiple, self.group)
         slowdown = SLOWER_THAN_CUDNN["flex" if "flex" in self.kernels else "chunks"]
-        pays = cost_of(aligned.depth, attention_weight) <= cost_of(tight.depth, attention_weight * slowdown)
+        pays = cost.of_nodes(aligned.depth) <= CostModel(cost.pair * slowdown).of_nodes(tight.depth)
         return aligned if pays and len(aligned) <= MOST_PADDING * len(tight) + self.block else tight
 
     def mask(self, forest: Forest, align: int, device: torch.device, reach: Reach, _: dict[str, Any]) -> PackMask:

@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from kdhpc.data.packs import Pack, make_pack, split_into_packs
+from kdhpc.data.dividing import split_into_packs
+from kdhpc.data.packs import Pack, make_pack
 from kdhpc.data.tree import Tree
 from kdhpc.errors import KdhpcError
 from kdhpc.model.attention import IMPLEMENTATION, MaskMaker, OwnAttention, PackMask, masks_from
@@ -76,7 +77,7 @@ class PackedModel(nn.Module):
                 f"A conversation has {longest:,} tokens, and the model's context is {self.sizes.context:,}. "
                 "Lower `data.max_tokens`."
             )
-        return self.method.pack(trees, self.sizes.attention_weight)
+        return self.method.pack(trees, self.sizes.cost)
 
     def idle_pack(self) -> Pack:
         """No targets and next to no work, for a rank that only has to keep step."""

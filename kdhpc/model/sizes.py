@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from kdhpc.data.cost import CostModel
 from kdhpc.errors import KdhpcError
 from kdhpc.files import read_json
 
@@ -33,7 +34,7 @@ class ModelSizes:
     key_value_heads: int
     experts: int  # 0 for a dense model
     masked: bool  # a masked language model, not a causal one
-    attention_weight: float  # the cost of one query-key pair, in units of one token's linear work
+    cost: CostModel
     flops_per_token: int  # of the linear work in one forward pass, without the head
     inference_bytes: int  # activations of one token, without gradients
     expert_bytes: int  # what experts need instead, for each of up to EXPERT_TOKENS
@@ -181,7 +182,7 @@ def sizes_of(whole: Mapping[str, Any]) -> ModelSizes:
         key_value_heads=key_value_heads,
         experts=experts,
         masked=is_masked(whole),
-        attention_weight=2 * queries * layers / in_layers(active_width),
+        cost=CostModel(2 * queries * layers / in_layers(active_width), vocabulary * hidden / in_layers(active_width)),
         flops_per_token=2 * in_layers(active_width),
         inference_bytes=2 * (6 * hidden + in_attention if experts else live),
         expert_bytes=2 * in_mlp if experts else 0,

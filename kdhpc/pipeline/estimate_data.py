@@ -6,9 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from kdhpc.cache.cost import teacher_cost
 from kdhpc.data.corpus import EVAL, Corpus, Entry
-from kdhpc.data.packs import split_into_packs
+from kdhpc.data.dividing import split_into_packs
 from kdhpc.data.sample import SAMPLED_CHARACTERS
 from kdhpc.data.tree import Tree, merge_paths
 from kdhpc.files import MANIFEST
@@ -112,6 +111,5 @@ def packed(trees: Sequence[Tree], budget: int, sizes: ModelSizes) -> list[Packed
             depth = np.concatenate([tree.depth for tree in chosen])
         else:
             depth = merge_paths([tree.tokens[nodes] for tree in chosen for nodes, _ in tree.paths()])[1]
-        tokens, pairs, targets = np.array([len(depth), depth.sum(dtype=np.int64), sum(len(t.targets) for t in chosen)])
-        packs.append(Packed(len(depth), float(teacher_cost(tokens, pairs, targets, sizes))))
+        packs.append(Packed(len(depth), sizes.cost.of_nodes(depth, sum(len(tree.targets) for tree in chosen))))
     return packs

@@ -58,7 +58,7 @@ def _part_count(setup: CacheSetup, work: Workload, packs: list[Packed], size: fl
         count = sum(pack.tokens for pack in packs) * work.scale / setup.part_tokens
     else:
         cost = sum(pack.cost for pack in packs) * work.scale
-        count = cost / part_cost(cost + 1, shared * (1 + setup.sizes.attention_weight * shared / 2), setup.sizes)
+        count = cost / part_cost(cost + 1, setup.sizes.cost.of_prefix(shared), setup.sizes)
     return min(work.rows, math.ceil(max(count, size / PART_BYTES, 1)))
 
 

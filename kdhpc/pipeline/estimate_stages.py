@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from kdhpc.cache.cost import GPU_FLOPS
-from kdhpc.data.packs import share_trees
+from kdhpc.data.rounds import plan_step, step_cost
 from kdhpc.model.placement import Placement, logits_bytes, place_teacher
 from kdhpc.model.sizes import ModelSizes
 from kdhpc.pipeline.estimate_data import Packed, Workload, packed
@@ -126,11 +126,13 @@ def training(sizes: ModelSizes, arm: Arm, work: Workload, machine: Machine, rese
     step_seconds, pack_sizes, unmerged = [], [], 0
     for _ in range(SIMULATED_STEPS):
         chosen = [trees[index] for index in chance.permutation(len(trees))[:batch]]
-        shares = share_trees(chosen, ranks, sizes.attention_weight)
-        packs_of = [packed([chosen[index] for index in share], budget.tokens, sizes) for share in shares]
+        packs_of = [
+            [pack for members in own for pack in packed([chosen[index] for index in members], budget.tokens, sizes)]
+            for own in plan_step(chosen, ranks, budget.tokens, sizes.cost)
+        ]
         unmerged += sum(map(len, chosen))
         pack_sizes += [pack.tokens for packs in packs_of for pack in packs]
-        slowest = max(sum(p.cost * _passes(arm, budget.checkpoints(p.tokens)) for p in packs) for packs in packs_of)
+        slowest = step_cost([p.cost * _passes(arm, budget.checkpoints(p.tokens)) for p in packs] for packs in packs_of)
         step_seconds.append(
             slowest * sizes.flops_per_token / machine.flops * ranks / batch * whole_batch / machine.ranks
         )

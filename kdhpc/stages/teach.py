@@ -15,7 +15,7 @@ from kdhpc.cache.teaching import Teaching
 from kdhpc.cache.tensors import write_head
 from kdhpc.cache.writer import writing
 from kdhpc.data.corpus import Corpus
-from kdhpc.data.packs import share_by_cost
+from kdhpc.data.dividing import share_by_cost
 from kdhpc.errors import KdhpcError
 from kdhpc.files import TEMPORARY_PREFIX, write_json
 from kdhpc.model.ranks import Ranks

@@ -64,7 +64,10 @@ class Loop:
 
     def _train(self) -> dict[str, Any]:
         began = time.perf_counter()
-        tokens, works = self._ahead.result() if self._ahead else self._build(self.step)
+        built = self._ahead.result() if self._ahead else None
+        # Set while no thread builds: were it to shrink under some ranks' `share`, they would divide the step apart.
+        self.task.pack_tokens = self.stepper.budget.tokens
+        tokens, works = built or self._build(self.step)
         ahead = self.task.looks_ahead and self.step < self.schedule.steps
         self._ahead = self._builder.submit(self._build, self.step + 1) if ahead else None
         rate, self.task.step = self.schedule.rate(self.step), self.step

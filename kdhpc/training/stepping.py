@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import asdict
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -40,8 +41,9 @@ class Stepper:
             self.budget = Budget(**learnt["budget"])
 
     def split(self, examples: list[Any]) -> list[Work]:
-        """Largest first, so that ranks meet in micro-batches of like size."""
-        return sorted(self.task.split(examples, self.budget.tokens), key=lambda work: -work.tokens) if examples else []
+        """Dearest first, so that ranks meet in micro-batches of like cost."""
+        works = self.task.split(examples, self.budget.tokens) if examples else []
+        return sorted(works, key=lambda work: (-work.cost, -work.tokens))
 
     def run(self, works: list[Work], learn: bool) -> dict[str, float] | None:
         """Each term's mean over all ranks' targets, and their `count`. An evaluation gives way to a request to stop."""
@@ -85,9 +87,9 @@ class Stepper:
         return {name: total / max(totals["count"], 1) for name, total in totals.items()} | {"count": totals["count"]}
 
     def _agree(self, works: list[Work]) -> list[int]:
-        """The largest micro-batch of any rank, turn by turn. Ranks with fewer take idle ones."""
+        """The largest micro-batch of any rank, round by round. Ranks with fewer take idle ones."""
         everyone = self.ranks.gather([work.tokens for work in works])
-        return [max(sizes[turn] for sizes in everyone if turn < len(sizes)) for turn in range(max(map(len, everyone)))]
+        return [max(sizes) for sizes in zip_longest(*everyone, fillvalue=0)]
 
     def _forward(self, work: Work, learn: bool, checkpointed: bool) -> dict[str, torch.Tensor]:
         """Empty if memory ran out. Below ZeRO-3 a forward pass has no collectives, and leaves nothing to undo."""

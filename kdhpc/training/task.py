@@ -8,8 +8,12 @@ from typing import Any
 
 import torch
 
+from kdhpc.data.packs import Pack
+from kdhpc.model.packed import PackedModel
 from kdhpc.model.ranks import Ranks
+from kdhpc.training.budget import LARGEST_PACK
 from kdhpc.training.student import Student
+from kdhpc.training.targets import Targets
 
 
 @dataclass
@@ -20,6 +24,13 @@ class Work:
     tokens: int  # what it costs in memory
     count: int  # its targets or decisions: a step's loss is divided by their number
     inputs: Any  # whatever the task's `losses` reads
+    cost: float = 0  # in time; ranks take their dearest first
+
+    @classmethod
+    def of_pack(cls, examples: list[Any], pack: Pack, targets: Targets, student: PackedModel) -> "Work":
+        """Its inputs are the pack and the targets, still on the host."""
+        count = len(pack.labels)
+        return cls(examples, pack.real_nodes, count, (pack, targets), student.sizes.cost.of_nodes(pack.depth, count))
 
 
 class Task(torch.nn.Module, ABC):
@@ -37,6 +48,7 @@ class Task(torch.nn.Module, ABC):
     looks_ahead = True
     losses_communicate = False  # whether `losses` enters collectives of its own
     step = 0  # the one that is being trained
+    pack_tokens = LARGEST_PACK  # the budget as `share` may reckon with it: the same on every rank
     reserved_bytes = 0  # device memory that the task holds beside the student
 
     @abstractmethod

@@ -14,7 +14,7 @@ from kdhpc.cache import plan as planning
 from kdhpc.cache.cost import cache_bytes, gpu_seconds
 from kdhpc.cache.plan import plan_parts
 from kdhpc.cache.prefixes import order_by_prefix
-from kdhpc.data.packs import cost_of, make_pack
+from kdhpc.data.packs import make_pack
 from kdhpc.data.tree import Tree, common_prefix
 from kdhpc.errors import KdhpcError
 from kdhpc.spec.cache import Contents
@@ -82,7 +82,7 @@ def test_parts_keep_prefixes_together_cost_the_same_and_balance_tasks(teacher, t
     assert sorted(plan.rows) == list(range(1500)) and len(plan.parts) >= 8
 
     def cost(rows):
-        return cost_of(make_pack([trees[row] for row in rows]).depth, setup.sizes.attention_weight)
+        return setup.sizes.cost.of_nodes(make_pack([trees[row] for row in rows]).depth)
 
     costs = np.array([cost(plan.rows_of(part)) for part in plan.parts])
     assert costs.sum() < 1.03 * cost(plan.rows) and costs.max() < 1.05 * costs.mean()

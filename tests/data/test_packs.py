@@ -3,7 +3,10 @@ from itertools import chain
 import numpy as np
 import pytest
 
-from kdhpc.data.packs import cost_of, make_pack, share_by_cost, share_trees, split_into_packs
+from kdhpc.data.cost import CostModel
+from kdhpc.data.dividing import share_by_cost, share_trees, split_into_packs
+from kdhpc.data.packs import make_pack
+from kdhpc.data.rounds import level_packs, plan_step, step_cost
 from kdhpc.data.tree import Tree
 
 
@@ -99,23 +102,65 @@ def test_shares_by_cost_are_balanced():
 
 def loads(trees, shares, weight):
     packs = [make_pack([trees[index] for index in share]) for share in shares]
-    return [cost_of(pack.depth[pack.real], weight) for pack in packs]
+    return [CostModel(weight).of_nodes(pack.depth[pack.real]) for pack in packs]
 
 
 def test_a_step_is_shared_out_whole():
     for seed in range(100):
         trees, count = random_trees(seed), 1 + seed % 5
-        shares = share_trees(trees, count, 0.01)
+        shares = share_trees(trees, count, CostModel(0.01))
         assert len(shares) == count and sorted(chain.from_iterable(shares)) == list(range(len(trees)))
-    assert share_trees([], 2, 0.01) == [[], []]
+    assert share_trees([], 2, CostModel(0.01)) == [[], []]
 
 
 def test_a_step_is_balanced_after_prefixes_are_shared():
     # The eight rows with a common prefix look dear, and together cost as much as the two others.
     trees = [chain_of([0] * 120, [5 + number] * 10) for number in range(8)] + [chain_of([n] * 100) for n in (1, 2)]
-    assert loads(trees, share_trees(trees, 2, 0.0), 0.0) == [200, 200]
+    assert loads(trees, share_trees(trees, 2, CostModel(0.0)), 0.0) == [200, 200]
 
     lengths = np.random.default_rng(0).lognormal(5, 0.6, 128).astype(int)
     trees = [chain_of([0] * 200, [5 + number] * length) for number, length in enumerate(lengths)]
-    found = loads(trees, share_trees(trees, 8, 1e-3), 1e-3)
+    found = loads(trees, share_trees(trees, 8, CostModel(1e-3)), 1e-3)
     assert max(found) < 1.03 * np.mean(found)
+
+
+def test_a_planned_step_holds_each_tree_once_within_the_budget():
+    for seed in range(300):
+        trees, ranks, budget = random_trees(seed, most=30), 1 + seed % 5, 5 + seed % 40
+        plan = plan_step(trees, ranks, budget, CostModel(0.01 + seed % 2 * 1000, 0.5))
+        packs = list(chain.from_iterable(plan))
+        assert len(plan) == ranks and sorted(chain.from_iterable(packs)) == list(range(len(trees)))
+        assert all(len(pack) == 1 or 0 < make_pack([trees[i] for i in pack]).real_nodes <= budget for pack in packs)
+    assert plan_step([], 2, 10, CostModel(0.01)) == [[], []]
+
+
+def test_a_round_lasts_as_long_as_its_dearest_pack():
+    assert step_cost([[1, 5], [3, 3, 2], []]) == 5 + 3 + 2
+
+
+def test_ranks_hardly_wait_for_each_other_in_the_rounds_of_long_conversations():
+    lengths, cost = np.random.default_rng(0).integers(4000, 32000, 96), CostModel(2.6e-4)
+    trees = [chain_of([0] * 500, [5 + number] * length) for number, length in enumerate(lengths)]
+    costs = [loads(trees, packs, cost.pair) for packs in plan_step(trees, 8, 44000, cost)]
+    assert step_cost(costs) < 1.05 * sum(map(sum, costs)) / 8
+
+
+def test_a_planned_step_keeps_groups_with_long_prefixes_of_their_own_together():
+    trees = [chain_of([number % 4] * 30000, [5 + number] * 1000) for number in range(32)]
+    plan = plan_step(trees, 2, 40000, CostModel(2.6e-4))
+    assert sorted(pack for packs in plan for pack in map(sorted, packs)) == [list(range(n, 32, 4)) for n in range(4)]
+
+
+def test_levelled_packs_hold_each_tree_once_within_the_budget():
+    for seed in range(300):
+        trees, budget = random_trees(seed, most=30), 5 + seed % 40
+        packs = level_packs(trees, 1 + seed % 5, budget, CostModel(0.01 + seed % 2 * 1000, 0.5))
+        assert sorted(chain.from_iterable(packs)) == list(range(len(trees)))
+        assert all(len(pack) == 1 or 0 < make_pack([trees[i] for i in pack]).real_nodes <= budget for pack in packs)
+
+
+def test_levelled_packs_cost_the_same_where_equal_numbers_of_tokens_would_not():
+    lengths, cost = np.random.default_rng(0).integers(4000, 32000, 40), CostModel(2.6e-4)
+    trees = [chain_of([0] * 500, [5 + number] * length) for number, length in enumerate(lengths)]
+    costs = loads(trees, level_packs(trees, 10, 100_000, cost), cost.pair)
+    assert len(costs) == 10 and costs == sorted(costs, reverse=True) and costs[0] < 1.04 * np.mean(costs)

@@ -40,7 +40,7 @@ def test_compiled_layers_give_the_plain_values_and_gradients(family, capsys):
     packed.verify()
     assert packed.method.compiled and "flex" in packed.method.kernels
 
-    tight = replace(packed.method, kernels=("flex",)).pack(forest, 0.0)
+    tight = replace(packed.method, kernels=("flex",)).pack(forest, packed.sizes.cost)
     for pack, checkpointing in (families.aligned(packed, forest), False), (tight, True):
         packed.set_checkpointing(checkpointing)
         actual = packed.with_head(packed(pack).last, lambda hidden, head: head.logits(hidden))

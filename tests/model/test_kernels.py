@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
+from kdhpc.data.cost import CostModel
 from kdhpc.data.packs import make_pack
 from kdhpc.data.tree import Tree
 from kdhpc.model.attention import attend, make_mask
@@ -130,7 +131,7 @@ def test_the_trial_passes_a_right_kernel_and_names_the_fault_of_a_wrong_one(monk
 def test_cudnn_gets_long_branches_and_flex_short_ones():
     def kernel(method, branch, reach):
         paths = [np.r_[np.zeros(4000), np.full(branch, 1 + number)].astype(np.int32) for number in range(16)]
-        pack = method.pack([Tree.from_paths([(path, np.ones(len(path), np.uint8)) for path in paths])], 1e-4)
+        pack = method.pack([Tree.from_paths([(path, np.ones(len(path), np.uint8)) for path in paths])], CostModel(1e-4))
         return method.mask(Forest(pack.depth), pack.align, CPU, reach, {}).kernel
 
     method = Method(Head(torch.empty(0)), kernels=("runs", "flex"), block=256)

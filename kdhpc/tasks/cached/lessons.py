@@ -1,7 +1,7 @@
 """Conversations with their cached targets, as packs."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +9,10 @@ import torch
 
 from kdhpc.cache.reader import Cache
 from kdhpc.data.corpus import Corpus
-from kdhpc.data.packs import Pack, share_trees
+from kdhpc.data.cost import CostModel
+from kdhpc.data.dividing import share_trees
+from kdhpc.data.packs import Pack
+from kdhpc.data.rounds import plan_step
 from kdhpc.data.tree import Tree
 from kdhpc.model.head import Head
 from kdhpc.model.packed import PackedModel
@@ -24,6 +27,7 @@ class Lesson:
     row: int
     tree: Tree
     kept: np.ndarray | None  # which of the row's targets a shorter `max_tokens` left
+    round: int = 0  # lessons of different rounds stay in different packs
 
     def __len__(self) -> int:
         return len(self.tree)
@@ -44,19 +48,34 @@ class Lessons:
             return Lesson(row, tree, None)
         return Lesson(row, *tree.cut(self.max_tokens))
 
-    def share(self, rows: Sequence[int], ranks: Ranks, attention_weight: float) -> list[Lesson]:
-        """This rank's part of `rows`."""
+    def _lessons(self, rows: Sequence[int]) -> tuple[list[Lesson], list[Tree]]:
         lessons = [lesson for lesson in map(self.lesson, rows) if len(lesson)]
-        shares = share_trees([lesson.tree for lesson in lessons], ranks.size, attention_weight)
-        return [lessons[index] for index in shares[ranks.rank]]
+        return lessons, [lesson.tree for lesson in lessons]
+
+    def share(self, rows: Sequence[int], ranks: Ranks, cost: CostModel) -> list[Lesson]:
+        """This rank's part of `rows`."""
+        lessons, trees = self._lessons(rows)
+        return [lessons[index] for index in share_trees(trees, ranks.size, cost)[ranks.rank]]
+
+    def share_step(self, rows: Sequence[int], ranks: Ranks, cost: CostModel, tokens: int) -> list[Lesson]:
+        """The same, for ranks that wait for each other after each pack of at most `tokens`."""
+        lessons, trees = self._lessons(rows)
+        packs = plan_step(trees, ranks.size, tokens, cost)[ranks.rank]
+        return [replace(lessons[index], round=number) for number, members in enumerate(packs) for index in members]
 
     def groups(self, lessons: Sequence[Lesson], student: PackedModel, tokens: int) -> list[list[Lesson]]:
-        return [[lessons[i] for i in group] for group in student.split([one.tree for one in lessons], tokens)]
+        rounds: dict[int, list[Lesson]] = {}
+        for lesson in lessons:
+            rounds.setdefault(lesson.round, []).append(lesson)
+        return [
+            [some[index] for index in members]
+            for some in rounds.values()
+            for members in student.split([lesson.tree for lesson in some], tokens)
+        ]
 
     def work(self, lessons: list[Lesson], student: PackedModel) -> Work:
-        """Its inputs are the pack and the targets, still on the host."""
         pack = student.pack([lesson.tree for lesson in lessons])
-        return Work(lessons, len(pack), len(pack.labels), (pack, self._targets(lessons, pack)))
+        return Work.of_pack(lessons, pack, self._targets(lessons, pack), student)
 
     def _targets(self, lessons: list[Lesson], pack: Pack) -> Targets:
         targets, cache = Targets(torch.from_numpy(pack.labels).long()), self.cache
@@ -80,7 +99,7 @@ class Lessons:
     def idle(self, student: PackedModel) -> Work:
         pack, states = student.idle_pack(), torch.empty(0, self.teacher_width)
         targets = Targets(torch.from_numpy(pack.labels), layers=dict.fromkeys(self.needs.layers, states))
-        return Work([], len(pack), 0, (pack, targets))
+        return Work.of_pack([], pack, targets, student)
 
     @property
     def teacher_width(self) -> int:

@@ -12,7 +12,6 @@ from kdhpc.data.tree import PROSE, TOOL_CALL
 from kdhpc.model.loading import load_model
 from kdhpc.model.packed import PackedModel
 from kdhpc.model.ranks import Ranks
-from kdhpc.model.sizes import model_sizes
 from kdhpc.tasks.cached.lessons import Lesson, Lessons
 from kdhpc.tasks.scores import Scores
 from kdhpc.tasks.setup import Scoring
@@ -70,7 +69,7 @@ def score(scoring: Scoring, ranks: Ranks) -> Scores:
     student.to(ranks.device).verify()
     teacher_head = lessons.teacher_head(ranks.device)
     rows = lessons.corpus.supervised_rows(EVAL).tolist()
-    mine = lessons.share(rows, ranks, model_sizes(folder, scoring.model.config).attention_weight)
+    mine = lessons.share(rows, ranks, student.sizes.cost)
     measure, results, turns = partial(_per_target, exact, exact or cache.has_entries), {}, []
     for group in lessons.groups(mine, student, PACK_TOKENS):
         pack, targets = lessons.work(group, student).inputs

@@ -46,11 +46,12 @@ class CachedTask(Task):
         say(f"train.max_tokens cuts {len(long)} conversations, and leaves {len(emptied)} with no target{first}.")
 
     def share(self, step: int, numbers: Sequence[int]) -> list[Any]:
-        return self.lessons.share(self._rows[list(numbers)].tolist(), self.ranks, self.student.sizes.attention_weight)
+        rows = self._rows[list(numbers)].tolist()
+        return self.lessons.share_step(rows, self.ranks, self.student.sizes.cost, self.pack_tokens)
 
     def held_out(self, step: int) -> list[Any]:
         rows = self.lessons.corpus.supervised_rows(EVAL).tolist()
-        return self.lessons.share(rows, self.ranks, self.student.sizes.attention_weight)
+        return self.lessons.share(rows, self.ranks, self.student.sizes.cost)
 
     def split(self, examples: list[Any], tokens: int) -> list[Work]:
         groups = self.lessons.groups(examples, self.student.packed, tokens)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kdhpc.data.corpus import Corpus
-from kdhpc.data.packs import share_by_cost
+from kdhpc.data.dividing import share_by_cost
 from kdhpc.data.rows import BadRow
 from kdhpc.errors import KdhpcError
 from kdhpc.model.ranks import Ranks

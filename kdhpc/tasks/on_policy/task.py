@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from kdhpc.data.corpus import TRAIN, Corpus
-from kdhpc.data.packs import share_trees
+from kdhpc.data.dividing import share_trees
 from kdhpc.data.tree import Tree
 from kdhpc.errors import KdhpcError
 from kdhpc.model.memory import total_bytes
@@ -95,7 +95,7 @@ class OnPolicyTask(Task):
         rows = self._answered[np.array(numbers) % len(self._answered)]
         cut = (self.world.prompts.corpus.tree(row).cut(self.world.max_tokens)[0] for row in rows)
         trees = [tree for tree in cut if len(tree)]
-        mine = share_trees(trees, self.ranks.size, self.student.sizes.attention_weight)[self.ranks.rank]
+        mine = share_trees(trees, self.ranks.size, self.student.sizes.cost)[self.ranks.rank]
         return [trees[index] for index in mine]
 
     def split(self, examples: list[Any], tokens: int) -> list[Work]:
@@ -106,8 +106,7 @@ class OnPolicyTask(Task):
         return self._work([])
 
     def _work(self, examples: list[Any]) -> Work:
-        pack, targets = pack_of(examples, self.student.packed)
-        return Work(examples, len(pack), len(pack.labels), (pack, targets))
+        return Work.of_pack(examples, *pack_of(examples, self.student.packed), self.student.packed)
 
     def losses(self, work: Work) -> dict[str, torch.Tensor]:
         pack, targets = work.inputs
