@@ -9,7 +9,8 @@ import numpy as np
 
 from benchmarks.harness import Bench, Result
 from benchmarks.workloads import DIALOGUES, GPU_SHAPES, H100_BYTES, LONG, Workload, job, shape
-from kdhpc.cache.plan import CacheSetup, plan_parts
+from kdhpc.cache.plan import plan_parts
+from kdhpc.cache.setup import CacheSetup
 from kdhpc.cache.teaching import packs_in_a_part
 from kdhpc.data.corpus import TRAIN, Corpus, Entry, write_entries, write_manifest
 from kdhpc.data.cost import CostModel

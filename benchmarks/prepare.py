@@ -20,7 +20,7 @@ from benchmarks.harness import Bench, Result
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 BASELINE = "datasets.map"
 REPEATS = 3
-LIBRARIES = ("datasets", "transformers.models.auto.tokenization_auto", "kdhpc.stages.prepare")
+LIBRARIES = ("datasets", "transformers.models.auto.tokenization_auto", "kdhpc.data.tokenise")
 
 
 def measure(bench: Bench) -> Iterator[Result]:

@@ -5,7 +5,7 @@ from datetime import timedelta
 import numpy as np
 from rich.filesize import decimal
 
-from kdhpc.model.sizes import ModelSizes
+from kdhpc.model.sizes import ModelSizes, value_bytes
 from kdhpc.spec.cache import Contents
 
 GPU_FLOPS = 4e14  # assumed: a little over half of what an H100 sustains in bfloat16
@@ -27,7 +27,7 @@ def cache_bytes(
         entries = min(contents.top_k, USUAL_ENTRIES) if usual else contents.top_k
     sparse = entries * (4 if sizes.vocabulary <= 1 << 16 else 6) + 9 * len(contents.temperatures)
     layers = len(contents.layers) * (2 if contents.layer_dtype == "bfloat16" else 1 + 2 / SCALE_GROUP)
-    state = sizes.hidden * (layers + contents.last_hidden * (4 if dtype == "float32" else 2))
+    state = sizes.hidden * (layers + contents.last_hidden * value_bytes(dtype))
     positions = tokens if contents.positions == "all" else targets
     return np.asarray(targets, float) * sparse + np.asarray(positions, float) * state
 

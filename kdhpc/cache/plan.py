@@ -1,53 +1,22 @@
 """Which parts a cache is made of: those that the pool already has, and those that the teacher must write."""
 
-import math
-from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import xxhash
 
-from kdhpc.cache.cost import cache_bytes, describe_cost, gpu_seconds
-from kdhpc.cache.format import HEAD, PARTS, is_finished, marked
-from kdhpc.cache.part import SUFFIX, Damaged, Part
-from kdhpc.cache.prefixes import order_by_prefix
+from kdhpc.cache.cutting import cut_into_parts
+from kdhpc.cache.format import HEAD
+from kdhpc.cache.part import SUFFIX
+from kdhpc.cache.pool import search_pool
+from kdhpc.cache.setup import CacheSetup
 from kdhpc.data.corpus import Corpus
 from kdhpc.data.dividing import share_by_cost
 from kdhpc.errors import KdhpcError
 from kdhpc.files import MANIFEST, key_of, new_folder, read_manifest, write_json
-from kdhpc.model.placement import MOST_PACK
-from kdhpc.model.sizes import ModelSizes, model_sizes
-from kdhpc.spec.cache import Contents
-from kdhpc.spec.models import TeacherSettings
-
-__all__ = ["CacheSetup", "Plan", "PlannedPart", "is_finished", "missing_parts", "plan_parts", "written_parts"]
 
 FORMAT, FORMAT_VERSION = "kdhpc plan", 1
-PARTS_WANTED = 1024  # enough to balance any array, and few files
-PART_SECONDS = 300  # at the assumed speed, so that a GPU half as fast takes ten minutes
-PART_BYTES = 1 << 30  # a rank holds up to three parts in host memory
-SHARDED_PARAMETERS = 35e9  # a larger teacher fits no 80 GB GPU, and needs larger packs to hide its gathers
-
-
-@dataclass(frozen=True)
-class CacheSetup:
-    corpus: Path
-    pool: Path  # every part that this teacher has written
-    folder: Path
-    contents: Contents
-    teacher_folder: Path
-    teacher: TeacherSettings
-    origin: dict[str, Any]  # the teacher's `model`, `revision` and `key`
-    part_tokens: int | None
-    job_file: str
-
-    @cached_property
-    def sizes(self) -> ModelSizes:
-        return model_sizes(self.teacher_folder, self.teacher.config)
 
 
 class PlannedPart(NamedTuple):
@@ -92,57 +61,6 @@ def plan_parts(setup: CacheSetup) -> Plan:
     return Plan(parts, np.load(folder / "rows.npy", mmap_mode="r"), stored["lacking"])
 
 
-def find_parts(setup: CacheSetup, parts: list[PlannedPart]) -> Iterator[Part | None]:
-    """For each planned part, the first sound file that holds it. Only files that are marked damaged are read whole."""
-    suspects, files = marked(setup.folder), defaultdict(list)
-    for path in [*sorted(setup.pool.glob(f"*{SUFFIX}")), *sorted((setup.folder / PARTS).glob(f"*{SUFFIX}"))]:
-        files[path.name.partition("-")[0]].append(path)
-    for part in parts:
-        # Since the plan was made, another cache may have taught the same conversations with more contents.
-        paths = [path for name in (part.name, part.reused) if name for path in files[name.partition("-")[0]]]
-        paths.sort(key=lambda path: path.name not in (part.name, part.reused))
-        sound = filter(None, (_sound(path, path.name in suspects) for path in paths))
-        yield next((found for found in sound if part.name == HEAD or not _lacks(found, setup)), None)
-
-
-def _sound(path: Path, suspect: bool = False) -> Part | None:
-    try:
-        part = Part(path)
-        if suspect:
-            part.verify()
-    except (FileNotFoundError, Damaged):
-        return None
-    return part
-
-
-def _lacks(part: Part, setup: CacheSetup) -> list[str]:
-    return Contents.model_validate(part.facts["contents"]).lacks(setup.contents)
-
-
-def missing_parts(setup: CacheSetup, task: int = 0, tasks: int = 1) -> list[PlannedPart]:
-    share = plan_parts(setup).share(task, tasks)
-    return [part for part, found in zip(share, find_parts(setup, share), strict=True) if found is None]
-
-
-def written_parts(setup: CacheSetup, task: int = 0, tasks: int = 1) -> int:
-    return len(plan_parts(setup).share(task, tasks)) - len(missing_parts(setup, task, tasks))
-
-
-def describe_work(setup: CacheSetup, missing: list[PlannedPart] | None = None) -> str:
-    """What the teacher has still to do, why, and what that costs. Empty if there is nothing."""
-    plan, missing = plan_parts(setup), missing_parts(setup) if missing is None else missing
-    if not missing:
-        return ""
-    tokens, targets = sum(part.tokens for part in missing), sum(part.targets for part in missing)
-    size = cache_bytes(tokens, targets, setup.contents, setup.sizes, setup.teacher.dtype)
-    cost = describe_cost(tokens, gpu_seconds(sum(part.cost for part in missing), setup.sizes), float(size))
-    count = sum(part.stop - part.start for part in missing)
-    work = f"The teacher reads {count:,} of {len(plan.rows):,} conversations: {cost}."
-    if plan.lacking:
-        return f"The cache lacks {', '.join(plan.lacking)}, so the teacher runs again; finished arms stay valid. {work}"
-    return work
-
-
 def _make_plan(setup: CacheSetup) -> Plan:
     if beyond := [layer for layer in setup.contents.layers if layer >= setup.sizes.layers]:
         raise KdhpcError(f"The teacher has no layer {beyond[0]}: its layers are -1 to {setup.sizes.layers - 1}.")
@@ -155,7 +73,7 @@ def _make_plan(setup: CacheSetup) -> Plan:
     holder, names, lacking = search_pool(setup, digests)
 
     groups: list[tuple[np.ndarray, float, str | None]] = []
-    groups += [(rows, cost, None) for rows, cost in _cut(setup, corpus, np.sort(distinct[holder < 0]))]
+    groups += [(rows, cost, None) for rows, cost in cut_into_parts(setup, corpus, np.sort(distinct[holder < 0]))]
     by_holder = np.argsort(holder, kind="stable")
     bounds = np.searchsorted(holder[by_holder], np.arange(len(names) + 1))
     for name, start, stop in zip(names, bounds, bounds[1:], strict=False):
@@ -172,58 +90,3 @@ def _make_plan(setup: CacheSetup) -> Plan:
     if setup.contents.last_hidden:
         parts.append(PlannedPart(HEAD, None, start, start, 0, 0, 0))
     return Plan(parts, np.concatenate([distinct[:0], *(rows for rows, _, _ in groups)]), lacking)
-
-
-def search_pool(setup: CacheSetup, digests: np.ndarray) -> tuple[np.ndarray, list[str], list[str]]:
-    """For each of the sorted digests the number of a part that serves it, or -1; those parts; what others lack."""
-    holder, lacks = np.full(len(digests), -1), []
-    names: list[str] = []
-    for path in sorted(setup.pool.glob(f"[0-9a-f]*{SUFFIX}")):
-        if (part := _sound(path)) is None:
-            continue
-        places = np.searchsorted(digests, part.digests)
-        places = places[digests.take(places, mode="clip") == part.digests]
-        if lacking := _lacks(part, setup):
-            lacks.append((lacking, places))
-        elif (holder[places] < 0).any():
-            holder[places[holder[places] < 0]] = len(names)
-            names.append(path.name)
-    unserved = [lacking for lacking, places in lacks if (holder[places] < 0).any()]
-    return holder, names, min(unserved, key=len, default=[])
-
-
-def _cut(setup: CacheSetup, corpus: Corpus, rows: np.ndarray) -> Iterator[tuple[np.ndarray, float]]:
-    """Parts of about equal cost that keep common prefixes together, as their rows and their cost."""
-    if not len(rows):
-        return
-    tokens = np.asarray(np.memmap(corpus.folder / "tokens.bin", "<i4", "r"))
-    order, shared = order_by_prefix(tokens, corpus.rows["node_start"][rows], corpus.rows["nodes"][rows])
-    rows = rows[order]
-    nodes, targets, pairs = (corpus.rows[field][rows] for field in ("nodes", "targets", "depth_sum"))
-    cost = setup.sizes.cost
-    prefix = cost.of(shared, np.minimum(shared * (shared - 1) / 2, pairs))  # paid again by a part that starts here
-    costs = cost.of(nodes, pairs, targets) - prefix
-    if setup.part_tokens:
-        fill = (nodes - shared) / setup.part_tokens
-    else:
-        fill = costs / part_cost(costs.sum(), float(np.average(prefix, weights=costs + 1)), setup.sizes)
-    fill = np.maximum(fill, cache_bytes(nodes, targets, setup.contents, setup.sizes, setup.teacher.dtype) / PART_BYTES)
-
-    # A conversation goes where its middle falls. One that overfills a part counts as a full one.
-    fill = np.minimum(fill, 1)
-    filled = np.cumsum(fill)
-    count = max(1, math.ceil(filled[-1] - 1e-6))
-    count += -count % 64 if count > 256 else 0  # so that the ranks divide it
-    numbers = np.minimum((filled - fill / 2) * count // max(filled[-1], 1e-9), count - 1)
-    starts = np.flatnonzero(np.diff(numbers, prepend=-1))
-    totals = np.add.reduceat(costs, starts) + prefix[starts]
-    yield from zip(np.split(rows, starts[1:]), totals.tolist(), strict=True)
-
-
-def part_cost(total: float, prefix: float, sizes: ModelSizes) -> float:
-    """Every part computes its prefix again: 3% is a fair price for that, and 4% for sharing out a small corpus."""
-    efficient = max(MOST_PACK["zero3" if sizes.parameters > SHARDED_PARAMETERS else "replicate"], 32 * prefix)
-    several = max(total / 8, 25 * prefix)
-    count = min(max(total / min(efficient, several), 1), PARTS_WANTED)
-    # Equal parts balance only when the ranks divide their number, and ranks come in powers of two.
-    return min(total / 2 ** round(math.log2(count)), PART_SECONDS / gpu_seconds(1, sizes))

@@ -9,7 +9,8 @@ from typing import NamedTuple
 import torch
 
 from kdhpc.cache.cost import cache_bytes
-from kdhpc.cache.plan import CacheSetup, Plan, PlannedPart, plan_parts
+from kdhpc.cache.plan import Plan, PlannedPart, plan_parts
+from kdhpc.cache.setup import CacheSetup
 from kdhpc.cache.targets import Targets
 from kdhpc.cache.writer import PartWriter
 from kdhpc.data.corpus import Corpus

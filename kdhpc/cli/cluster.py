@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from kdhpc.cli.options import JobFile, Overrides, Rehearse
+from kdhpc.cli.options import JobFile, Overrides, Rehearse, for_job
 from kdhpc.errors import KdhpcError
 from kdhpc.stopping import Interrupted
 
@@ -23,7 +23,7 @@ def open_site(path: Path, overrides: Overrides) -> tuple["Site", list[str]]:
     from kdhpc.spec.site import load_site
 
     own = [override.removeprefix("site.") for override in overrides or () if override.startswith("site.")]
-    return load_site(path, own), [override for override in overrides or () if not override.startswith("site.")]
+    return load_site(path, own), for_job(overrides)
 
 
 def _checked(job: Path, site_file: Path, overrides: Overrides, rehearse: bool) -> "JobMaker":
@@ -44,7 +44,7 @@ def _checked(job: Path, site_file: Path, overrides: Overrides, rehearse: bool) -
     maker = JobMaker(run, site, run.freeze())
     run.link_results()
     if run.job.data and run.is_done(run.stage("prepare")) and not run.is_done(run.stage("teach")):
-        from kdhpc.cache.plan import describe_work
+        from kdhpc.cache.missing import describe_work
 
         if (setup := run.outputs.cache_setup()).teacher_folder.exists():
             print(describe_work(setup))
@@ -52,7 +52,7 @@ def _checked(job: Path, site_file: Path, overrides: Overrides, rehearse: bool) -
 
 
 def _how_to_follow(maker: "JobMaker", job: Path, overrides: Overrides, rehearse: bool) -> str:
-    words = [maker.run.job_file] if rehearse else [str(job), *(o for o in overrides or () if not o.startswith("site."))]
+    words = [maker.run.job_file] if rehearse else [str(job), *for_job(overrides)]
     return f"kdhpc status {shlex.join(words)}"
 
 

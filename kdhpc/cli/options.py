@@ -11,3 +11,8 @@ Overrides = Annotated[
     typer.Argument(metavar="[KEY.PATH=VALUE]...", help="Settings that override the job file's.", show_default=False),
 ]
 Rehearse = Annotated[bool, typer.Option("--rehearse", help="Use a few rows and tiny models, in a folder of its own.")]
+
+
+def for_job(overrides: Overrides) -> list[str]:
+    """Those that are not for the site file."""
+    return [override for override in overrides or () if not override.startswith("site.")]

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from kdhpc.cli.options import JobFile, Overrides
+from kdhpc.cli.options import JobFile, Overrides, for_job
 from kdhpc.errors import KdhpcError, did_you_mean
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ StageName = Annotated[str | None, typer.Option("--stage", help="A stage or an ar
 def _open(job: Path, overrides: Overrides) -> "Run":
     from kdhpc.pipeline.run import Run
 
-    return Run.open(job, [override for override in overrides or () if not override.startswith("site.")])
+    return Run.open(job, for_job(overrides))
 
 
 def _stage_named(run: "Run", name: str) -> "Stage":
@@ -59,10 +59,12 @@ def _logs_of(survey: "Survey", stage: "Stage", task: int | None) -> list[Path]:
 
 
 def _chosen_logs(survey: "Survey", name: str | None, task: int | None) -> list[Path]:
+    from kdhpc.launch.status import each_task
+
     run = survey.run
     if name or task is not None:
         return _logs_of(survey, _stage_named(run, name or "teach"), task)
-    tasks = [task for standing in survey.standings() for task in standing.tasks or [standing]]
+    tasks = each_task(survey.standings())
     for state in ("failed", "running"):
         if logs := [log for task in tasks if task.state == state for log in task.logs if log.exists()]:
             return logs
@@ -95,7 +97,7 @@ def cancel(job: JobFile, overrides: Overrides = None, stage: StageName = None) -
     """Cancel the SLURM jobs that write to this job file's output. What they have saved is kept."""
     from kdhpc.launch.records import belongs_to
     from kdhpc.launch.scheduler import cancel_jobs
-    from kdhpc.launch.status import Survey
+    from kdhpc.launch.status import Survey, each_task
 
     run = _open(job, overrides)
     survey = Survey(run)
@@ -107,7 +109,7 @@ def cancel(job: JobFile, overrides: Overrides = None, stage: StageName = None) -
     print(f"Cancelled {len(jobs)} job{'s' * (len(jobs) != 1)}." if jobs else "No job of this run is in the queue.")
     # A stage that was started by hand may share its SLURM job with other work.
     for standing in survey.standings():
-        for task in standing.tasks or [standing]:
+        for task in each_task([standing]):
             if task.state == "running" and not task.submitted and task.progress and name in (None, standing.name):
                 how = f"scancel {task.job}" if task.job else f"Ctrl-C where it was started, on {task.progress.host}"
                 print(f"{task.name} was not started by `submit`, and goes on. To stop it: {how}")

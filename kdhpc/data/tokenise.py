@@ -4,6 +4,7 @@ import bisect
 import itertools
 import json
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -18,6 +19,7 @@ from kdhpc.data.tree import CONTEXT, PROSE, TOOL_CALL, Tree, common_prefix
 from kdhpc.data.turns import Transcript, transcripts
 from kdhpc.errors import KdhpcError
 from kdhpc.files import key_of
+from kdhpc.progress import say
 from kdhpc.spec.data import DataSettings
 
 Paths = list[tuple[np.ndarray, np.ndarray]]  # tokens and kinds
@@ -33,10 +35,10 @@ class RowTokeniser:
         self.tokenizer = load_tokenizer(folder, trust_remote_code)
         self.vocabulary_size = len(self.tokenizer)
         self.stop_tokens = declared_stop_tokens(self.tokenizer, folder)
-        self.template_text = template_text(self.tokenizer, settings.chat_template)
+        self.tokenizer.chat_template = text = template_text(self.tokenizer, settings.chat_template)
         self.template = None
-        if self.template_text:
-            self.template = ChatTemplate(self.tokenizer, self.template_text, settings.template_args, self.stop_tokens)
+        if text:
+            self.template = ChatTemplate(self.tokenizer, text, settings.template_args, self.stop_tokens)
             self.stop_tokens = self.template.stop_tokens
         self.encoder = self.template.encoder if self.template else Encoder(self.tokenizer, "")
         self._first = [id for id in self.tokenizer.encode("a")[:1] if id == self.tokenizer.bos_token_id]
@@ -55,6 +57,14 @@ class RowTokeniser:
         limit, kinds = self.settings.max_tokens, np.where(mask, PROSE, CONTEXT).astype(np.uint8)
         cut = bool(mask[limit:].any())
         return Converted(self._fitted(_trimmed([(tokens, kinds)], limit), cut), identity, prompt, cut=cut)
+
+    def finish(self, statistics: dict[str, Any]) -> dict[str, Any]:
+        if not statistics["supervised_tokens"]:
+            say("Every row holds only a prompt. If the data has answers, name their column in `data.fields`.")
+        if self.template and not self.template.habits.ends_turns:
+            say("The chat template ends turns with no token of their own, so a student will not learn to stop.")
+        text, arguments = self.tokenizer.chat_template, self.settings.template_args
+        return {"template": text, "template_args": arguments, "stop_tokens": self.stop_tokens}
 
     def _document(self, text: str) -> Tokenised:
         """Plain text between the tokenizer's own first and last token, which it may spell out itself."""

@@ -6,7 +6,7 @@ import time
 from kdhpc.errors import KdhpcError
 from kdhpc.launch.jobs import JobMaker
 from kdhpc.launch.scheduler import cancel_jobs
-from kdhpc.launch.status import Standing, Survey, render
+from kdhpc.launch.status import Standing, Survey, each_task, render
 from kdhpc.launch.submit import submit_unfinished
 
 LONGEST_PAUSE = 30.0  # seconds between two questions to the scheduler
@@ -43,7 +43,7 @@ def follow(maker: JobMaker, later: list[str]) -> list[Standing]:
             if not later and len(survey.live()) == len(survey.superseded()):
                 return standings
             _give_up_on_hopeless(survey)
-            states = [task.state for standing in standings for task in standing.tasks or [standing]]
+            states = [task.state for task in each_task(standings)]
             if sys.stdout.isatty():
                 live.update(Text(render(standings)), refresh=True)
             elif states != shown or answered - printed > SECONDS_BETWEEN_TABLES:

@@ -12,7 +12,7 @@ watch_for_stop()
 
 MODULES = (
     "kdhpc.pipeline.execute",
-    "kdhpc.stages.prepare",
+    "kdhpc.data.tokenise",
     "kdhpc.stages.teach",
     "kdhpc.stages.train",
     "kdhpc.tasks.cached.scorer",

@@ -4,6 +4,7 @@ import shutil
 import socket
 import time
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import cached_property
@@ -34,6 +35,11 @@ class Standing:
     progress: StageState | None = None
     submitted: bool = False  # by `submit` or submit.sh
     tasks: tuple["Standing", ...] = ()
+
+
+def each_task(standings: Iterable[Standing]) -> list[Standing]:
+    """A stage that is no array counts as one."""
+    return [task for standing in standings for task in standing.tasks or [standing]]
 
 
 def _is_alive(state: StageState) -> bool:
@@ -163,7 +169,8 @@ class Survey:
         return f"{state.summary()}, {timedelta(seconds=round(time.time() - state.updated))} ago; {why}"
 
     def _array(self, tasks: list[Standing]) -> Standing:
-        from kdhpc.cache.plan import missing_parts, plan_parts
+        from kdhpc.cache.missing import missing_parts
+        from kdhpc.cache.plan import plan_parts
 
         words, counts = [], Counter(task.state for task in tasks)
         state = min(counts, key=BY_URGENCY.index)

@@ -13,7 +13,7 @@ from kdhpc.launch.batch import Batch
 from kdhpc.launch.jobs import JobMaker, StageJob, array_size, dependency, prerequisites, unfinished_stages
 from kdhpc.launch.records import Submission, belongs_to, slurm_folder, write_record
 from kdhpc.launch.scheduler import call, cancel_jobs, clean_environment, own_live_jobs, time_limit
-from kdhpc.launch.status import Survey
+from kdhpc.launch.status import Survey, each_task
 from kdhpc.pipeline.graph import Stage
 from kdhpc.pipeline.run import Run
 from kdhpc.spec.site import minutes_of
@@ -95,13 +95,10 @@ def _decide(maker: JobMaker, survey: Survey, only: Collection[str] | None) -> tu
 
 
 def _refuse_second_copy(survey: Survey) -> None:
-    for standing in survey.standings():
-        for task in standing.tasks or [standing]:
-            if task.state == "running" and not task.submitted and task.progress:
-                where = f"job {task.job}" if task.job else f"process {task.progress.pid} on {task.progress.host}"
-                raise KdhpcError(
-                    f"{task.name} is running already, as {where}. Let it end, or stop it, and submit again."
-                )
+    for task in each_task(survey.standings()):
+        if task.state == "running" and not task.submitted and task.progress:
+            where = f"job {task.job}" if task.job else f"process {task.progress.pid} on {task.progress.host}"
+            raise KdhpcError(f"{task.name} is running already, as {where}. Let it end, or stop it, and submit again.")
 
 
 def require_acceptable(batch: Batch, what: str) -> None:

@@ -15,7 +15,7 @@ from safetensors import safe_open
 from transformers import core_model_loading as conversion
 from transformers.conversion_mapping import get_model_conversion_mapping
 
-from kdhpc.model.sizes import weight_files
+from kdhpc.model.config import weight_files
 
 
 class Checkpoint:

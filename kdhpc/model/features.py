@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from kdhpc.model.attention import MaskMaker, PackMask
+from kdhpc.model.config import rope_settings
 from kdhpc.model.forest import Reach
-from kdhpc.model.sizes import rope_settings
 from kdhpc.model.structure import decoder_layers, text_config
 
 ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}

@@ -11,9 +11,10 @@ from safetensors import SafetensorError
 
 from kdhpc.errors import KdhpcError, did_you_mean
 from kdhpc.model.checkpoint import Checkpoint
+from kdhpc.model.config import is_masked, read_config, weight_files, with_overrides
 from kdhpc.model.memory import is_out_of_memory
 from kdhpc.model.ranks import Ranks, import_deepspeed
-from kdhpc.model.sizes import is_masked, read_config, sizes_of, weight_files, with_overrides
+from kdhpc.model.sizes import sizes_of
 from kdhpc.model.structure import decoder_layers
 from kdhpc.spec.models import ModelSettings
 

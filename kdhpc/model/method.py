@@ -28,7 +28,6 @@ class Method:
     kernels: tuple[str, ...] = ()  # those that are right for this model, besides `chunks`
     mlp_tokens: int | None = None  # without gradients, MLPs take this many nodes at a time
     compiled: bool = False
-    reaches: tuple[Reach, ...] = ()  # of each call to attention in a pass
     block: int = 1  # the runs kernel wants runs in whole blocks of this size
 
     @property

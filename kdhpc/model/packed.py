@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 import numpy as np
@@ -19,12 +20,14 @@ from kdhpc.model.forest import Forest
 from kdhpc.model.head import Head
 from kdhpc.model.kernels import runs
 from kdhpc.model.layers import Layers, Pass, replaced_forward
+from kdhpc.model.loading import load_model
 from kdhpc.model.memory import to_device
 from kdhpc.model.method import Method
 from kdhpc.model.ranks import Ranks
 from kdhpc.model.sizes import sizes_of
 from kdhpc.model.structure import is_partitioned
 from kdhpc.model.verification import find_method
+from kdhpc.spec.models import ModelSettings
 
 T = TypeVar("T")
 LEAST_SKIPPED = 64  # queries; a shorter stretch of unread ones is not worth another call
@@ -47,6 +50,13 @@ class PackedModel(nn.Module):
         self.layers = Layers(model)
         self.whole_head: Head | None = None  # a frozen model's, which then need not be gathered
         self.method: Method  # from `verify`
+
+    @classmethod
+    def load(cls, folder: Path, settings: ModelSettings, dtype: torch.dtype, ranks: Ranks) -> "PackedModel":
+        """Whole on each rank, and ready to be measured. All ranks call it together."""
+        packed = cls(load_model(folder, settings, dtype, ranks, partitioned=False), ranks).eval()
+        packed.verify()
+        return packed
 
     def verify(self) -> None:
         """Finds the fastest way that gives the plain forward pass's numbers. All ranks call it together."""

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from kdhpc.errors import KdhpcError
-from kdhpc.model.sizes import EXPERT_TOKENS, ModelSizes, chunk_rows
+from kdhpc.model.sizes import EXPERT_TOKENS, ModelSizes, chunk_rows, value_bytes
 from kdhpc.spec.models import TeacherSettings
 
 USABLE = 0.92  # of the memory; the rest goes to fragmentation and to the libraries' workspaces
@@ -68,7 +68,7 @@ def _rounded_down(tokens: int) -> int:
 def _place(
     form: str, sizes: ModelSizes, settings: TeacherSettings, memory: int, ranks: int, longest: int, gpu: bool
 ) -> Placement:
-    width = 4 if settings.dtype == "float32" else 2
+    width = value_bytes(settings.dtype)
     head, layer = sizes.vocabulary * sizes.hidden * width, sizes.layer_parameters * width
     whole = sizes.parameters * width
     held = {"replicate": whole, "tensor": whole // ranks + 2 * head, "zero3": whole // ranks + head, "offload": head}

@@ -1,6 +1,5 @@
 """What a model costs in memory and work, from its files alone and without torch."""
 
-import json
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -9,11 +8,25 @@ from typing import Any
 
 from kdhpc.data.cost import CostModel
 from kdhpc.errors import KdhpcError
-from kdhpc.files import read_json
+from kdhpc.model.config import (
+    EXPERT_COUNT_KEYS,
+    HEAD_KEYS,
+    LAYER_KEYS,
+    MLP_WIDTH_KEYS,
+    WIDTH_KEYS,
+    context_of,
+    is_masked,
+    read_config,
+    stored_shapes,
+    with_overrides,
+)
 
-EXPERT_COUNT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 EXPERT_TOKENS = 16_384  # without gradients, experts take this many at a time: hundreds of rows for each
 MOST_CHUNK_ROWS, LOGITS_ON_A_GPU, LOGITS_ON_A_CPU = 4096, 2**29, 2**26  # in one chunk of the head's output
+
+
+def value_bytes(dtype: str) -> int:
+    return 4 if dtype == "float32" else 2
 
 
 def chunk_rows(vocabulary: int, gpu: bool) -> int:
@@ -25,7 +38,6 @@ class ModelSizes:
     """Estimates, but for the plain dimensions. Bytes are for 16-bit activations; float32 takes twice as many."""
 
     parameters: int
-    active_parameters: int  # those that one token uses, with the embeddings and the head
     layer_parameters: int  # of the largest decoder layer
     hidden: int
     layers: int
@@ -46,82 +58,12 @@ class ModelSizes:
 def model_sizes(folder: Path, overrides: Mapping[str, Any] | None = None) -> ModelSizes:
     """From config.json. Where the weights are there too, their headers give the exact number of parameters."""
     config = with_overrides(read_config(folder), overrides or {})
-    shapes = {} if config.get("quantization_config") else _stored_shapes(folder)
+    shapes = {} if config.get("quantization_config") else stored_shapes(folder)
     sizes = sizes_of(config)
     if not shapes:
         return sizes
     embeddings = max((shape[0] for name, shape in shapes.items() if "embed" in name and shape), default=0)
     return replace(sizes, parameters=sum(map(math.prod, shapes.values())), vocabulary=sizes.vocabulary or embeddings)
-
-
-def read_config(folder: Path) -> dict[str, Any]:
-    try:
-        return read_json(folder / "config.json")
-    except (OSError, ValueError) as error:
-        raise KdhpcError(f"{folder} is not a model: cannot read its config.json ({error}).") from None
-
-
-def with_overrides(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """`config` with `overrides` merged in. Those of a model that also sees images go to its text model."""
-    if config.get("text_config") and "text_config" not in overrides:
-        overrides = {"text_config": overrides}
-    return _merged(_merged({}, config), overrides)
-
-
-def _merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    result = dict(base)
-    for key, value in changes.items():
-        if key in ("rope_scaling", "rope_parameters") and isinstance(value, Mapping):  # model cards use either name
-            key, value = "rope_parameters", {"rope_type" if name == "type" else name: value[name] for name in value}
-        if isinstance(value, Mapping):
-            value = _merged(result.get(key) or {}, value)
-        result[key] = value
-    return result
-
-
-def weight_files(folder: Path) -> list[Path]:
-    """The safetensors files that `from_pretrained` would read."""
-    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
-    if single.exists():
-        return [single]
-    return [folder / name for name in sorted(set(read_json(index)["weight_map"].values()))] if index.exists() else []
-
-
-def _stored_shapes(folder: Path) -> dict[str, list[int]]:
-    shapes: dict[str, list[int]] = {}
-    try:
-        for path in weight_files(folder):
-            with path.open("rb") as file:
-                header = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), 100_000_000)))
-            shapes |= {name: entry["shape"] for name, entry in header.items() if name != "__metadata__"}
-    except (OSError, ValueError):
-        return {}  # not fetched yet, or damaged, which loading reports
-    return shapes
-
-
-def rope_settings(config: Mapping[str, Any]) -> list[Mapping[str, Any]]:
-    """The RoPE parameters of a text model: one set, or one for each type of layer."""
-    rope = config.get("rope_parameters") or {}
-    return [value for value in rope.values() if isinstance(value, Mapping)] or [rope]
-
-
-def is_masked(config: Mapping[str, Any]) -> bool:
-    return any(name.endswith("ForMaskedLM") for name in config.get("architectures") or ())
-
-
-def _context(config: Mapping[str, Any]) -> int | None:
-    keys = ("max_position_embeddings", "n_positions", "max_seq_len")
-    context = next((config[key] for key in keys if config.get(key)), -1)
-    if context < 0:
-        return None
-    if is_masked(config) and config.get("pad_token_id") == 1 and context % 256 == 2:
-        return context - 2  # RoBERTa and its kin count positions from after the padding id
-    stretched = [
-        int((rope.get("original_max_position_embeddings") or context) * (rope.get("factor") or 1))
-        for rope in rope_settings(config)
-        if rope.get("rope_type") == "yarn"
-    ]
-    return max([context, *stretched])
 
 
 def sizes_of(whole: Mapping[str, Any]) -> ModelSizes:
@@ -133,14 +75,11 @@ def sizes_of(whole: Mapping[str, Any]) -> ModelSizes:
         values = (max(value) if isinstance(value, list) and value else value for value in map(config.get, keys))
         return next((value for value in values if isinstance(value, int) and value > 0), default)
 
-    hidden, layers = (
-        number("hidden_size", "n_embd", "d_model", "dim"),
-        number("num_hidden_layers", "n_layer", "n_layers", "num_layers", default=len(listed)),
-    )
+    hidden, layers = number(*WIDTH_KEYS), number(*LAYER_KEYS, default=len(listed))
     if not hidden or not layers:
         raise KdhpcError(f"The config of this '{whole.get('model_type')}' model gives no hidden size or layer count.")
     vocabulary = number("vocab_size")
-    heads = number("num_attention_heads", "n_head", "n_heads", "num_heads", default=max(1, hidden // 128))
+    heads = number(*HEAD_KEYS, default=max(1, hidden // 128))
     key_value_heads = number("num_key_value_heads", default=heads)
     head = number("qk_nope_head_dim") + number("qk_rope_head_dim") or number("head_dim", default=hidden // heads)
     queries, keys = heads * head, key_value_heads * head
@@ -152,7 +91,7 @@ def sizes_of(whole: Mapping[str, Any]) -> ModelSizes:
 
     gated = "intermediate_size" in config and config.get("hidden_act") not in ("gelu", "gelu_new", "relu", "relu2")
     unit = (3 if gated else 2) * hidden  # parameters for each unit of an MLP's width
-    dense = number("intermediate_size_mlp", "intermediate_size", "n_inner", "ffn_dim", "hidden_dim", default=4 * hidden)
+    dense = number(*MLP_WIDTH_KEYS, default=4 * hidden)
     experts, expert = number(*EXPERT_COUNT_KEYS), number("moe_intermediate_size", "intermediate_size")
     common = number("shared_expert_intermediate_size") + number("n_shared_experts") * expert
     active_width = number("num_experts_per_tok", default=1) * expert + common if experts else dense
@@ -173,12 +112,11 @@ def sizes_of(whole: Mapping[str, Any]) -> ModelSizes:
     kept_compiled = 5 * hidden + 3 * (queries + keys + active_width) + copies * 2 // 3
     return ModelSizes(
         parameters=in_layers(stored_width) + ends,
-        active_parameters=in_layers(active_width) + ends,
         layer_parameters=attention + unit * max(stored_width, dense),
         hidden=hidden,
         layers=layers,
         vocabulary=vocabulary,
-        context=_context(config),
+        context=context_of(config),
         key_value_heads=key_value_heads,
         experts=experts,
         masked=is_masked(whole),

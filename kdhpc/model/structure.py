@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 import transformers
 from torch import nn
 
@@ -36,6 +37,15 @@ def mlp_of(layer: nn.Module) -> nn.Module | None:
 def is_partitioned(model: nn.Module) -> bool:
     """Whether ZeRO-3 holds the weights, so that each forward pass is a collective."""
     return hasattr(next(model.parameters()), "ds_id")
+
+
+def whole_shape(weight: nn.Parameter) -> torch.Size:
+    """Also while ZeRO-3 holds only a slice of it."""
+    return getattr(weight, "ds_shape", weight.shape)
+
+
+def trained_values(module: nn.Module) -> int:
+    return sum(whole_shape(weight).numel() for weight in module.parameters() if weight.requires_grad)
 
 
 def first_tensor(output: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -71,7 +72,7 @@ class Teacher:
             packed.verify()
             copy = torch.Tensor.clone if partitioned else torch.Tensor.detach
             nothing = torch.empty(0, device=ranks.device)
-            weight, bias = packed.with_head(nothing, lambda _, head: (copy(head.weight), _maybe(copy, head.bias)))
+            weight, bias = packed.with_head(nothing, lambda _, head: attrgetter("weight", "bias")(head.map(copy)))
             return replace(packed.method.head, weight=weight, bias=bias)
 
         self._head = self.packed.whole_head = self.run(start)
@@ -120,10 +121,6 @@ class Teacher:
             exact = self.run(lambda packed: packed(pack).last)
         sums = self.packed.ranks.gather((fp8.summed_kl(exact, rounded, self._head), len(exact)))
         return sum(total for total, _ in sums) / max(1, sum(count for _, count in sums))
-
-
-def _maybe(function: Callable[[torch.Tensor], torch.Tensor], tensor: torch.Tensor | None) -> torch.Tensor | None:
-    return None if tensor is None else function(tensor)
 
 
 def _zero3_config(dtype: str, layer_parameters: int, placement: Placement, ranks: Ranks) -> dict[str, Any]:

@@ -59,7 +59,7 @@ def _right_method(packed: "PackedModel", sample: Sample, watcher: Watcher) -> Me
         _tell(packed, f"runs one path at a time, with its own attention: {reason}")
     elif unmergeable:
         _tell(packed, f"runs one path at a time: {unmergeable}")
-    return replace(method, reaches=tuple(call.reach for call in watcher.calls))
+    return method
 
 
 def _faster(packed: "PackedModel", sample: Sample, method: Method, calls: list[Call], on_gpu: bool) -> Method:

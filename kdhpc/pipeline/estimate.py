@@ -9,7 +9,8 @@ from rich.filesize import decimal
 
 from kdhpc.cache.cost import GPU_FLOPS
 from kdhpc.errors import KdhpcError
-from kdhpc.model.sizes import ModelSizes, read_config
+from kdhpc.model.config import read_config
+from kdhpc.model.sizes import ModelSizes
 from kdhpc.pipeline import estimate_stages as stages
 from kdhpc.pipeline.checks import require_length_fits
 from kdhpc.pipeline.estimate_data import Workload, workload_of

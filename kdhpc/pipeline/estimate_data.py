@@ -8,13 +8,12 @@ import numpy as np
 
 from kdhpc.data.corpus import EVAL, Corpus, Entry
 from kdhpc.data.dividing import split_into_packs
-from kdhpc.data.sample import SAMPLED_CHARACTERS
+from kdhpc.data.sample import SAMPLED_CHARACTERS, sample_corpus
 from kdhpc.data.tree import Tree, merge_paths
 from kdhpc.files import MANIFEST
 from kdhpc.model.sizes import ModelSizes
 from kdhpc.pipeline.run import Run
-from kdhpc.plugins import load_plugin
-from kdhpc.tasks.setup import PREPARERS
+from kdhpc.stages.prepare import converter_for
 
 SAMPLED_ROWS = 256
 
@@ -64,14 +63,11 @@ def _counted(corpus: Corpus) -> Workload:
 
 def _sampled(run: Run, folder: Path) -> Workload:
     data, teacher = run.outputs.corpora[folder]
-    sample_entries = load_plugin(PREPARERS[run.job.task].replace(":prepare", ":sample_entries"))
     tokenizer, data = run.inputs.model_folder(run.outputs.untrained(teacher)), run.inputs.data(data)
+    converter = converter_for(data, tokenizer, run.job.task, teacher.trust_remote_code)
 
     def sampled(**changes: object) -> tuple[list[Entry], int, Entry]:
-        settings = data.model_copy(update=changes)
-        entries, rows, largest = sample_entries(
-            settings, tokenizer, SAMPLED_ROWS, trust_remote_code=teacher.trust_remote_code
-        )
+        entries, rows, largest = sample_corpus(data.model_copy(update=changes), converter, SAMPLED_ROWS)
         distinct = list({entry.tree.digest(): entry for entry in entries}.values())  # prepare drops duplicates
         return distinct, max(1, round(rows * len(distinct) / len(entries))), largest
 

@@ -8,11 +8,13 @@ from pathlib import Path
 import numpy as np
 
 from kdhpc.cache.cost import USUAL_ENTRIES, cache_bytes
+from kdhpc.cache.cutting import PART_BYTES, part_cost
 from kdhpc.cache.format import PARTS, is_finished
 from kdhpc.cache.part import Part
-from kdhpc.cache.plan import PART_BYTES, CacheSetup, part_cost, search_pool
+from kdhpc.cache.pool import search_pool
+from kdhpc.cache.setup import CacheSetup
 from kdhpc.data.tree import common_prefix
-from kdhpc.model.sizes import ModelSizes
+from kdhpc.model.sizes import ModelSizes, value_bytes
 from kdhpc.pipeline.estimate_data import Packed, Workload
 from kdhpc.pipeline.estimate_stages import trained_parameters
 from kdhpc.spec.arm import Arm
@@ -69,7 +71,7 @@ def cache_estimate(setup: CacheSetup, work: Workload, packs: list[Packed], spars
         parts = len(list((setup.folder / PARTS).iterdir()))
         return CacheEstimate(sum(sizes), sum(sizes), sum(sizes), 0, len(sizes), parts, 0, "finished", 0)
     contents, dtype = setup.contents, setup.teacher.dtype
-    head = setup.sizes.vocabulary * setup.sizes.hidden * (4 if dtype == "float32" else 2) * contents.last_hidden
+    head = setup.sizes.vocabulary * setup.sizes.hidden * value_bytes(dtype) * contents.last_hidden
     tokenizer = setup.teacher_folder / "tokenizer.json"
     fixed = head + work.tokens * CORPUS_BYTES_A_TOKEN + work.rows * BYTES_A_ROW
     fixed += tokenizer.stat().st_size * 3 // 2 if tokenizer.exists() else 0  # it is saved again, indented
@@ -96,5 +98,5 @@ def cache_estimate(setup: CacheSetup, work: Workload, packs: list[Packed], spars
 
 def arm_bytes(sizes: ModelSizes, arm: Arm) -> int:
     """Checkpoints of float32 weights and two moments, and the last and the best student."""
-    students = 2 * sizes.parameters * (4 if arm.train.dtype == "float32" else 2)
+    students = 2 * sizes.parameters * value_bytes(arm.train.dtype)
     return arm.train.keep_checkpoints * 12 * trained_parameters(sizes, arm) + students

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from kdhpc.data.tree import CONTEXT, PROSE, Tree
-from kdhpc.model.sizes import ModelSizes
+from kdhpc.model.sizes import ModelSizes, value_bytes
 from kdhpc.pipeline.estimate_data import Workload
 from kdhpc.pipeline.estimate_stages import (
     Demand,
@@ -67,7 +67,7 @@ def rolling_out(actor: ModelSizes, teacher: ModelSizes, arm: Arm, work: Workload
     """The evaluation of one model by its episodes."""
     assert arm.on_policy is not None and arm.teacher is not None
     own = evaluation(actor, arm.train, work, machine)
-    held = 0 if actor == teacher else actor.parameters * (4 if arm.train.dtype == "float32" else 2)
+    held = 0 if actor == teacher else actor.parameters * value_bytes(arm.train.dtype)
     shares = share_with_teacher(arm.teacher, teacher, held, machine.ranks, machine.memory, gpu=True)
     least = held + teacher_bytes(teacher, shares.teacher, work.largest)
     seconds = own.seconds + sampling_seconds(actor, arm.on_policy)

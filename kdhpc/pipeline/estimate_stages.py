@@ -8,13 +8,13 @@ import numpy as np
 from kdhpc.cache.cost import GPU_FLOPS
 from kdhpc.data.rounds import plan_step, step_cost
 from kdhpc.model.placement import Placement, logits_bytes, place_teacher
-from kdhpc.model.sizes import ModelSizes
+from kdhpc.model.sizes import ModelSizes, value_bytes
 from kdhpc.pipeline.estimate_data import Packed, Workload, packed
 from kdhpc.spec.arm import Arm
 from kdhpc.spec.models import TeacherSettings
 from kdhpc.spec.site import Resources
 from kdhpc.spec.train import TrainSettings
-from kdhpc.training.budget import USABLE_SHARE, bytes_per_token, choose_budget, state_bytes
+from kdhpc.training.budget import EVALUATION_PACK, USABLE_SHARE, bytes_per_token, choose_budget, state_bytes
 from kdhpc.training.schedule import Schedule
 
 GIB = 2**30
@@ -22,7 +22,6 @@ ASSUMED_MEMORY_GIB = 80
 START_SECONDS = 120  # for one job to load its model and compile
 HOST_LINK = 20e9  # bytes a second, for offloaded weights and optimizers
 SIMULATED_STEPS = 4
-EVALUATION_PACK = 32768
 
 
 @dataclass(frozen=True)
@@ -61,10 +60,6 @@ def _seconds(packs: list[Packed], sizes: ModelSizes, machine: Machine) -> float:
     return sum(pack.cost for pack in packs) * sizes.flops_per_token / machine.flops
 
 
-def _width(dtype: str) -> int:
-    return 4 if dtype == "float32" else 2
-
-
 def teacher_bytes(sizes: ModelSizes, placement: Placement, tokens: int) -> int:
     return placement.weight_bytes + logits_bytes(sizes) + tokens * placement.token_bytes
 
@@ -79,7 +74,7 @@ def teacher_packs(
 def teaching(sizes: ModelSizes, settings: TeacherSettings, work: Workload, machine: Machine) -> Demand:
     placement, packs = teacher_packs(sizes, settings, work, machine)
     seconds = _seconds(packs, sizes, machine) * work.scale / machine.ranks
-    weights = sizes.parameters * _width(settings.dtype) * (placement.sharding == "offload")
+    weights = sizes.parameters * value_bytes(settings.dtype) * (placement.sharding == "offload")
     seconds = max(seconds, len(packs) * work.scale / machine.ranks * weights / machine.ranks / HOST_LINK)
     tokens = round(sum(pack.tokens for pack in packs) * work.scale)
     return Demand(
@@ -165,7 +160,7 @@ def _layout(settings: TrainSettings, pack_tokens: int, checkpointed: bool) -> st
 
 def evaluation(sizes: ModelSizes, settings: TrainSettings, work: Workload, machine: Machine) -> Demand:
     """Of one student, which every rank holds whole."""
-    width, share = _width(settings.dtype), work.held_out / work.rows
+    width, share = value_bytes(settings.dtype), work.held_out / work.rows
     seconds = _seconds(packed(work.sample, EVALUATION_PACK, sizes), sizes, machine) * work.scale * share / machine.ranks
     fixed, each = sizes.parameters * width + logits_bytes(sizes), sizes.inference_bytes * width // 2
     tokens = max(work.largest, min(EVALUATION_PACK, round(work.tokens * share / machine.ranks)))

@@ -13,8 +13,9 @@ from kdhpc.pipeline.graph import Stage
 from kdhpc.pipeline.run import Run
 from kdhpc.pipeline.state import begin_attempt, state_file
 from kdhpc.plugins import load_plugin
+from kdhpc.stages.prepare import prepare
 from kdhpc.stopping import EXIT_INTERRUPTED, Interrupted, watch_for_stop
-from kdhpc.tasks.setup import OWN_TARGETS, PREPARERS
+from kdhpc.tasks.setup import OWN_TARGETS
 from kdhpc.training.lease import Busy, lease
 
 EXIT_BUSY = 69  # EX_UNAVAILABLE
@@ -64,8 +65,8 @@ def _prepare(run: Run) -> None:
         if not (folder / MANIFEST).exists():
             checks.require_unchanged(run, Stage("prepare"))
             tokenizer = run.inputs.model_folder(run.outputs.untrained(teacher))
-            prepare = load_plugin(PREPARERS[run.job.task])
-            prepare(run.inputs.data(data), tokenizer, folder, trust_remote_code=teacher.trust_remote_code)
+            trusted = teacher.trust_remote_code
+            prepare(run.inputs.data(data), tokenizer, folder, task=run.job.task, trust_remote_code=trusted)
 
 
 def _on_host(run: Run, stage: Stage) -> None:

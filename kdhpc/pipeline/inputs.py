@@ -10,7 +10,7 @@ from typing import Any
 
 from kdhpc.errors import KdhpcError
 from kdhpc.files import file_digest, key_of, read_json, write_json
-from kdhpc.model.sizes import read_config
+from kdhpc.model.config import read_config
 from kdhpc.plugins import plugin_source
 from kdhpc.spec.data import DataSettings
 from kdhpc.spec.models import ModelSettings

@@ -7,14 +7,14 @@ from typing import Any
 
 from kdhpc.errors import KdhpcError
 from kdhpc.files import new_folder
-from kdhpc.model.sizes import EXPERT_COUNT_KEYS
+from kdhpc.model.config import EXPERT_COUNT_KEYS, HEAD_KEYS, LAYER_KEYS, MLP_WIDTH_KEYS, WIDTH_KEYS
 from kdhpc.pipeline.inputs import TOKENIZER_FILES
 from kdhpc.spec.models import ModelSettings
 
 # The largest value of each size, under the names that configs give it. Heads keep their size, which kernels, RoPE
 # sections and recurrent layers depend on.
 LIMITS = {
-    **dict.fromkeys(["intermediate_size", "intermediate_size_mlp", "ffn_dim", "n_inner", "hidden_dim"], 128),
+    **dict.fromkeys(MLP_WIDTH_KEYS, 128),
     **dict.fromkeys(["moe_intermediate_size", "shared_expert_intermediate_size", "shared_intermediate_size"], 32),
     **dict.fromkeys(["kv_lora_rank", "q_lora_rank"], 32),
     **dict.fromkeys(["linear_num_key_heads", "linear_num_value_heads"], 2),
@@ -24,9 +24,6 @@ LIMITS = {
     **dict.fromkeys(["num_kv_shared_layers", "num_nextn_predict_layers"], 0),
     "hidden_size_per_layer_input": 16,
 }
-WIDTHS = ("hidden_size", "n_embd", "d_model", "dim")
-HEADS = ("num_attention_heads", "n_head", "n_heads", "num_heads")
-LAYERS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
 LAYER_NUMBERS = ("mlp_only_layers", "moe_layers")  # lists that name layers, where the others have a value for each
 FEWEST_LAYERS, WIDTH = 2, 64
 
@@ -48,7 +45,7 @@ def shrunk(config: Mapping[str, Any], key_value_heads: int = 1) -> dict[str, Any
 
 
 def _narrower(config: Mapping[str, Any], key_value_heads: int) -> dict[str, int]:
-    width, heads = _first(config, WIDTHS), _first(config, HEADS)
+    width, heads = _first(config, WIDTH_KEYS), _first(config, HEAD_KEYS)
     if not (width and heads):
         return {}
     grouped = (config.get("num_key_value_heads") or config[heads]) < config[heads]
@@ -61,7 +58,7 @@ def _narrower(config: Mapping[str, Any], key_value_heads: int) -> dict[str, int]
 
 def _shallower(config: Mapping[str, Any]) -> dict[str, Any]:
     """The first layers, up to one of each kind."""
-    if not (layers := _first(config, LAYERS)):
+    if not (layers := _first(config, LAYER_KEYS)):
         return {}
     kinds = {
         key: value

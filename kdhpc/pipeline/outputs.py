@@ -6,18 +6,18 @@ from typing import TYPE_CHECKING, Any
 
 from kdhpc.errors import KdhpcError
 from kdhpc.files import key_of
+from kdhpc.model.config import merge_configs
 from kdhpc.model.sizes import ModelSizes, model_sizes
 from kdhpc.pipeline.inputs import Inputs
 from kdhpc.spec.arm import Arm
 from kdhpc.spec.cache import Contents
 from kdhpc.spec.data import DataSettings
 from kdhpc.spec.job import Job
-from kdhpc.spec.load import merged
 from kdhpc.spec.models import ModelSettings, TeacherSettings
 from kdhpc.tasks.setup import TASKS, ArmSetup
 
 if TYPE_CHECKING:
-    from kdhpc.cache.plan import CacheSetup
+    from kdhpc.cache.setup import CacheSetup
 
 # Raise one when its stage would make something else of the same inputs.
 VERSIONS = {"corpus": 1, "targets": 1, "cache": 1, "arm": 1, "scores": 1}
@@ -50,7 +50,7 @@ class Outputs:
 
     def overrides_of(self, model: ModelSettings) -> dict[str, Any]:
         """Of its config, with those that the arms before it were saved with."""
-        return merged(self.overrides_of(self.student_of(model.arm)), model.config) if model.arm else model.config
+        return merge_configs(self.overrides_of(self.student_of(model.arm)), model.config) if model.arm else model.config
 
     def corpus_of(self, data: DataSettings, teacher: TeacherSettings) -> Path:
         tokenizer = self.inputs.tokenizer(self.untrained(teacher))
@@ -120,7 +120,7 @@ class Outputs:
         return Contents.model_validate(asked | derived)
 
     def cache_setup(self) -> "CacheSetup":
-        from kdhpc.cache.plan import CacheSetup
+        from kdhpc.cache.setup import CacheSetup
 
         teacher = self.job.teacher
         assert teacher is not None

@@ -113,7 +113,7 @@ class Run:
         if stage.kind == "prepare":
             return all((corpus / MANIFEST).exists() for corpus in self.outputs.corpora)
         if stage.kind in ("teach", "finalize"):
-            from kdhpc.cache.plan import is_finished
+            from kdhpc.cache.format import is_finished
 
             return is_finished(self.outputs.cache) or (stage.kind == "teach" and not self.unfinished_tasks(1))
         if stage.arm is not None:
@@ -124,7 +124,8 @@ class Run:
 
     def unfinished_tasks(self, tasks: int) -> list[int]:
         """The teacher's array tasks that have parts to write: all of them, until the parts can be planned."""
-        from kdhpc.cache.plan import missing_parts, plan_parts
+        from kdhpc.cache.missing import missing_parts
+        from kdhpc.cache.plan import plan_parts
 
         setup = self.outputs.cache_setup()
         if not ((setup.corpus / MANIFEST).exists() and setup.teacher_folder.exists()):
@@ -135,7 +136,7 @@ class Run:
     def progress_mark(self, stage: Stage, task: int = 0, tasks: int = 1) -> int:
         """A number that grows whenever the stage saves work."""
         if stage.kind == "teach" and self.is_done(self.stage("prepare")):
-            from kdhpc.cache.plan import written_parts
+            from kdhpc.cache.missing import written_parts
 
             return written_parts(self.outputs.cache_setup(), task, tasks)
         if stage.arm is not None:

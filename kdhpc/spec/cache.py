@@ -52,22 +52,6 @@ class Contents(Settings):
         ]
         return [words for lacking, words in checks if lacking]
 
-    def covers(self, other: "Contents") -> bool:
-        return not self.lacks(other)
-
-    def union(self, other: "Contents") -> "Contents":
-        """The least that covers both."""
-        layers, full = self.layers + other.layers, self._full_layers or other._full_layers
-        return Contents(
-            top_k=max(self.top_k, other.top_k),
-            min_p=min(self.min_p, other.min_p),
-            temperatures=self.temperatures + other.temperatures,
-            last_hidden=self.last_hidden or other.last_hidden,
-            layers=layers,
-            positions="all" if self._all_positions or other._all_positions else "supervised",
-            layer_dtype="int8" if layers and not full else "bfloat16",
-        )
-
     @property
     def _all_positions(self) -> bool:
         return self.has_states and self.positions == "all"

@@ -3,7 +3,9 @@
 import numpy as np
 
 from kdhpc.cache import format as cache
-from kdhpc.cache.plan import CacheSetup, find_parts, plan_parts
+from kdhpc.cache.missing import find_parts
+from kdhpc.cache.plan import plan_parts
+from kdhpc.cache.setup import CacheSetup
 from kdhpc.cache.verify import corpus_faults
 from kdhpc.data.corpus import Corpus
 from kdhpc.errors import KdhpcError

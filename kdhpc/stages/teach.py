@@ -8,8 +8,10 @@ import time
 from rich.filesize import decimal
 
 from kdhpc.cache.cost import cache_bytes
-from kdhpc.cache.format import FP8_NOTE, HEAD
-from kdhpc.cache.plan import CacheSetup, PlannedPart, describe_work, is_finished, missing_parts, plan_parts
+from kdhpc.cache.format import FP8_NOTE, HEAD, is_finished
+from kdhpc.cache.missing import describe_work, missing_parts
+from kdhpc.cache.plan import PlannedPart, plan_parts
+from kdhpc.cache.setup import CacheSetup
 from kdhpc.cache.targets import Targets, TokenTargets
 from kdhpc.cache.teaching import Teaching
 from kdhpc.cache.tensors import write_head

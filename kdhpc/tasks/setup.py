@@ -20,7 +20,7 @@ SCORERS = {
     "on_policy": "kdhpc.tasks.on_policy.scorer:score",
     "decision": "kdhpc.tasks.decision.scorer:score",
 }
-PREPARERS = {"chat": "kdhpc.stages.prepare:prepare", "decision": "kdhpc.tasks.decision.prepare:prepare"}
+CONVERTERS = {"chat": "kdhpc.data.tokenise:RowTokeniser", "decision": "kdhpc.tasks.decision.prepare:RowConverter"}
 OWN_TARGETS = {"decision": "kdhpc.tasks.decision.teach:DecisionTargets"}  # in place of next-token distributions
 
 

@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 
-from kdhpc.model.sizes import ModelSizes, chunk_rows
+from kdhpc.model.sizes import ModelSizes, chunk_rows, value_bytes
 from kdhpc.spec.train import TrainSettings
 
 USABLE_SHARE = 0.85  # the rest is for the CUDA context, NCCL's buffers and fragmentation
 LARGEST_PACK, SMALLEST_PACK = 65536, 512  # larger ones are no faster
+EVALUATION_PACK = 32768
 SHRINK = 0.7
 BUCKET_VALUES = 100_000_000  # gradients reduced at a time
 
@@ -31,13 +32,9 @@ class Budget:
         return f"packs of {self.tokens:,} tokens{checkpointing}"
 
 
-def _value_bytes(settings: TrainSettings) -> int:
-    return 4 if settings.dtype == "float32" else 2
-
-
 def state_bytes(sizes: ModelSizes, settings: TrainSettings, trained: int, ranks: int) -> int:
     """What one rank holds during a backward pass, activations aside. `trained` counts parameters."""
-    value, head = _value_bytes(settings), sizes.vocabulary * sizes.hidden
+    value, head = value_bytes(settings.dtype), sizes.vocabulary * sizes.hidden
     weights = sizes.parameters * value
     if settings.zero == 3:
         weights = weights // ranks + (head + 3 * sizes.layer_parameters) * value
@@ -55,7 +52,7 @@ def state_bytes(sizes: ModelSizes, settings: TrainSettings, trained: int, ranks:
 
 def bytes_per_token(sizes: ModelSizes, settings: TrainSettings, compiled: bool, checkpointed: bool) -> int:
     kept = sizes.checkpointed_bytes if checkpointed else sizes.compiled_bytes if compiled else sizes.training_bytes
-    return kept * _value_bytes(settings) // 2
+    return kept * value_bytes(settings.dtype) // 2
 
 
 def choose_budget(

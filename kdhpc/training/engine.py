@@ -8,6 +8,7 @@ import torch
 
 from kdhpc.model.loading import shard_by_layer
 from kdhpc.model.ranks import Ranks, import_deepspeed
+from kdhpc.model.structure import trained_values, whole_shape
 from kdhpc.spec.train import TrainSettings
 from kdhpc.training.budget import BUCKET_VALUES
 from kdhpc.training.task import Task
@@ -20,9 +21,7 @@ SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis"
 
 def _deepspeed_config(settings: TrainSettings, ranks: Ranks, parameters: int) -> dict[str, Any]:
     on_gpu = ranks.device.type == "cuda"
-    bucket = min(
-        parameters, BUCKET_VALUES if on_gpu else BUCKET_VALUES // 10
-    )  # the default allocates 500M values each pass
+    bucket = min(parameters, BUCKET_VALUES // (1 if on_gpu else 10))  # the default allocates 500M values each pass
     zero: dict[str, Any] = {
         "stage": settings.zero,
         "overlap_comm": on_gpu and settings.zero == 2 and ranks.size > 1,  # stages 1 and 3 refuse it in this mode
@@ -53,7 +52,7 @@ class Engine:
         own = {id(p) for p in task.student.network.parameters()}
         groups: dict[tuple[float, float], list[torch.nn.Parameter]] = {}
         for p in self.parameters.values():
-            decay = settings.weight_decay if len(self.shape(p)) > 1 else 0.0
+            decay = settings.weight_decay if len(whole_shape(p)) > 1 else 0.0
             groups.setdefault((settings.lr if id(p) in own else settings.new_lr, decay), []).append(p)
         self._peaks = [peak for peak, _ in groups]
         self._adam = torch.optim.AdamW(
@@ -69,15 +68,10 @@ class Engine:
             for p in task.parameters():  # beside a model that is already partitioned, DeepSpeed casts nothing
                 if not hasattr(p, "ds_id"):
                     p.data = p.data.to(ranks.device, task.student.dtype)
-        size = sum(math.prod(self.shape(p)) for p in self.parameters.values())
-        config = _deepspeed_config(settings, ranks, size)
+        config = _deepspeed_config(settings, ranks, trained_values(task))
         ranks.barrier()  # DeepSpeed's own groups would wait only ten minutes for a rank that is still loading
         self._engine = deepspeed.initialize(model=task, optimizer=self._adam, config=config)[0]
         self._fragments = deepspeed.utils
-
-    @staticmethod
-    def shape(parameter: torch.Tensor) -> torch.Size:
-        return getattr(parameter, "ds_shape", parameter.shape)
 
     def __call__(self, function: Callable[[], T]) -> T:
         return self._engine(function)

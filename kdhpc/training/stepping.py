@@ -11,6 +11,7 @@ import torch
 from kdhpc.errors import KdhpcError
 from kdhpc.files import read_json, write_json
 from kdhpc.model.memory import is_out_of_memory, release_memory, total_bytes
+from kdhpc.model.structure import trained_values
 from kdhpc.progress import say
 from kdhpc.stopping import Interrupted, stop_requested
 from kdhpc.training.budget import Budget, choose_budget
@@ -28,7 +29,7 @@ class Stepper:
         self.budget = choose_budget(
             self.task.student.sizes,
             settings,
-            trained=sum(engine.shape(parameter).numel() for parameter in engine.parameters.values()),
+            trained=trained_values(self.task),
             ranks=self.ranks.size,
             memory=memory,
             typical_tokens=self.task.typical_tokens,

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 import transformers
 
-from kdhpc.cache.plan import CacheSetup
 from kdhpc.cache.reader import Cache
+from kdhpc.cache.setup import CacheSetup
 from kdhpc.data.corpus import EVAL, TRAIN, Entry, write_entries, write_manifest
 from kdhpc.data.tree import Tree
 from kdhpc.files import key_of

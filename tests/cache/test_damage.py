@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from kdhpc.cache.format import is_finished, marked
-from kdhpc.cache.plan import missing_parts
+from kdhpc.cache.missing import missing_parts
 from kdhpc.cache.reader import Cache
 from kdhpc.cache.verify import verify
 from kdhpc.errors import KdhpcError

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kdhpc.cache import plan as planning
+from kdhpc.cache import cutting
 from kdhpc.cache.cost import cache_bytes, gpu_seconds
 from kdhpc.cache.plan import plan_parts
 from kdhpc.cache.prefixes import order_by_prefix
@@ -33,10 +33,9 @@ CONTENTS = st.builds(
 
 
 @given(CONTENTS, CONTENTS, CONTENTS)
-def test_a_union_is_the_least_that_covers_both(first, second, third):
-    both = first.union(second)
-    assert both.covers(first) and both.covers(second)
-    assert third.covers(both) == (third.covers(first) and third.covers(second))
+def test_a_cache_serves_itself_and_all_that_a_cache_it_serves_does(first, second, third):
+    assert not first.lacks(first)
+    assert first.lacks(second) or second.lacks(third) or not first.lacks(third)
 
 
 def test_what_is_lacking_is_named():
@@ -44,7 +43,8 @@ def test_what_is_lacking_is_named():
     assert ", ".join(Contents(layer_dtype="int8").lacks(wanted)) == (
         "top_k 200, min_p 0, temperature 2, the last hidden state, layer 3, states at all positions, layers in bfloat16"
     )
-    assert wanted.covers(Contents(layers=(3,), layer_dtype="int8")) and Contents().covers(Contents(positions="all"))
+    assert not wanted.lacks(Contents(layers=(3,), layer_dtype="int8"))
+    assert not Contents().lacks(Contents(positions="all"))
 
 
 @settings(max_examples=40)
@@ -109,12 +109,12 @@ def test_a_giant_teacher_gets_parts_of_minutes_and_of_bounded_bytes(tmp_path):
 
     setup = make_setup(tmp_path, giant, trees, part_tokens=10**6, layers=(1, 2, 3, 4), positions="all")
     sizes = [cache_bytes(p.tokens, p.targets, setup.contents, setup.sizes) for p in plan_parts(setup).parts]
-    assert 0.8 * planning.PART_BYTES < max(sizes) < 1.05 * planning.PART_BYTES
+    assert 0.8 * cutting.PART_BYTES < max(sizes) < 1.05 * planning.PART_BYTES
 
 
 @pytest.mark.parametrize("count", [2500, 3100, 4000])
 def test_64_ranks_finish_together_whatever_the_size_of_the_corpus(count, teacher, tmp_path, monkeypatch):
-    monkeypatch.setitem(planning.MOST_PACK, "replicate", 1000)  # so that a small corpus stands for a large one
+    monkeypatch.setitem(cutting.MOST_PACK, "replicate", 1000)  # so that a small corpus stands for a large one
     trees = dialogues_with_long_prompts(count, prompts=1, shared=16, own=40)
     plan = plan_parts(make_setup(tmp_path, teacher, trees, part_tokens=None))
     loads = np.array([sum(part.cost for part in plan.share(rank, 64)) for rank in range(64)])

@@ -43,7 +43,8 @@ def test_the_files_give_it_exactly(tmp_path):
 
 def test_sizes_of_the_giant_teacher():
     sizes = sizes_of(CODER_480B)
-    assert (round(sizes.parameters / 1e9), round(sizes.active_parameters / 1e9)) == (480, 35)
+    active = sizes.flops_per_token // 2 + 2 * sizes.vocabulary * sizes.hidden
+    assert (round(sizes.parameters / 1e9), round(active / 1e9)) == (480, 35)
 
 
 def test_auto_takes_the_cheapest_form_that_fits():

@@ -14,7 +14,7 @@ from kdhpc.data.corpus import EVAL, TRAIN
 from kdhpc.data.workers import TASKS_AHEAD, ordered_map
 from kdhpc.errors import KdhpcError
 from kdhpc.spec.data import DataSettings
-from kdhpc.stages.prepare import sample_entries
+from kdhpc.stages.prepare import converter_for
 from tests import tiny
 from tests.data.helpers import TOOLS, corpus_of, dialogue, ids_of, save_tokenizer
 
@@ -205,8 +205,9 @@ def test_a_sample_estimates_the_corpus(tmp_path, tokenizer_folder, monkeypatch):
     rows = [row | {"ok": n % 2} for n, row in enumerate(tiny.dialogues(600))]
     rows[51]["messages"][1]["content"] = "long " * 100
     settings = DataSettings(path=str(tiny.write_jsonl(tmp_path / "data.jsonl", rows)), where={"ok": 1})
+    converter = converter_for(settings, tokenizer_folder)
     for budget in (10**9, 900_000):
         monkeypatch.setattr(sample, "SAMPLED_CHARACTERS", budget)
-        entries, total, longest = sample_entries(settings, tokenizer_folder, 200)
+        entries, total, longest = sample.sample_corpus(settings, converter, 200)
         assert 70 < len(entries) < 130 and 230 < total < 370 and longest.record["id"] == "d51"
-    assert sample_entries(settings.model_copy(update={"limit": 40}), tokenizer_folder, 200)[1] == 40
+    assert sample.sample_corpus(settings.model_copy(update={"limit": 40}), converter, 200)[1] == 40

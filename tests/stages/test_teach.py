@@ -12,7 +12,8 @@ import torch
 from kdhpc import files, stopping
 from kdhpc.cache import writer
 from kdhpc.cache.cost import cache_bytes
-from kdhpc.cache.plan import describe_work, missing_parts, plan_parts, written_parts
+from kdhpc.cache.missing import describe_work, missing_parts, written_parts
+from kdhpc.cache.plan import plan_parts
 from kdhpc.cache.reader import Cache
 from kdhpc.cache.targets import TokenTargets
 from kdhpc.data.tree import Tree

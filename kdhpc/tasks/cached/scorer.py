@@ -9,18 +9,17 @@ import torch
 from kdhpc.cache.reader import Cache
 from kdhpc.data.corpus import EVAL
 from kdhpc.data.tree import PROSE, TOOL_CALL
-from kdhpc.model.loading import load_model
 from kdhpc.model.packed import PackedModel
 from kdhpc.model.ranks import Ranks
 from kdhpc.tasks.cached.lessons import Lesson, Lessons
 from kdhpc.tasks.scores import Scores
 from kdhpc.tasks.setup import Scoring
+from kdhpc.training.budget import EVALUATION_PACK
 from kdhpc.training.divergence import divergence
 from kdhpc.training.losses import cross_entropy
 from kdhpc.training.targets import Chunk, measure_targets
 
 METRICS = ("ce", "kl", "agreement")
-PACK_TOKENS = 32768
 FURTHEST_TURNS, CONTEXT_TOKENS, SHOWN_TOKENS = 5, 120, 400
 
 
@@ -65,13 +64,12 @@ def score(scoring: Scoring, ranks: Ranks) -> Scores:
     needs = setup.contents.model_copy(update={"layers": (), "last_hidden": exact})
     lessons = Lessons(setup.corpus, setup.cache, needs, [1.0] if cache.has_entries and not exact else [], None)
     dtype = getattr(torch, setup.arm.train.dtype)
-    student = PackedModel(load_model(folder, scoring.model, dtype, ranks, partitioned=False), ranks).eval()
-    student.to(ranks.device).verify()
+    student = PackedModel.load(folder, scoring.model, dtype, ranks)
     teacher_head = lessons.teacher_head(ranks.device)
     rows = lessons.corpus.supervised_rows(EVAL).tolist()
     mine = lessons.share(rows, ranks, student.sizes.cost)
     measure, results, turns = partial(_per_target, exact, exact or cache.has_entries), {}, []
-    for group in lessons.groups(mine, student, PACK_TOKENS):
+    for group in lessons.groups(mine, student, EVALUATION_PACK):
         pack, targets = lessons.work(group, student).inputs
         of_states = partial(measure_targets, measure, targets.to(ranks.device), teacher_head)
         values = student.with_head(student(pack).last, of_states)

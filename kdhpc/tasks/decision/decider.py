@@ -16,7 +16,6 @@ from kdhpc.errors import KdhpcError
 from kdhpc.model.compiling import first_line
 from kdhpc.model.head import Head
 from kdhpc.model.layers import replaced_forward
-from kdhpc.model.loading import load_model
 from kdhpc.model.memory import to_device
 from kdhpc.model.packed import PackedModel
 from kdhpc.model.ranks import Ranks
@@ -90,9 +89,7 @@ class Decider:
 
     @classmethod
     def load(cls, folder: Path, settings: ModelSettings, dtype: torch.dtype, ranks: Ranks) -> "Decider":
-        packed = PackedModel(load_model(folder, settings, dtype, ranks, partitioned=False), ranks).eval()
-        packed.verify()
-        return cls.around(packed, folder, settings)
+        return cls.around(PackedModel.load(folder, settings, dtype, ranks), folder, settings)
 
     @torch.no_grad()
     def verify(self) -> None:

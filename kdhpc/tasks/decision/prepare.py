@@ -1,20 +1,17 @@
-"""Data files to a corpus of decisions.
+"""Rows as the entries of a corpus of decisions.
 
 A row's tree is what the teacher reads, rationale and all, and has targets only if there is a rationale. Its record
 has the question and the gold answer, and no rationale: that is all that students read.
 """
 
-import os
 from pathlib import Path
+from typing import Any
 
-from kdhpc.data.build import build_corpus
-from kdhpc.data.corpus import Entry, write_manifest
 from kdhpc.data.encoder import load_tokenizer
 from kdhpc.data.intake import Converted
 from kdhpc.data.layouts import Fields
 from kdhpc.data.rows import Dropped, as_name
-from kdhpc.data.sample import sample_corpus
-from kdhpc.files import key_of, new_folder
+from kdhpc.files import key_of
 from kdhpc.progress import say
 from kdhpc.spec.data import DataSettings
 from kdhpc.tasks.decision.prompts import Prompter
@@ -27,7 +24,8 @@ RATIONALE_LEFT_OUT = "the rationale does not fit into max_tokens, so the teacher
 class RowConverter:
     def __init__(self, settings: DataSettings, tokenizer_folder: Path, trust_remote_code: bool) -> None:
         self.settings = settings
-        self.prompter = Prompter(load_tokenizer(tokenizer_folder, trust_remote_code))
+        self.tokenizer = load_tokenizer(tokenizer_folder, trust_remote_code)
+        self.prompter = Prompter(self.tokenizer)
 
     def __call__(self, fields: Fields) -> Converted:
         question, rationale, name = read_question(fields), read_rationale(fields), read_id(fields)
@@ -48,34 +46,9 @@ class RowConverter:
             cut=cut,
         )
 
-
-def prepare(
-    settings: DataSettings,
-    tokenizer_folder: Path,
-    destination: Path,
-    *,
-    trust_remote_code: bool = False,
-    workers: int | None = None,
-) -> None:
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # each core has a process
-    converter = RowConverter(settings, tokenizer_folder, trust_remote_code)
-    with new_folder(destination) as folder:
-        statistics = build_corpus(folder, settings, converter, workers)
+    def finish(self, statistics: dict[str, Any]) -> dict[str, Any]:
         decisions = statistics["train"] + statistics["eval"]
         taught = decisions - statistics["prompt_only"]
         hint = "" if taught else " If the data has rationales, name their column in `data.fields`."
         say(f"{taught:,} of {decisions:,} decisions have a rationale for a teacher.{hint}")
-        converter.prompter.tokenizer.save_pretrained(folder / "tokenizer")
-        write_manifest(
-            folder,
-            task="decision",
-            settings=settings.model_dump(mode="json"),
-            vocabulary_size=len(converter.prompter.tokenizer),
-            statistics=statistics,
-        )
-
-
-def sample_entries(
-    settings: DataSettings, tokenizer_folder: Path, rows: int, *, trust_remote_code: bool = False
-) -> tuple[list[Entry], int, Entry]:
-    return sample_corpus(settings, RowConverter(settings, tokenizer_folder, trust_remote_code), rows)
+        return {"task": "decision"}

@@ -12,8 +12,8 @@ from kdhpc.data.layouts import Fields
 from kdhpc.data.readers import RawRow
 from kdhpc.data.rows import BadRow, shown
 from kdhpc.errors import KdhpcError
+from kdhpc.model.config import read_config
 from kdhpc.model.ranks import Ranks
-from kdhpc.model.sizes import read_config
 from kdhpc.spec.decision import MOST_PASSES
 from kdhpc.spec.models import ModelSettings
 from kdhpc.tasks.decision.additions import FILE

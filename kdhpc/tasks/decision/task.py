@@ -19,6 +19,7 @@ from kdhpc.errors import KdhpcError
 from kdhpc.files import key_of, new_file
 from kdhpc.model.memory import to_device
 from kdhpc.model.ranks import Ranks
+from kdhpc.model.structure import trained_values
 from kdhpc.progress import say
 from kdhpc.spec.decision import DecisionSettings, ThinkSettings
 from kdhpc.tasks.decision.additions import Additions
@@ -29,7 +30,6 @@ from kdhpc.tasks.decision.questions import SCORE, YES_NO
 from kdhpc.tasks.decision.teach import MARGINS
 from kdhpc.tasks.setup import ArmSetup
 from kdhpc.training.divergence import divergence
-from kdhpc.training.engine import Engine
 from kdhpc.training.hidden_loss import HiddenLoss
 from kdhpc.training.student import Student
 from kdhpc.training.task import Task, Work
@@ -83,9 +83,8 @@ class DecisionTask(Task):
 
         if self.additions.passes > 1:
             # Until the backward pass reaches the first pass, all gradients are whole, and ZeRO-3 frees no layer.
-            trained = sum(Engine.shape(p).numel() for p in self.student.parameters() if p.requires_grad)
             gathered = self.student.sizes.parameters if arm.train.zero == 3 else 0
-            self.reserved_bytes = (trained + gathered) * self.student.dtype.itemsize
+            self.reserved_bytes = (trained_values(self.student) + gathered) * self.student.dtype.itemsize
 
         too_long = self._too_long(setup)
         self._rows, self._held_out = (np.setdiff1d(self.corpus.in_split(split), too_long) for split in (TRAIN, EVAL))

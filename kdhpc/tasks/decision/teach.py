@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kdhpc.cache.part import Arrays
-from kdhpc.cache.plan import CacheSetup
+from kdhpc.cache.setup import CacheSetup
 from kdhpc.cache.targets import stored_layers
 from kdhpc.data.packs import Pack
 from kdhpc.errors import KdhpcError

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from kdhpc.data.corpus import Corpus
-from kdhpc.model.loading import load_model
 from kdhpc.model.memory import release_memory, total_bytes
 from kdhpc.model.packed import PackedModel
 from kdhpc.model.ranks import Ranks
@@ -26,10 +25,10 @@ from kdhpc.tasks.on_policy.tools.outcomes import FAILURES
 from kdhpc.tasks.on_policy.world import World
 from kdhpc.tasks.scores import Scores
 from kdhpc.tasks.setup import Scoring
+from kdhpc.training.budget import EVALUATION_PACK
 from kdhpc.training.divergence import divergence
 from kdhpc.training.targets import Chunk, measure_targets
 
-PACK_TOKENS = 32768
 SHOWN_TRANSCRIPTS, PROMPT_TOKENS = 3, 60
 # Each metric's sum and count, in an episode's tally.
 METRICS = {
@@ -66,8 +65,7 @@ def score(scoring: Scoring, ranks: Ranks) -> Scores:
             teacher.run(act)
             compared: list[dict[str, float]] = [{} for _ in episodes]
         else:
-            student = PackedModel(load_model(scoring.model_folder, scoring.model, dtype, ranks, False), ranks).eval()
-            student.verify()
+            student = PackedModel.load(scoring.model_folder, scoring.model, dtype, ranks)
             act(student)
             compared = _compare(student, teacher, episodes, ranks)
 
@@ -99,7 +97,7 @@ def _compare(
     student: PackedModel, teacher: Teacher, episodes: Sequence[Episode], ranks: Ranks
 ) -> list[dict[str, float]]:
     taught, found = teach(teacher, [episode.tree() for episode in episodes], ranks), {}
-    for group in student.split([one.tree for one in taught], PACK_TOKENS) if taught else ():
+    for group in student.split([one.tree for one in taught], EVALUATION_PACK) if taught else ():
         pack, targets = pack_of([taught[index] for index in group], student)
         of_states = partial(measure_targets, _reverse_kl, targets.to(ranks.device), teacher.head())
         values = student.with_head(student(pack).last, of_states)

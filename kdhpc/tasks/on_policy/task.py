@@ -16,6 +16,7 @@ from kdhpc.errors import KdhpcError
 from kdhpc.model.memory import total_bytes
 from kdhpc.model.ranks import Ranks
 from kdhpc.model.sizes import model_sizes
+from kdhpc.model.structure import trained_values
 from kdhpc.tasks.on_policy.journal import Journal
 from kdhpc.tasks.on_policy.memory import share_memory
 from kdhpc.tasks.on_policy.prompts import spread
@@ -23,7 +24,6 @@ from kdhpc.tasks.on_policy.rollout import roll_out
 from kdhpc.tasks.on_policy.teaching import pack_of, teach, teacher_within
 from kdhpc.tasks.on_policy.world import World
 from kdhpc.tasks.setup import ArmSetup
-from kdhpc.training.engine import Engine
 from kdhpc.training.objective import Objective
 from kdhpc.training.student import Student
 from kdhpc.training.task import Task, Work
@@ -57,7 +57,7 @@ class OnPolicyTask(Task):
         self.typical_tokens = min(typical, self.world.max_tokens)
 
         self.student = Student(setup.student_folder, arm, corpus, ranks)
-        trained = sum(Engine.shape(weight).numel() for weight in self.student.parameters() if weight.requires_grad)
+        trained = trained_values(self.student)
         memory, on_gpu = min(ranks.gather(total_bytes(ranks.device))), ranks.device.type == "cuda"
         self._shares = share_memory(arm, sizes, teacher_sizes, trained, ranks.size, memory, on_gpu)
         self.reserved_bytes = self._shares.teacher.weight_bytes

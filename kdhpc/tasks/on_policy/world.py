@@ -46,7 +46,6 @@ class World:
             raise KdhpcError(
                 "on_policy: the tools' class has a method `success`. Remove it, or `expected` and `check`."
             )
-        self.judges = bool(toolbox.state_judges or settings.expected or settings.check)
         self.prompts = Prompts(
             corpus, template, toolbox.schemas, toolbox.has_state or settings.start == "first", max_tokens
         )

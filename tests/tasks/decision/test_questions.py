@@ -9,8 +9,9 @@ from kdhpc.data.rows import BadRow
 from kdhpc.errors import KdhpcError
 from kdhpc.spec.data import DataSettings
 from kdhpc.spec.load import read_settings
+from kdhpc.stages.prepare import prepare
 from kdhpc.tasks.decision.examples import Decisions
-from kdhpc.tasks.decision.prepare import RATIONALE_LEFT_OUT, TOO_LONG, prepare
+from kdhpc.tasks.decision.prepare import RATIONALE_LEFT_OUT, TOO_LONG
 from kdhpc.tasks.decision.prompts import Prompter
 from kdhpc.tasks.decision.questions import read_question, read_target
 from tests import tiny
@@ -112,7 +113,7 @@ def prepared(folder, rows, **settings):
     folder.mkdir(exist_ok=True)
     tiny.tokenizer().save_pretrained(folder / "tokenizer")
     settings = {"path": str(tiny.write_jsonl(folder / "rows.jsonl", rows))} | settings
-    prepare(DataSettings.model_validate(settings), folder / "tokenizer", folder / "corpus", workers=1)
+    prepare(DataSettings.model_validate(settings), folder / "tokenizer", folder / "corpus", task="decision", workers=1)
     return Decisions(folder / "corpus")
 
 

@@ -1,0 +1,86 @@
+"""What a model's folder says of it, read without torch: its config, and its weights' files and shapes."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from kdhpc.errors import KdhpcError
+from kdhpc.files import read_json
+
+# The names that configs give one size.
+WIDTH_KEYS = ("hidden_size", "n_embd", "d_model", "dim")
+LAYER_KEYS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
+HEAD_KEYS = ("num_attention_heads", "n_head", "n_heads", "num_heads")
+MLP_WIDTH_KEYS = ("intermediate_size_mlp", "intermediate_size", "n_inner", "ffn_dim", "hidden_dim")
+EXPERT_COUNT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    try:
+        return read_json(folder / "config.json")
+    except (OSError, ValueError) as error:
+        raise KdhpcError(f"{folder} is not a model: cannot read its config.json ({error}).") from None
+
+
+def with_overrides(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """`config` with `overrides` merged in. Those of a model that also sees images go to its text model."""
+    if config.get("text_config") and "text_config" not in overrides:
+        overrides = {"text_config": overrides}
+    return merge_configs(merge_configs({}, config), overrides)
+
+
+def merge_configs(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    result = dict(base)
+    for key, value in changes.items():
+        if key in ("rope_scaling", "rope_parameters") and isinstance(value, Mapping):  # model cards use either name
+            key, value = "rope_parameters", {"rope_type" if name == "type" else name: value[name] for name in value}
+        if isinstance(value, Mapping):
+            value = merge_configs(result.get(key) or {}, value)
+        result[key] = value
+    return result
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """The safetensors files that `from_pretrained` would read."""
+    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    if single.exists():
+        return [single]
+    return [folder / name for name in sorted(set(read_json(index)["weight_map"].values()))] if index.exists() else []
+
+
+def stored_shapes(folder: Path) -> dict[str, list[int]]:
+    shapes: dict[str, list[int]] = {}
+    try:
+        for path in weight_files(folder):
+            with path.open("rb") as file:
+                header = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), 100_000_000)))
+            shapes |= {name: entry["shape"] for name, entry in header.items() if name != "__metadata__"}
+    except (OSError, ValueError):
+        return {}  # not fetched yet, or damaged, which loading reports
+    return shapes
+
+
+def rope_settings(config: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """The RoPE parameters of a text model: one set, or one for each type of layer."""
+    rope = config.get("rope_parameters") or {}
+    return [value for value in rope.values() if isinstance(value, Mapping)] or [rope]
+
+
+def is_masked(config: Mapping[str, Any]) -> bool:
+    return any(name.endswith("ForMaskedLM") for name in config.get("architectures") or ())
+
+
+def context_of(config: Mapping[str, Any]) -> int | None:
+    keys = ("max_position_embeddings", "n_positions", "max_seq_len")
+    context = next((config[key] for key in keys if config.get(key)), -1)
+    if context < 0:
+        return None
+    if is_masked(config) and config.get("pad_token_id") == 1 and context % 256 == 2:
+        return context - 2  # RoBERTa and its kin count positions from after the padding id
+    stretched = [
+        int((rope.get("original_max_position_embeddings") or context) * (rope.get("factor") or 1))
+        for rope in rope_settings(config)
+        if rope.get("rope_type") == "yarn"
+    ]
+    return max([context, *stretched])
