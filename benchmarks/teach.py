@@ -4,17 +4,18 @@ from collections.abc import Iterator
 
 from benchmarks import baselines
 from benchmarks.harness import Bench, Result, in_fresh_process
-from benchmarks.workloads import DIALOGUES, LONG, REWRITTEN, SHORT, job, model, teach_rate, tokens
+from benchmarks.workloads import DIALOGUES, LONG, QUESTIONS, REWRITTEN, SHORT, job, model, teach_rate, tokens
 from kdhpc.data.corpus import Corpus
 from kdhpc.model.sizes import model_sizes
 from kdhpc.pipeline.run import Run
 
-TUNED = "tuned transformers"
+TUNED, PLAIN = "tuned transformers", "plain transformers, sorted padded batches"
 # The baseline's name and options, and the targets on a CPU, on a GPU, and there with fp8.
 CASES = {
     DIALOGUES: (TUNED, (False, False), (1.4, 2, 2.8)),
     LONG: (TUNED, (False, False), (1, 1, 1.3)),
-    SHORT: ("plain transformers, sorted padded batches", (True, False), (1, 2, None)),
+    SHORT: (PLAIN, (True, False), (1, 2, None)),
+    QUESTIONS: (PLAIN, (True, False), (1, None, None)),
     REWRITTEN: ("tuned, one sequence for each turn", (False, True), (1.4, 8, None)),
 }
 

@@ -4,7 +4,19 @@ from collections.abc import Iterator
 
 from benchmarks import baselines
 from benchmarks.harness import Bench, Result, in_fresh_process
-from benchmarks.workloads import DIALOGUES, FEW_DIALOGUES, LONG, REWRITTEN, SHORT, job, teach_rate, tokens, train_rate
+from benchmarks.teach import PLAIN
+from benchmarks.workloads import (
+    DIALOGUES,
+    FEW_DIALOGUES,
+    LONG,
+    QUESTIONS,
+    REWRITTEN,
+    SHORT,
+    job,
+    teach_rate,
+    tokens,
+    train_rate,
+)
 
 TUNED, LIVE = "tuned transformers, cached top-k", "a live teacher, TRL's fused loss"
 # The baseline's name and options, and the targets on a CPU and on a GPU.
@@ -13,7 +25,8 @@ CASES = [
     (FEW_DIALOGUES, LIVE, ("live", False), (1.4, 5)),
     (LONG, TUNED, ("tuned", False), (1, 1)),
     (LONG, LIVE, ("live", False), (1, 2.4)),
-    (SHORT, "plain transformers, sorted padded batches", ("plain", False), (1, 2)),
+    (SHORT, PLAIN, ("plain", False), (1, 2)),
+    (QUESTIONS, PLAIN, ("plain", False), (1, None)),
     (REWRITTEN, "tuned, one sequence for each turn", ("tuned", True), (1.4, 8)),
 ]
 ARMS = 3

@@ -52,6 +52,7 @@ DIALOGUES = Workload("tool dialogues", "tool-dialogues.jsonl", "qwen2_5", (16, 1
 FEW_DIALOGUES = replace(DIALOGUES, rows=(3, 192))  # beside baselines that are very slow on a CPU
 LONG = Workload("long trajectories", "long-trajectories.jsonl", "qwen2_5", (2, 32), cpu_tokens=8192)
 SHORT = Workload("short rows", "layouts/sharegpt-tools.json", "qwen2_5", (64, 256), batch=32)
+QUESTIONS = Workload("GSM8K", "gsm8k-test.jsonl", "qwen2_5", (128, 1280), batch=64)
 REWRITTEN = Workload("tool dialogues, Qwen3's template", "tool-dialogues.jsonl", "qwen3", (2, 32))
 
 
