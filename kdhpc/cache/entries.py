@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kdhpc.model.compiling import Compiler
+from kdhpc.model.compiling import Compiler, with_fixed_width
 from kdhpc.model.head import Head, slices_of
 from kdhpc.spec.cache import Contents
 
@@ -43,7 +43,7 @@ def largest(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
 
 
 def _log_mass(logits: Tensor, peaks: Tensor, temperature: Tensor) -> Tensor:
-    return ((logits.float() - peaks) / temperature).logsumexp(1)
+    return ((with_fixed_width(logits).float() - peaks) / temperature).logsumexp(1)
 
 
 @cache

@@ -19,6 +19,13 @@ def compiled(function: Callable[..., Any], fullgraph: bool = False) -> Callable[
     return torch.compile(function, dynamic=True, fullgraph=fullgraph)
 
 
+def with_fixed_width(rows: torch.Tensor) -> torch.Tensor:
+    """Compiles their width in. Unless Triton knows that rows begin aligned, it loads 2 bytes at a time and not 16."""
+    if torch.compiler.is_compiling():
+        torch._dynamo.mark_static(rows, 1)
+    return rows
+
+
 def first_line(error: Exception) -> str:
     words = str(error).strip().partition("\n")[0]
     return f"{type(error).__name__} ({words[:200]})"

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from kdhpc.model.compiling import with_fixed_width
 from kdhpc.model.head import Head, slices_of
 from kdhpc.model.memory import to_device
 from kdhpc.training.divergence import LOG_ZERO, coarsen
@@ -67,7 +68,7 @@ class Chunk:
 
     def __init__(self, logits: torch.Tensor, targets: Targets) -> None:
         self.labels = targets.labels  # [rows]
-        self._narrow, self._targets = logits, targets
+        self._narrow, self._targets = with_fixed_width(logits), targets
         self._wide: torch.Tensor | None = None
 
     @property
@@ -83,7 +84,7 @@ class Chunk:
         if exact:
             logits, teacher = self.logits if temperature == 1 else self.logits / temperature, self._targets.logits
             assert teacher is not None
-            if logits.shape[1] != teacher.shape[1]:  # heads differ only in their padding
+            if logits.shape[1] != with_fixed_width(teacher).shape[1]:  # heads differ only in their padding
                 shared = min(logits.shape[1], teacher.shape[1])
                 logits, teacher = logits[:, :shared], teacher[:, :shared]
             teacher = teacher if temperature == 1 else teacher.float() / temperature
