@@ -51,7 +51,8 @@ class Engine:
         self.updates = 0
         own = {id(p) for p in task.student.network.parameters()}
         groups: dict[tuple[float, float], list[torch.nn.Parameter]] = {}
-        for p in self.parameters.values():
+        # ZeRO lays weights end to end, and compiled layers take theirs to begin at a multiple of 16 bytes.
+        for p in sorted(self.parameters.values(), key=lambda p: whole_shape(p).numel() % 8 > 0):
             decay = settings.weight_decay if len(whole_shape(p)) > 1 else 0.0
             groups.setdefault((settings.lr if id(p) in own else settings.new_lr, decay), []).append(p)
         self._peaks = [peak for peak, _ in groups]
