@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from kdhpc.model.compiling import Compiler, with_fixed_width
+from kdhpc.model.exponentials import log_mass
 from kdhpc.model.head import Head, slices_of
 from kdhpc.spec.cache import Contents
 
@@ -43,7 +44,7 @@ def largest(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
 
 
 def _log_mass(logits: Tensor, peaks: Tensor, temperature: Tensor) -> Tensor:
-    return ((with_fixed_width(logits).float() - peaks) / temperature).logsumexp(1)
+    return log_mass(with_fixed_width(logits), peaks, temperature)
 
 
 @cache
@@ -58,7 +59,7 @@ def entries_of_states(hidden: Tensor, head: Head, contents: Contents, vocabulary
     """Runs the head in chunks. Its rows from `vocabulary` on are padding, whose mass goes to the tail."""
     vocabulary = min(vocabulary, len(head.weight))
     temperatures = [hidden.new_full((), value, dtype=torch.float32) for value in contents.temperatures]
-    (top, log_mass), chunks = _kernels(hidden.device.type), []
+    (top, mass_of), chunks = _kernels(hidden.device.type), []
     for rows in head.chunks(len(hidden)) or [slice(0)]:
         logits = head.logits(hidden[rows])
         values, ids = top(logits[:, :vocabulary], min(contents.top_k, vocabulary))
@@ -67,7 +68,7 @@ def entries_of_states(hidden: Tensor, head: Head, contents: Contents, vocabulary
         peaks = values[:, :1].float()
         rests = peaks.new_empty(len(peaks), len(temperatures))
         for some in slices_of(logits):
-            rests[some] = torch.stack([log_mass(logits[some], peaks[some], value) for value in temperatures], 1)
+            rests[some] = torch.cat([mass_of(logits[some], peaks[some], value) for value in temperatures], 1)
         chunks.append((ids.int(), values.float() - peaks, rests))
     ids, gaps, rests = map(torch.cat, zip(*chunks, strict=True))
     return entries_of_gaps(ids, gaps, rests, contents)

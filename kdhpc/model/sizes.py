@@ -22,7 +22,7 @@ from kdhpc.model.config import (
 )
 
 EXPERT_TOKENS = 16_384  # without gradients, experts take this many at a time: hundreds of rows for each
-MOST_CHUNK_ROWS, LOGITS_ON_A_GPU, LOGITS_ON_A_CPU = 4096, 2**29, 2**26  # in one chunk of the head's output
+MOST_CHUNK_ROWS, LOGITS_ON_A_GPU, LOGITS_ON_A_CPU = 4096, 2**29, 2**25  # in one chunk of the head's output
 
 
 def value_bytes(dtype: str) -> int:

@@ -1,30 +1,27 @@
 """Divergences between teacher and student over the same outcomes, in float32, with their gradients in closed form."""
 
-import math
 from typing import Any
 
 import torch
 
+from kdhpc.model.exponentials import exp, log_mass, weights
+
 # Stands for log 0. Its exponential is exactly 0, and 0 times it is no NaN.
 LOG_ZERO = -1e4
-
-
-def _exp(values: torch.Tensor) -> torch.Tensor:
-    return (values * math.log2(math.e)).exp2_()  # twice as fast as `exp` on AMD's processors
 
 
 def _value_and_gradient(
     kind: str, logits: torch.Tensor, teacher: torch.Tensor, beta: float
 ) -> tuple[torch.Tensor, torch.Tensor]:
     student = logits.log_softmax(-1)
-    q = _exp(student)
+    q = exp(student)
     if kind == "forward_kl":
-        p = _exp(teacher)
+        p = exp(teacher)
         return student.sub_(teacher).mul_(p).sum(-1).neg(), q.sub_(p)
     if kind == "reverse_kl":
         gap, weight, other = student.sub_(teacher), 1.0, 0.0
     else:
-        p = _exp(teacher)
+        p = exp(teacher)
         mixture = torch.lerp(q, p, beta).clamp_(min=torch.finfo(p.dtype).tiny).log_()
         gap, weight = student.sub_(mixture), 1 - beta
         other = -beta * mixture.sub_(teacher).mul_(p).sum(-1)  # type: ignore[assignment]
@@ -52,25 +49,21 @@ def divergence(kind: str, logits: torch.Tensor, teacher: torch.Tensor, beta: flo
     return _Divergence.apply(logits, teacher, kind, beta)
 
 
-def _scaled(logits: torch.Tensor, temperature: float) -> torch.Tensor:
-    return logits.float() if temperature == 1 else logits.float() / temperature
-
-
 class _Coarsen(torch.autograd.Function):
     """Autograd would hold three more float32 arrays of the logits' size."""
 
     @staticmethod
     def forward(ctx: Any, logits: torch.Tensor, ids: torch.Tensor, temperature: float) -> torch.Tensor:
         others = logits.scatter(1, ids, -torch.inf)
-        rest = _scaled(others, temperature).logsumexp(-1, keepdim=True).clamp(min=LOG_ZERO)
+        rest = log_mass(others, 0, temperature).clamp(min=LOG_ZERO)
         ctx.save_for_backward(others, ids, rest)
         ctx.temperature = temperature
-        return torch.cat([_scaled(logits.gather(1, ids), temperature), rest], 1)
+        return torch.cat([logits.gather(1, ids).float() / temperature, rest], 1)
 
     @staticmethod
     def backward(ctx: Any, outer: torch.Tensor) -> tuple[torch.Tensor, None, None]:
         (others, ids, rest), outer = ctx.saved_tensors, outer / ctx.temperature
-        gradient = _exp(_scaled(others, ctx.temperature) - rest).mul_(outer[:, -1:]).to(others.dtype)
+        gradient = weights(others, rest * ctx.temperature, ctx.temperature).mul_(outer[:, -1:]).to(others.dtype)
         return gradient.scatter_add_(1, ids, outer[:, :-1].to(others.dtype)), None, None
 
 

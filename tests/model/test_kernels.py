@@ -14,7 +14,7 @@ from kdhpc.model.attention import attend, make_mask
 from kdhpc.model.features import Call
 from kdhpc.model.forest import Forest, Reach
 from kdhpc.model.head import Head
-from kdhpc.model.kernels import chunks, flex, runs
+from kdhpc.model.kernels import chunks, flash, flex, runs
 from kdhpc.model.kernels.trial import kernel_fault
 from kdhpc.model.method import Method
 from tests.model import families
@@ -70,15 +70,20 @@ def test_runs(seed):
     compare("runs", forest, Reach(), sinks=seed == 1, value_size=8 if seed == 2 else 16)
 
 
-@pytest.mark.parametrize("least_widened", [1, 10**6])
-def test_runs_in_bfloat16_err_by_rounding_alone_also_with_large_scores(least_widened, monkeypatch):
-    monkeypatch.setattr(runs, "LEAST_WIDENED", least_widened)
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True})
+@pytest.mark.parametrize(("amx", "least"), [(True, 1), (False, 1), (False, 10**6)])
+def test_runs_in_bfloat16_err_by_rounding_alone_also_with_large_scores(amx, least, monkeypatch):
+    monkeypatch.setattr(flash, "LEAST_FOR_ONEDNN", least)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True, "amx_bf16": amx})
     torch.manual_seed(0)
     forest, precision = forest_of(0, scale=12), torch.backends.mkldnn.matmul.fp32_precision
-    inputs = [(3 * torch.randn(1, heads, len(forest.depth), 64)).bfloat16() for heads in (4, 2, 2)]
+    inputs = [(2 * torch.randn(1, heads, len(forest.depth), 64)).bfloat16().requires_grad_() for heads in (4, 2, 2)]
     expected = dense(*(tensor.double() for tensor in inputs), visible(forest.depth, Reach()), None, None)
-    assert error(attend(None, *inputs, make_mask("runs", forest, Reach(), CPU), 0.3)[0], expected) < 2**-8
+    actual, _ = attend(None, *inputs, make_mask("runs", forest, Reach(), CPU), 0.3)
+    assert error(actual, expected) < 2**-8
+    direction = torch.randn_like(actual)
+    wanted = torch.autograd.grad(expected, inputs, direction.double())
+    for got, want in zip(torch.autograd.grad(actual, inputs, direction), wanted, strict=True):
+        assert error(got, want) < 2**-6
     assert torch.backends.mkldnn.matmul.fp32_precision == precision
 
 

@@ -14,10 +14,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kdhpc.model.forest import Run, Span
+from kdhpc.model.kernels import flash
 
 aten = torch.ops.aten
 CUDNN_BLOCK = 256  # cuDNN plans each new shape for 50 ms, so runs are padded to few shapes
-LEAST_WIDENED = 192  # queries; for fewer, the CPU's kernel takes blocks too small for oneDNN
 
 
 def encode(runs: Sequence[Run]) -> Tensor:
@@ -52,32 +52,14 @@ def _call(query: Tensor, key: Tensor, value: Tensor, causal: bool, scale: float)
     if query.is_cuda:
         results = aten._scaled_dot_product_cudnn_attention(query, key, value, None, True, 0.0, causal, scale=scale)
     else:
-        results = _call_on_cpu(query, key, value, causal, scale)
+        results = flash.forward((query, key, value), causal, scale)
     return results[0], results[1].reshape(*query.shape[:3], 1)
-
-
-def _call_on_cpu(query: Tensor, key: Tensor, value: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
-    """Without AMX, the kernel gives bfloat16 products to MKL, which is slow at them on AMD's processors.
-
-    It gives float32 ones to oneDNN if they may be rounded to bfloat16, which these were to begin with.
-    """
-    attention, able = aten._scaled_dot_product_flash_attention_for_cpu, torch.cpu.get_capabilities()
-    gains = able.get("avx512_bf16") and not able.get("amx_bf16") and query.shape[2] >= LEAST_WIDENED
-    if not gains or query.dtype != torch.bfloat16:
-        return attention(query, key, value, 0.0, causal, scale=scale)
-    products = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
-    before, products.fp32_precision = products.fp32_precision, "bf16"
-    try:
-        return attention(query.float(), key.float(), value.float(), 0.0, causal, scale=scale)
-    finally:
-        products.fp32_precision = before
 
 
 def _call_backward(tensors: tuple[Tensor, ...], lse: Tensor, causal: bool, scale: float) -> tuple[Tensor, ...]:
     """`tensors` are the output's gradient, query, key, value and output."""
     if not lse.is_cuda:
-        backward = aten._scaled_dot_product_flash_attention_for_cpu_backward
-        return backward(*tensors, lse[..., 0], 0.0, causal, scale=scale)
+        return flash.backward(tensors, lse[..., 0], causal, scale)
     unused = lse.new_zeros((), dtype=torch.int64)  # dropout's seed and offset
     lengths = tensors[1].shape[2], tensors[2].shape[2]
     return aten._scaled_dot_product_cudnn_attention_backward(
