@@ -11,7 +11,7 @@ from pathlib import Path
 from benchmarks.harness import Bench, Result
 from kdhpc.launch.local import avoid_page_faults, gpu_count
 
-TOPICS = ("prepare", "teach", "train", "sharding", "balance", "loss", "cache", "on_policy", "decisions")
+TOPICS = ("prepare", "teach", "train", "unseen", "sharding", "balance", "loss", "cache", "on_policy", "decisions")
 
 
 def number(value: float) -> str:

@@ -70,7 +70,7 @@ def _measure(who: str, kind: str, rows: int) -> tuple[float, int, float]:
         return value.item()
 
     value, seconds = work(), []
-    for _ in range(2):
+    for _ in range(8):  # Liger varies much from pass to pass
         began = time.perf_counter()
         work()
         seconds.append(time.perf_counter() - began)

@@ -30,7 +30,7 @@ class Pack:
 
     @property
     def real_nodes(self) -> int:
-        """What counts against a budget, which leaves room for padding."""
+        """What counts against a budget. Were padding to count, a full pack would have to recompute its activations."""
         return int(self.real.sum())
 
 

@@ -67,6 +67,11 @@ def rope_settings(config: Mapping[str, Any]) -> list[Mapping[str, Any]]:
     return [value for value in rope.values() if isinstance(value, Mapping)] or [rope]
 
 
+def other_layer_types(config: Mapping[str, Any]) -> list[str]:
+    """Those of a text model's layers that are no plain attention, such as recurrent ones."""
+    return sorted(set(config.get("layer_types") or ()) - {"full_attention", "sliding_attention", "chunked_attention"})
+
+
 def is_masked(config: Mapping[str, Any]) -> bool:
     return any(name.endswith("ForMaskedLM") for name in config.get("architectures") or ())
 

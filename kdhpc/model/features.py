@@ -9,11 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from kdhpc.model.attention import MaskMaker, PackMask
-from kdhpc.model.config import rope_settings
+from kdhpc.model.config import other_layer_types, rope_settings
 from kdhpc.model.forest import Reach
 from kdhpc.model.structure import decoder_layers, text_config
 
-ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 # Arguments that reach the attention function and do not change its result. The window comes with the mask.
 HARMLESS = {"position_ids", "use_cache", "sliding_window", "is_causal", "output_attentions", "output_router_logits"}
 
@@ -77,7 +76,7 @@ def _same_rule(reach: Reach, request: dict[str, Any]) -> bool:
 
 def recurrence(model: Any) -> str | None:
     """Why the model's layers carry state from one token to the next other than by attention, if they do."""
-    others = sorted(set(getattr(text_config(model), "layer_types", None) or ()) - ATTENTION_LAYERS)
+    others = other_layer_types(text_config(model).to_dict())
     if others:
         return f"it has layers of the type '{others[0]}'"
     if any(isinstance(module, nn.Conv1d) for module in decoder_layers(model).modules()):

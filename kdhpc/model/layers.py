@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from kdhpc.model.attention import PackMask, Tap, implementation
 from kdhpc.model.compiling import Compiler
 from kdhpc.model.memory import is_out_of_memory
-from kdhpc.model.mlp import mlp_forward, stock_forward
+from kdhpc.model.mlp import MlpForward, stock_forward
 from kdhpc.model.router import Routers
 from kdhpc.model.structure import decoder, decoder_layers, first_tensor, is_partitioned, mlp_of, with_first_tensor
 
@@ -64,6 +64,7 @@ class Layers:
     def __init__(self, model: Any) -> None:
         self.modules = decoder_layers(model)
         self.routers = Routers(model, self.modules)
+        self._mlp_forward = MlpForward()
         self.checkpointing = False
         self.decoder = decoder(model)
         self._compiler = Compiler()
@@ -114,8 +115,8 @@ class Layers:
             with contextlib.ExitStack() as stack:
                 stack.enter_context(implementation(self.decoder.config, attention))
                 if mlp is not None and (rows is not None or mlp_tokens):
-                    vars(mlp_forward).update(module=mlp, rows=rows, most_tokens=mlp_tokens, of_piece=of_piece)
-                    stack.enter_context(replaced_forward(mlp, mlp_forward))
+                    vars(self._mlp_forward).update(module=mlp, rows=rows, most_tokens=mlp_tokens, of_piece=of_piece)
+                    stack.enter_context(replaced_forward(mlp, self._mlp_forward))
                 return forward(*args, **kwargs)
 
         if torch.is_grad_enabled() and args:

@@ -14,7 +14,7 @@ def stock_forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
 
 
 class MlpForward:
-    """Stands in for an MLP's forward."""
+    """Stands in for an MLP's forward. One object serves all layers: compiled ones recognise it by identity."""
 
     module: nn.Module
     rows: Tensor | None  # the distinct nodes to compute; the others get zeros
@@ -41,6 +41,3 @@ class MlpForward:
         if len(outputs) == 1:
             return outputs[0]
         return with_first_tensor(outputs[0], torch.cat([first_tensor(output) for output in outputs], dim=-2))
-
-
-mlp_forward = MlpForward()  # one for all layers and models, since compiled layers recognise it by identity

@@ -16,6 +16,7 @@ from kdhpc.model.config import (
     WIDTH_KEYS,
     context_of,
     is_masked,
+    other_layer_types,
     read_config,
     stored_shapes,
     with_overrides,
@@ -110,6 +111,8 @@ def sizes_of(whole: Mapping[str, Any]) -> ModelSizes:
     live = 6 * hidden + max(in_attention, in_mlp)
     kept = 10 * hidden + 6 * queries + 5 * keys + in_mlp
     kept_compiled = 5 * hidden + 3 * (queries + keys + active_width) + copies * 2 // 3
+    if is_masked(whole) or other_layer_types(config):  # which are never compiled
+        kept_compiled = kept
     return ModelSizes(
         parameters=in_layers(stored_width) + ends,
         layer_parameters=attention + unit * max(stored_width, dense),

@@ -16,7 +16,7 @@ from kdhpc.training.targets import Chunk, Targets
 
 
 def cross_entropy(chunk: Chunk, term: LossTerm | None = None) -> torch.Tensor:
-    return torch.nn.functional.cross_entropy(chunk.logits, chunk.labels, reduction="none")
+    return torch.nn.functional.cross_entropy(chunk.logits.float(), chunk.labels, reduction="none")
 
 
 def _distribution_loss(chunk: Chunk, term: LossTerm) -> torch.Tensor:
@@ -55,11 +55,13 @@ class HeadLoss:
             else (cross_entropy if term.kind == "ce" else _distribution_loss)
             for term in self.terms.values()
         ]
-        fused = device.type == "cuda" and not any(term.is_plugin for term in terms.values())
+        self._has_plugins = any(term.is_plugin for term in terms.values())
+        fused = device.type == "cuda" and not self._has_plugins
         self._of_slice = Compiler("Losses").fastest(self._sums) if fused else self._sums
 
     def _sums(self, products: torch.Tensor, head: Head, targets: Targets) -> tuple[torch.Tensor, torch.Tensor]:
-        chunk, terms = Chunk(head.transform(products), targets), list(self.terms.values())
+        logits, terms = head.transform(products), list(self.terms.values())
+        chunk = Chunk(logits.to(torch.float32, copy=True) if self._has_plugins else logits, targets)
         sums = [f(chunk, term).sum() * term.temperature**2 for f, term in zip(self._functions, terms, strict=True)]
         weighted = [term.weight * value for term, value in zip(terms, sums, strict=True) if term.weight]
         total = torch.stack(weighted or [sums[0] * 0]).sum()

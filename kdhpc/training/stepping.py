@@ -33,7 +33,7 @@ class Stepper:
             ranks=self.ranks.size,
             memory=memory,
             typical_tokens=self.task.typical_tokens,
-            compiled=self.task.student.packed.method.compiled,
+            compiled=self.task.runs_compiled,
         )
         # What was learnt about memory holds only for the same layout on the same devices.
         self._layout = [self.ranks.size, settings.zero, settings.offload, *asdict(self.budget).values()]

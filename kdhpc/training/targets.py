@@ -67,40 +67,34 @@ class Chunk:
     """Some targets of a pack. A loss of your own takes one, and returns a value for each of its rows."""
 
     def __init__(self, logits: torch.Tensor, targets: Targets) -> None:
+        self.logits = with_fixed_width(logits)  # the student's, [rows, vocabulary]; for your own loss, in float32
         self.labels = targets.labels  # [rows]
-        self._narrow, self._targets = with_fixed_width(logits), targets
-        self._wide: torch.Tensor | None = None
-
-    @property
-    def logits(self) -> torch.Tensor:
-        """The student's, [rows, vocabulary] in float32. Sparse divergences never need this copy."""
-        if self._wide is None:
-            self._wide = self._narrow.to(torch.float32, copy=True)
-        return self._wide
+        self._targets = targets
 
     def outcomes(self, temperature: float, exact: bool) -> tuple[torch.Tensor, torch.Tensor]:
         """The student's logits and the teacher's log-probabilities over the same outcomes, at this temperature:
         the whole vocabulary if `exact`, or else the cached entries and, last, the tail."""
         if exact:
-            logits, teacher = self.logits if temperature == 1 else self.logits / temperature, self._targets.logits
+            logits, teacher = self.logits.float(), self._targets.logits
             assert teacher is not None
             if logits.shape[1] != with_fixed_width(teacher).shape[1]:  # heads differ only in their padding
                 shared = min(logits.shape[1], teacher.shape[1])
                 logits, teacher = logits[:, :shared], teacher[:, :shared]
-            teacher = teacher if temperature == 1 else teacher.float() / temperature
+            if temperature != 1:
+                logits, teacher = logits / temperature, teacher.float() / temperature
             return logits, teacher.log_softmax(-1, dtype=torch.float32)
         ids, logprobs, tail = self._targets.sparse[temperature]
-        coarse = coarsen(self._narrow, ids.long(), logprobs > -torch.inf, temperature)
+        coarse = coarsen(self.logits, ids.long(), logprobs > -torch.inf, temperature)
         if not self._targets.normalised:
             return coarse[:, :-1], logprobs.clamp(min=LOG_ZERO)
         return coarse, torch.cat([logprobs.clamp(min=LOG_ZERO), tail.nan_to_num(neginf=SMALLEST_TAIL)[:, None]], 1)
 
     def agrees(self) -> torch.Tensor:
         """Whether the student's likeliest token is the teacher's."""
-        choice, teacher = self._narrow.argmax(-1), self._targets.logits
+        choice, teacher = self.logits.argmax(-1), self._targets.logits
         if teacher is None:
             return choice == self._targets.sparse[1.0].ids[:, 0]
-        return choice == teacher[:, : self._narrow.shape[1]].argmax(-1)
+        return choice == teacher[:, : self.logits.shape[1]].argmax(-1)
 
 
 def measure_targets(

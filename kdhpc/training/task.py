@@ -75,6 +75,11 @@ class Task(torch.nn.Module, ABC):
         """Start-up checks, once DeepSpeed holds the weights."""
         self.student.packed.verify()
 
+    @property
+    def runs_compiled(self) -> bool:
+        """Whether `losses` goes through compiled layers, which keep less for the backward pass."""
+        return self.student.packed.method.compiled
+
     def tokens_in(self, examples: list[Any]) -> int:
         """For tokens a second. Work that packing saves counts as speed."""
         return sum(len(example) for example in examples)

@@ -225,11 +225,6 @@ def test_layers_compile_whole_and_once_for_all_packs(monkeypatch):
         assert all(error(got[n], wanted) < 1e-4 for n, wanted in gradients(model, plain_logits(model, forest)).items())
     assert len(graphs) == 2  # the last layer, and all the others
 
-    another = verified(families.model("qwen3", num_hidden_layers=3))  # as `evaluate` loads one for each arm
-    another.method = packed.method
-    another(another.pack(forests[1]))
-    assert len(graphs) == 2
-
 
 def kept_bytes(packed, tokens):
     sizes = {}

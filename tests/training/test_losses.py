@@ -131,6 +131,20 @@ def test_a_weighted_sum_with_a_loss_of_ones_own_logs_each_term_apart():
     torch.testing.assert_close(each, torch.stack(parts).float())
 
 
+def without_the_last_token(chunk, settings):
+    assert chunk.logits.dtype == torch.float32
+    chunk.logits[:, -1] = -1e4
+    return chunk.outcomes(1.0, False)[0].softmax(-1)[:, -1]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_loss_of_ones_own_may_change_the_logits_that_its_outcomes_come_from(dtype):
+    hidden, head = torch.randn(ROWS, 8, dtype=dtype, requires_grad=True), Head(torch.randn(3, 8, dtype=dtype))
+    sparse = SparseTargets(torch.tensor([[0, 1]] * ROWS), torch.full((ROWS, 2), -1.0), torch.full((ROWS,), -1.0))
+    loss = HeadLoss({"own": term(f"{__name__}:without_the_last_token")}, CPU)
+    assert loss(hidden, head, Targets(torch.zeros(ROWS).long(), {1.0: sparse}))[0] == 0  # the tail is that token
+
+
 def test_a_loss_of_ones_own_must_give_a_value_for_each_row():
     with pytest.raises(KdhpcError, match="one value for each row"):
         Case().compare({"own": term(f"{__name__}:one_number")}, Targets(torch.zeros(ROWS).long()), None)

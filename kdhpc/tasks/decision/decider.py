@@ -129,7 +129,7 @@ class Decider:
     def split(self, prompts: Sequence[Prompt], tokens: int) -> list[tuple[list[int], int]]:
         """Which prompts go into each batch of at most `tokens` a pass, and how many tokens that has."""
         model, think, thinking = self.packed.sizes, self.additions.think, len(self._think)
-        soft = model.vocabulary * SOFT_BYTES // model.training_bytes if think and think.feedback == "soft" else 0
+        soft = model.vocabulary * SOFT_BYTES // model.compiled_bytes if think and think.feedback == "soft" else 0
 
         def size(prompt: Prompt) -> Size:
             answers = len(prompt.slots)

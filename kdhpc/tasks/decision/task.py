@@ -114,6 +114,10 @@ class DecisionTask(Task):
         super().verify()
         self.decider.verify()
 
+    @property
+    def runs_compiled(self) -> bool:
+        return self.student.packed.method.compiled and self.decider.takes_packs
+
     def _examples(self, rows: Sequence[int] | np.ndarray, passes: int) -> list[Example]:
         return [self.corpus.example(row, self.decider.prompter, passes) for row in rows]
 
