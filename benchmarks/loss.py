@@ -4,6 +4,7 @@ import ctypes
 import threading
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from importlib.util import find_spec
 
 import psutil
@@ -16,6 +17,7 @@ from kdhpc.spec.losses import LossTerm
 from kdhpc.training.losses import HeadLoss
 from kdhpc.training.targets import Targets
 
+PRODUCTS, REPEATS = "its matrix products alone", 8
 BETAS = {"forward_kl": 0.0, "jsd": 0.5}  # as TRL and Liger name these
 # rows, the student's width, the teacher's, vocabulary: Qwen3-0.6B and 8B, or SmolLM2-135M and 360M
 SIZES = (16384, 1024, 4096, 151936) if GPU else (768, 576, 960, 49152)
@@ -51,8 +53,8 @@ def _peak_bytes(work: Callable[[], object]) -> int:
     return max(seen) - seen[0]
 
 
-def _measure(who: str, kind: str, rows: int) -> tuple[float, int, float]:
-    """Rows a second, peak bytes, and the loss."""
+def _work(who: str, kind: str, rows: int) -> Callable[[], float]:
+    """One forward and backward pass, which returns the loss. All get the same tensors."""
     torch.manual_seed(0)
     _, ours, theirs, vocabulary = SIZES
     shapes = [
@@ -62,6 +64,8 @@ def _measure(who: str, kind: str, rows: int) -> tuple[float, int, float]:
         ((vocabulary, theirs), theirs**-0.5),
     ]
     tensors = [(torch.randn(shape, device=DEVICE) * scale).bfloat16() for shape, scale in shapes]
+    if who == PRODUCTS:
+        return partial(_products, *tensors)
     trained, loss = [tensor.requires_grad_() for tensor in tensors[:2]], _loss(who, kind, rows)
 
     def work() -> float:
@@ -69,40 +73,40 @@ def _measure(who: str, kind: str, rows: int) -> tuple[float, int, float]:
         torch.autograd.grad(value, trained)
         return value.item()
 
-    value, seconds = work(), []
-    for _ in range(8):  # Liger varies much from pass to pass
-        began = time.perf_counter()
-        work()
-        seconds.append(time.perf_counter() - began)
-    return rows / min(seconds), _peak_bytes(work), value
+    return work
 
 
-def _products(rows: int) -> float:
-    """Rows a second of the four matrix products that any exact loss needs, with nothing else."""
-    _, ours, theirs, vocabulary = SIZES
-    chunk = min(rows, 4096 if GPU else 512)
-    h, w, th, tw = (torch.randn(n, m, device=DEVICE).bfloat16() for m in (ours, theirs) for n in (chunk, vocabulary))
-    seconds = []
-    for _ in range(4):
+def _products(states: torch.Tensor, head: torch.Tensor, theirs: torch.Tensor, their_head: torch.Tensor) -> float:
+    """The four matrix products that any exact loss needs, with nothing else."""
+    for some, of_teacher in zip(states.split(4096), theirs.split(4096), strict=True):
+        logits = some @ head.T
+        products = of_teacher @ their_head.T, logits @ head, logits.T @ some
+    return products[-1][0, 0].item()
+
+
+def _rates(everyone: list[str], kind: str, rows: int) -> dict[str, float]:
+    """The best rows a second of each. They take turns, since a shared machine's speed drifts."""
+    works, rates = {who: _work(who, kind, rows) for who in everyone}, dict.fromkeys(everyone, 0.0)
+    for who in everyone * REPEATS:
         began = time.perf_counter()
-        logits = h @ w.T
-        [product[0, 0].item() for product in (th @ tw.T, logits @ w, logits.T @ h)]
-        seconds.append(time.perf_counter() - began)
-    return chunk / min(seconds)
+        works[who]()
+        rates[who] = max(rates[who], rows / (time.perf_counter() - began))
+    return rates
+
+
+def _peak_and_value(who: str, kind: str, rows: int) -> tuple[int, float]:
+    value = (work := _work(who, kind, rows))()
+    return _peak_bytes(work), value
 
 
 def measure(bench: Bench) -> Iterator[Result]:
     rows = 64 if bench.small else SIZES[0]
     peers = ["TRL", *(["Liger"] if find_spec("liger_kernel") and find_spec("triton") else [])]
     for kind in BETAS:
-        rate, peak, value = in_fresh_process(_measure, "kdhpc", kind, rows)
+        rates = in_fresh_process(_rates, ["kdhpc", *peers, PRODUCTS], kind, rows)
+        work, (peak, value) = f"exact {kind}", in_fresh_process(_peak_and_value, "kdhpc", kind, rows)
         for peer in peers:
-            theirs, their_peak, their_value = in_fresh_process(_measure, peer, kind, rows)
-            note = (
-                f"{peak / max(their_peak, 1):.2f}x its memory; the losses differ by {abs(value / their_value - 1):.2%}"
-            )
-            yield Result(f"exact {kind}", rate, theirs, f"{peer}'s fused loss", "rows/s", 1.5, note)
-        if kind == "forward_kl":
-            yield Result(
-                f"exact {kind}", rate, in_fresh_process(_products, rows), "its matrix products alone", "rows/s", None
-            )
+            theirs, their_value = in_fresh_process(_peak_and_value, peer, kind, rows)
+            note = f"{peak / max(theirs, 1):.2f}x its memory; the losses differ by {abs(value / their_value - 1):.2%}"
+            yield Result(work, rates["kdhpc"], rates[peer], f"{peer}'s fused loss", "rows/s", 1.5, note)
+        yield Result(work, rates["kdhpc"], rates[PRODUCTS], PRODUCTS, "rows/s", None)

@@ -34,9 +34,9 @@ class Head:
     def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Head":
         return replace(self, weight=change(self.weight), bias=None if self.bias is None else change(self.bias))
 
-    def chunks(self, rows: int) -> list[slice]:
+    def chunks(self, rows: int, longer: int = 1) -> list[slice]:
         """The rows whose logits are held at once. Even, as a last few rows would still pay for reading the head."""
-        return _even(rows, chunk_rows(len(self.weight), self.weight.is_cuda))
+        return _even(rows, longer * chunk_rows(len(self.weight), self.weight.is_cuda))
 
 
 def slices_of(logits: torch.Tensor) -> list[slice]:

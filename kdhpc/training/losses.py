@@ -91,7 +91,8 @@ class HeadLoss:
         }
         gradients = {name: torch.zeros_like(tensor, dtype=torch.float32) for name, tensor in trained.items()}
         head, sums = head.map(torch.Tensor.detach), torch.zeros(1 + len(self.terms), device=hidden.device)
-        for rows in head.chunks(len(hidden)):
+        # Each chunk adds to the head's whole gradient, which on a CPU is worth the memory for fewer of them.
+        for rows in head.chunks(len(hidden), longer=1 if hidden.is_cuda else 2):
             states = hidden[rows].detach().to(head.weight.dtype)
             outer = self._of_chunk(head.products(states), head, targets.of(rows, teacher_head), sums)
             if "hidden" in gradients:

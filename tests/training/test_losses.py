@@ -17,9 +17,9 @@ ROWS, VOCABULARY, CPU = 23, 40, torch.device("cpu")
 KINDS = ["forward_kl", "reverse_kl", "jsd"]
 
 
-@pytest.fixture(autouse=True, params=[2, 7], ids=["in slices", "whole chunks"])
+@pytest.fixture(autouse=True, params=[2, 8], ids=["in slices", "whole chunks"])
 def several_chunks(monkeypatch, request):
-    monkeypatch.setattr("kdhpc.model.head.chunk_rows", lambda *_: 7)
+    monkeypatch.setattr("kdhpc.model.head.chunk_rows", lambda *_: 4)
     monkeypatch.setattr("kdhpc.model.head.LOGITS_IN_A_CORE", request.param * VOCABULARY // torch.get_num_threads())
     torch.manual_seed(0)
 
