@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from kdhpc.errors import KdhpcError
 from kdhpc.model.head import Head
 from kdhpc.model.packed import PackedModel
+from kdhpc.model.sizes import chunk_rows
 
 LARGEST = torch.finfo(torch.float8_e4m3fn).max
 
@@ -76,8 +77,9 @@ def switched_off(packed: PackedModel, converted: list[Any]) -> Iterator[None]:
 
 def summed_kl(exact: Tensor, rounded: Tensor, head: Head) -> float:
     """From two sets of last hidden states."""
-    total = 0.0
-    for rows in head.chunks(len(exact)):
-        wanted, got = (head.logits(states[rows]).log_softmax(-1, dtype=torch.float32) for states in (exact, rounded))
-        total += got.sub_(wanted).mul_(wanted.exp_()).sum().neg().item()
+    # A quarter of a chunk, because several float32 copies of the logits are held at once.
+    total, rows = 0.0, chunk_rows(len(head.weight), exact.is_cuda) // 4
+    for states in zip(exact.split(rows), rounded.split(rows), strict=True):
+        wanted, got = (head.logits(each).float().log_softmax(-1) for each in states)
+        total += (wanted.exp() * (wanted - got)).sum().item()
     return total
