@@ -13,7 +13,6 @@ from kdhpc.pipeline.graph import Stage
 from kdhpc.pipeline.run import Run
 from kdhpc.pipeline.state import begin_attempt, state_file
 from kdhpc.plugins import load_plugin
-from kdhpc.stages.prepare import prepare
 from kdhpc.stopping import EXIT_INTERRUPTED, Interrupted, watch_for_stop
 from kdhpc.tasks.setup import OWN_TARGETS
 from kdhpc.training.lease import Busy, lease
@@ -63,6 +62,8 @@ def _attempt(run: Run, stage: Stage, task: int, tasks: int, rank: int) -> int:
 def _prepare(run: Run) -> None:
     for folder, (data, teacher) in run.outputs.corpora.items():
         if not (folder / MANIFEST).exists():
+            from kdhpc.stages.prepare import prepare
+
             checks.require_unchanged(run, Stage("prepare"))
             tokenizer = run.inputs.model_folder(run.outputs.untrained(teacher))
             trusted = teacher.trust_remote_code
