@@ -104,13 +104,14 @@ def training(sizes: ModelSizes, arm: Arm, work: Workload, machine: Machine, rese
     if settings.max_tokens and work.longest > settings.max_tokens:
         largest = max(settings.max_tokens, *map(len, trees))
     typical = int(np.median([len(tree) for tree in trees]))
-    budget = choose_budget(sizes, settings, trained, machine.ranks, machine.memory - reserved_bytes, typical, True)
+    memory = machine.memory - reserved_bytes
+    budget = choose_budget(sizes, settings, trained, machine.ranks, memory, typical, compiled=True)
     state = state_bytes(sizes, settings, trained, machine.ranks) + reserved_bytes
     thinking = arm.think.passes if arm.think and sizes.masked else (1,)  # a causal model redoes only its slots
     largest *= max(thinking)
 
     def held(tokens: int, checkpointed: bool) -> int:
-        return state + tokens * bytes_per_token(sizes, settings, True, checkpointed)
+        return state + tokens * bytes_per_token(sizes, settings, compiled=True, checkpointed=checkpointed)
 
     # A few steps are dealt out as the loop would. Where the sample is less than a batch, it stands for fewer ranks.
     examples, chance = max(1, work.rows - work.held_out), np.random.default_rng(0)
