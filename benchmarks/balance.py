@@ -9,20 +9,16 @@ import numpy as np
 
 from benchmarks.harness import Bench, Result
 from benchmarks.workloads import DIALOGUES, GPU_SHAPES, H100_BYTES, LONG, Workload, job
-from kdhpc.cache.plan import plan_parts
-from kdhpc.cache.setup import CacheSetup
-from kdhpc.cache.teaching import packs_in_a_part
+from kdhpc.cache.plan import CacheSetup, plan_parts
+from kdhpc.cache.writer import packs_in_a_part
 from kdhpc.data.corpus import TRAIN, Corpus, Entry, write_entries, write_manifest
-from kdhpc.data.cost import CostModel
-from kdhpc.data.packs import make_pack
-from kdhpc.data.rounds import level_packs, plan_step, step_cost
-from kdhpc.data.tree import Tree, common_prefix
+from kdhpc.data.packing import CostModel, level_packs, plan_step, step_cost
+from kdhpc.data.tree import Tree, common_prefix, make_pack
 from kdhpc.files import write_json
-from kdhpc.model.placement import place_teacher
-from kdhpc.model.sizes import sizes_of
+from kdhpc.model.sizes import place_teacher, sizes_of
 from kdhpc.pipeline.run import Run
-from kdhpc.selftest.workloads import CODER_480B
-from kdhpc.spec.train import TrainSettings
+from kdhpc.planning.selftest.workloads import CODER_480B
+from kdhpc.spec.sections import TrainSettings
 from kdhpc.training.budget import choose_budget
 
 RANKS, SHARDED_RANKS = 64, 32

@@ -13,9 +13,9 @@ import transformers
 from torch.nn.utils.rnn import pad_sequence
 
 from kdhpc.data.corpus import Corpus
-from kdhpc.model.dtypes import native_dtype
+from kdhpc.model.mesh import native_dtype
 from kdhpc.pipeline.run import Run
-from kdhpc.selftest import baseline as tuned
+from kdhpc.planning.selftest import workloads as tuned
 
 GPU = torch.cuda.is_available()
 DEVICE = "cuda" if GPU else "cpu"

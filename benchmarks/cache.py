@@ -11,23 +11,20 @@ import torch
 from benchmarks.harness import Bench, Result, in_fresh_process, kdhpc
 from benchmarks.workloads import DIALOGUES, job
 from kdhpc import open_cache
-from kdhpc.cache import deepspec
-from kdhpc.cache.foreign import export_cache
-from kdhpc.cache.format import LAST, layer_name
+from kdhpc.cache import other_formats
+from kdhpc.cache.format import LAST, layer_name, summarise
 from kdhpc.cache.importing import Imported, Source, write_imported
+from kdhpc.cache.other_formats import export_cache
 from kdhpc.cache.part import BFLOAT16, write_part
 from kdhpc.cache.plan import plan_parts
 from kdhpc.cache.reader import Cache
-from kdhpc.cache.summary import summarise
-from kdhpc.cache.targets import TokenTargets
-from kdhpc.cache.teaching import Teaching
+from kdhpc.cache.writer import Teaching, TokenTargets
 from kdhpc.data.corpus import ROW, TRAIN, Corpus, Entry, write_entries, write_manifest
 from kdhpc.data.tree import Tree
-from kdhpc.model.dtypes import with_native_dtype
-from kdhpc.model.ranks import Ranks
+from kdhpc.model.mesh import Mesh, with_native_dtype
 from kdhpc.model.teacher import load_teacher
 from kdhpc.pipeline.run import Run
-from kdhpc.spec.cache import Contents
+from kdhpc.spec.sections import Contents
 from kdhpc.stages.finalize import finalize
 
 REAL_TEACHER = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -120,7 +117,7 @@ def hidden_reads(bench: Bench) -> Result:
 
     def theirs() -> float:
         shard = np.memmap(folder / "plain" / "shard-00000.bin", np.uint8, "r")
-        starts = np.fromfile(folder / "plain" / deepspec.INDEX_FILE, deepspec.RECORD)["offsets"][:, 3]
+        starts = np.fromfile(folder / "plain" / other_formats.INDEX_FILE, other_formats.RECORD)["offsets"][:, 3]
         each = len(names) * DRAFT_WIDTH * 2
         return sum(np.array(shard[int(starts[number]) :][: lengths[number] * each]).nbytes for number in order) / 1e9
 
@@ -137,16 +134,16 @@ class Discarded(TokenTargets):
 
 def hidden_writes(job_file: Path, gpu: bool) -> Result:
     """The teach stage's loop, with five layers and the last state at every token, and with its outputs thrown away."""
-    setup, ranks = Run.open(job_file).outputs.cache_setup(), Ranks(device=torch.device("cuda:0" if gpu else "cpu"))
+    setup, mesh = Run.open(job_file).outputs.cache_setup(), Mesh(device=torch.device("cuda:0" if gpu else "cpu"))
     layers = np.linspace(0, setup.sizes.layers - 1, 5).round().astype(int).tolist()
     setup = replace(setup, contents=DRAFT.model_copy(update={"layers": tuple(sorted(set(layers)))}))
-    teacher = load_teacher(setup.teacher_folder, with_native_dtype(setup.teacher, ranks), ranks)
+    teacher = load_teacher(setup.teacher_folder, with_native_dtype(setup.teacher, mesh), mesh)
     parts = plan_parts(setup).parts[:-1]
     tokens, vocabulary = sum(part.tokens for part in parts), Corpus(setup.corpus).manifest["vocabulary_size"]
     rates = {Discarded: 0.0, TokenTargets: 0.0}
     for kind in [*rates] * 2:  # the first round compiles
         teaching, began = (
-            Teaching(setup, teacher, kind(setup.contents, vocabulary, teacher.head(), torch.bfloat16), ranks),
+            Teaching(setup, teacher, kind(setup.contents, vocabulary, teacher.head(), torch.bfloat16), mesh),
             time.perf_counter(),
         )
         teaching.run(parts, tokens)

@@ -13,9 +13,8 @@ import torch
 from benchmarks.baselines import DEVICE, DTYPE, GPU, trl_divergence
 from benchmarks.harness import Bench, Result, in_fresh_process
 from kdhpc.model.head import Head
-from kdhpc.spec.losses import LossTerm
-from kdhpc.training.losses import HeadLoss
-from kdhpc.training.targets import Targets
+from kdhpc.spec.sections import LossTerm
+from kdhpc.training.losses import HeadLoss, Targets
 
 PRODUCTS, REPEATS = "its matrix products alone", 8
 BETAS = {"forward_kl": 0.0, "jsd": 0.5}  # as TRL and Liger name these

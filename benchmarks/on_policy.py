@@ -12,8 +12,8 @@ from pathlib import Path
 
 from benchmarks.harness import Bench, Result, in_fresh_process, kdhpc
 from benchmarks.workloads import model, template_file
+from kdhpc.generation import built_in_tools
 from kdhpc.pipeline.run import Run
-from kdhpc.tasks.on_policy.tools import built_in
 from kdhpc.training.metrics import read_lines
 
 CALL = '<tool_call>\n{"name": "calculator", "arguments": {"expression": "16 - 3 - 4"}}\n</tool_call>'
@@ -27,7 +27,7 @@ def calculator(expression: str) -> str:
     Args:
         expression: The expression.
     """
-    return built_in.calculator(expression)
+    return built_in_tools.calculator(expression)
 
 
 def _save_models(teacher: Path, student: Path, folder: Path, longest_turn: int) -> None:

@@ -57,7 +57,7 @@ def measure(bench: Bench) -> Iterator[Result]:
 
 
 def _ours(data: Path, tokenizer: Path, template: Path, output: Path) -> None:
-    from kdhpc.spec.data import DataSettings
+    from kdhpc.spec.sections import DataSettings
     from kdhpc.stages.prepare import prepare
 
     prepare(DataSettings(path=str(data), chat_template=str(template), max_tokens=1 << 20), tokenizer, output)

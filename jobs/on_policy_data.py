@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from kdhpc.tasks.on_policy.tools.generator import write_tasks
+from kdhpc.generation.tool_problems import write_tasks
 
 if __name__ == "__main__":
     write_tasks(Path(sys.argv[1]), int(sys.argv[2]) if len(sys.argv) > 2 else 280)

@@ -5,8 +5,8 @@ from typing import Any
 
 # Resolved on first use, so that the command line starts without torch.
 _PUBLIC = {
-    "open_cache": "kdhpc.cache.dataset",
-    "collate": "kdhpc.cache.dataset",
+    "open_cache": "kdhpc.cache.reader",
+    "collate": "kdhpc.cache.reader",
     "open_decider": "kdhpc.tasks.decision.saved",
 }
 __all__ = list(_PUBLIC)

@@ -1,12 +1,18 @@
-"""Files and folders that appear whole or not at all, without locks, as Lustre and NFS need."""
+"""Files and folders that appear whole or not at all, without locks, as Lustre and NFS need.
+
+What made an output. It is recorded beside the output, and is never part of a key.
+"""
 
 import errno
 import json
 import os
+import platform
 import shutil
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -169,3 +175,17 @@ def discard(folder: Path) -> None:
     elif folder.exists():
         with suppress(FileNotFoundError):  # another process has removed it
             shutil.rmtree(folder.rename(temporary_beside(folder)), ignore_errors=True)
+
+
+PACKAGES = ("kdhpc", "torch", "transformers", "deepspeed", "tokenizers", "peft", "triton")
+
+
+def provenance() -> dict[str, Any]:
+    versions = {name: found.version for name in PACKAGES for found in metadata.distributions(name=name)}
+    return {
+        "time": datetime.now(UTC).isoformat(timespec="seconds"),
+        "versions": {"python": platform.python_version(), **versions},
+        "image": os.environ.get("APPTAINER_CONTAINER") or os.environ.get("SINGULARITY_CONTAINER"),
+        "image_digest": os.environ.get("KDHPC_IMAGE_DIGEST"),
+        "slurm_job": os.environ.get("SLURM_JOB_ID"),
+    }

@@ -85,7 +85,7 @@ def _write() -> None:
             write_json(_path, asdict(_state), durable=False)
 
 
-def say(line: str) -> None:
+def log(line: str) -> None:
     """One line that the user should see. Call it on one rank."""
     line = printable(line)
     print(line, flush=True)
@@ -98,7 +98,7 @@ def fall_back(line: str, quietly: bool = False) -> None:
     if (line := printable(line)) not in _state.fallbacks:
         _state.fallbacks.append(line)
         if not quietly:
-            say(line)
+            log(line)
 
 
 def fallbacks() -> list[str]:

@@ -11,7 +11,7 @@ from kdhpc import progress
 from kdhpc.cli.main import main
 from kdhpc.devices import hide_unwanted_gpus
 from kdhpc.launch.local import share_imports
-from kdhpc.spec.load import merged
+from kdhpc.spec.settings import merged
 from tests import tiny
 
 GPU_TESTS = Path(__file__).resolve().parent / "gpu"

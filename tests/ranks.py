@@ -9,10 +9,10 @@ from kdhpc.launch.local import LocalRanks
 
 
 def _rank(function, folder, arguments):
-    from kdhpc.model.ranks import join_ranks
+    from kdhpc.model.mesh import join_mesh
 
-    with join_ranks() as ranks:
-        result = function(ranks, *arguments)
+    with join_mesh() as mesh:
+        result = function(mesh, *arguments)
     Path(folder, os.environ["RANK"]).write_bytes(pickle.dumps(result))
     return 0
 

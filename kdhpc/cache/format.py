@@ -1,16 +1,29 @@
-"""A cache folder: its names, its index and manifest, and the marks on what is damaged. See docs/cache-format.md."""
+"""A cache folder: its names, its index and manifest, and the marks on what is damaged. See docs/cache-format.md.
+
+A finished cache, opened without torch: from a row of its corpus to the part that holds it.
+
+Reads every byte of a finished cache, and marks what is damaged for the next run.
+
+What `kdhpc cache info` tells: size, contents, origin and the probability mass kept.
+"""
 
 import contextlib
 import errno
+import json
 import os
-from collections.abc import Iterable
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from kdhpc.cache.part import SUFFIX, Damaged, Part
-from kdhpc.data.corpus import Corpus
+from kdhpc.data.corpus import EVAL, Corpus
 from kdhpc.errors import KdhpcError
 from kdhpc.files import (
     MANIFEST,
@@ -19,13 +32,13 @@ from kdhpc.files import (
     key_of,
     new_file,
     point,
+    provenance,
     read_manifest,
     temporary_beside,
     with_checksum,
     write_json,
 )
-from kdhpc.provenance import provenance
-from kdhpc.spec.cache import Contents
+from kdhpc.spec.sections import Contents
 
 FORMAT, FORMAT_VERSION = "kdhpc cache", 1
 CORPUS, PARTS, DAMAGED, INDEX_FILE = "corpus", "parts", "damaged", "index.bin"
@@ -172,3 +185,162 @@ def link(source: Path, destination: Path) -> None:
         point(temporary, source)  # some file systems have no hard links between folders, and a copy may be terabytes
     temporary.replace(destination)
     temporary.unlink(missing_ok=True)  # a rename does nothing where a racing process has made the same link
+
+
+OPEN_FILES = 32
+
+
+class CacheFolder:
+    """Usable from threads, and from forked or spawned workers. Whatever it finds damaged, it marks for the next run."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder.resolve()
+        self.manifest = read_cache_manifest(self.folder)
+        self.contents = Contents.model_validate(self.manifest["contents"])
+        self.normalised: bool = self.manifest["normalised"]  # if not, the entries alone sum to 1
+        self.has_entries: bool = self.manifest["entries"]
+        self.has_head = HEAD in self.manifest["parts"]
+        self.index = np.frombuffer(self._checked(INDEX_FILE), INDEX)
+        self._checked(f"{CORPUS}/rows.bin")
+        self.corpus = Corpus(self.folder / CORPUS)
+        self._names = list(self.manifest["parts"])
+        self._parts: dict[str, tuple[Part, Contents]] = {}
+        self._open: OrderedDict[str, Part] = OrderedDict()
+
+    def __reduce__(self) -> tuple[type, tuple[Path]]:
+        return type(self), (self.folder,)
+
+    @contextmanager
+    def conversation(self, row: int) -> Iterator[tuple[Part, Contents, int]]:
+        """Its part, what that part holds, which may be more than the cache promises, and its position there."""
+        number, position = self.index[row].item()
+        if number < 0:
+            raise KdhpcError(f"Row {row} of the cache in {self.folder} has no targets.")
+        name = self._names[number]
+        with self.watching(name):
+            if name not in self._parts:
+                part = open_listed(self.folder / PARTS / name, self.manifest)
+                self._parts[name] = part, Contents.model_validate(part.facts["contents"])
+            part, stored = self._parts[name]
+            if position >= len(part) or part.digests[position] != self.corpus.rows["digest"][row]:
+                raise Damaged(part.path, f"it was made for other tokens than those of row {row}")
+            self._open[name] = self._open.pop(name, part)
+            while len(self._open) > OPEN_FILES:
+                self._open.popitem(last=False)[1].close()
+            yield part, stored, position
+
+    @contextmanager
+    def watching(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except (Damaged, FileNotFoundError) as error:
+            reason = str(error) if isinstance(error, Damaged) else f"{error.filename} is missing."
+            raise KdhpcError(f"{reason} {mark_damaged(self.folder, self.manifest, name, reason)}") from None
+
+    def _checked(self, name: str) -> bytes:
+        with self.watching(name):
+            data = (self.folder / name).read_bytes()
+            if xxhash.xxh3_128_hexdigest(data) != self.manifest["files"][name]:
+                raise Damaged(self.folder / name, "it does not match the manifest")
+        return data
+
+
+READERS = 8  # a parallel file system gives one reader a fraction of its speed
+TOKENS = f"{CORPUS}/tokens.bin"
+
+
+def verify(folder: Path) -> str:
+    """A line on what was checked. Raises an error that names each damaged file."""
+    suspects, manifest = marked(folder), read_cache_manifest(folder)
+    faults = corpus_faults(folder, manifest)
+    faults |= _file_faults(folder, {INDEX_FILE: manifest["files"][INDEX_FILE]})
+    if (folder / MANIFEST).read_bytes() != json.dumps(manifest, indent=1).encode() + b"\n":
+        faults[MANIFEST] = f"{folder / MANIFEST} has been edited."
+    with ThreadPoolExecutor(READERS) as readers:
+        found = readers.map(partial(_part_fault, folder, manifest), manifest["parts"])
+        faults |= {name: fault for name, fault in zip(manifest["parts"], found, strict=True) if fault}
+    clear_marks(folder, suspects - {Path(name).name for name in faults})
+    if faults:
+        remedies = [mark_damaged(folder, manifest, name, fault) for name, fault in faults.items()]
+        raise KdhpcError("\n".join([*faults.values(), remedies[0]]))
+    return f"{folder} is sound: {len(manifest['parts']):,} parts, the index and the corpus match their checksums."
+
+
+def corpus_faults(folder: Path, manifest: dict[str, Any], tokens: bool = True) -> dict[str, str]:
+    """What is wrong, by file."""
+    faults = _file_faults(folder, {n: digest for n, digest in manifest["files"].items() if n != INDEX_FILE})
+    if tokens and not faults and not _tokens_are_sound(Corpus(folder / CORPUS)):
+        faults[TOKENS] = f"{folder / TOKENS} is damaged: it does not match the conversations' digests."
+    return faults
+
+
+def _tokens_are_sound(corpus: Corpus) -> bool:
+    try:
+        whole = (corpus.folder / "tokens.bin").stat().st_size == 4 * int(corpus.rows["nodes"].sum())
+        return whole and all(corpus.tree(row) is not None for row in range(len(corpus)))
+    except (KdhpcError, FileNotFoundError):
+        return False
+
+
+def _file_faults(folder: Path, digests: dict[str, str]) -> dict[str, str]:
+    faults = {}
+    for name, digest in digests.items():
+        if not (folder / name).exists():
+            faults[name] = f"{folder / name} is missing."
+        elif file_digest(folder / name) != digest:
+            faults[name] = f"{folder / name} is damaged: it does not match the manifest."
+    return faults
+
+
+def _part_fault(folder: Path, manifest: dict[str, Any], name: str) -> str | None:
+    path = folder / PARTS / name
+    try:
+        open_listed(path, manifest).verify()
+    except FileNotFoundError:
+        return f"{path} is missing."
+    except Damaged as error:
+        return str(error)
+    return None
+
+
+SAMPLED_CONVERSATIONS = 2000
+
+
+def summarise(folder: Path) -> dict[str, Any]:
+    cache = CacheFolder(folder)
+    manifest, rows = cache.manifest, cache.corpus.supervised_rows()
+    sample = np.sort(np.random.default_rng(0).permutation(rows)[:SAMPLED_CONVERSATIONS])
+    told = ("origin", "contents", "hidden_size", "entries", "normalised", "conversations", "tokens", "targets", "made")
+    return {name: manifest[name] for name in told} | {
+        "eval_conversations": len(cache.corpus.supervised_rows(EVAL)),
+        "parts": len(manifest["parts"]) - cache.has_head,
+        "head": cache.has_head,
+        "part_bytes": sum(part["bytes"] for part in manifest["parts"].values()),
+        "corpus_bytes": sum(path.stat().st_size for path in (folder / CORPUS).rglob("*") if path.is_file()),
+        "sampled_conversations": len(sample),
+        "kept": _kept(cache, sample) if cache.has_entries else [],
+        "surplus": surplus(folder, manifest),
+        "damaged": sorted(marked(folder)),
+    }
+
+
+def _kept(cache: CacheFolder, rows: np.ndarray) -> list[dict[str, float | None]]:
+    """For each temperature: the mean number of entries, and their mean and least mass, as they are stored."""
+    temperatures = cache.contents.temperatures
+    entries, lost, most_lost = np.zeros((3, len(temperatures)))
+    for row in rows:
+        with cache.conversation(row) as (part, stored, position):
+            columns = [stored.temperatures.index(temperature) for temperature in temperatures]
+            tails = np.exp(part.read(position, "tails")[:, columns])
+            entries += part.read(position, "counts")[:, columns].sum(0)
+        lost, most_lost = lost + tails.sum(0, np.float64), np.maximum(most_lost, tails.max(0))
+    targets = cache.corpus.rows["targets"][rows].sum()
+    return [
+        {
+            "temperature": temperature,
+            "entries": float(entries[column] / targets),
+            "mass": float(1 - lost[column] / targets) if cache.normalised else None,
+            "least_mass": float(1 - most_lost[column]) if cache.normalised else None,
+        }
+        for column, temperature in enumerate(temperatures)
+    ]

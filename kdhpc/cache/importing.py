@@ -15,14 +15,14 @@ import xxhash
 
 from kdhpc.cache import format as cache
 from kdhpc.cache.part import DIGEST, SUFFIX, Arrays, Part, write_part
-from kdhpc.cache.tensors import write_head
+from kdhpc.cache.top_k import write_head
 from kdhpc.data.corpus import EVAL, ROW, TRAIN, Entry, write_entries, write_manifest
 from kdhpc.data.tree import Tree
 from kdhpc.errors import KdhpcError
 from kdhpc.files import key_of, new_folder
 from kdhpc.model.head import Head
-from kdhpc.progress import Progress, say
-from kdhpc.spec.cache import Contents
+from kdhpc.progress import Progress, log
+from kdhpc.spec.sections import Contents
 
 PART_BYTES = 1 << 28
 
@@ -71,7 +71,7 @@ class Source(ABC):
             raise KdhpcError(f"{where} has token ids outside 0 to {limit - 1}. Is it damaged, or another teacher's?")
         if not mask[1:].any():
             self.dropped["with no supervised token"] += 1
-            say(f"{where} has no supervised token, and is left out.")
+            log(f"{where} has no supervised token, and is left out.")
             return None
         return Tree.from_paths([(tokens.astype(np.int32), mask.astype(np.uint8))])
 
@@ -116,9 +116,9 @@ def write_imported(source: Source, kind: str, destination: Path, eval_fraction: 
             folder, np.array(parts.index, cache.INDEX), written, contents, origin, **source.facts
         )
     for reason, count in source.dropped.items():
-        say(f"Dropped: {count:,} {reason}.")
+        log(f"Dropped: {count:,} {reason}.")
     for note, count in source.notes.items():
-        say(f"In {count:,} of {source.count:,} samples, {note}.")
+        log(f"In {count:,} of {source.count:,} samples, {note}.")
 
 
 def _widest(first: Contents, second: Contents) -> Contents:

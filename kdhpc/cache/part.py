@@ -1,14 +1,18 @@
-"""A part on disk: one safetensors file that holds named arrays for each of some conversations.
+"""A copy-on-write map of a range of a file. Python's own `mmap` would hold a file open for as long as it lives.
+
+A part on disk: one safetensors file that holds named arrays for each of some conversations.
 
 The header's checksum covers the header and the tables, and the tables hold a checksum for each array of each
 conversation. So every byte is covered, and a reader checks no more than it reads.
 """
 
+import ctypes
 import errno
 import json
 import math
 import mmap
 import os
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,9 +21,33 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from kdhpc.cache.maps import private_map
 from kdhpc.errors import KdhpcError
 from kdhpc.files import new_file
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_void_p
+_libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64)
+_libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
+MAP_FAILED = ctypes.c_void_p(-1).value
+
+
+class _Map:
+    """The base of the arrays that view it, so it ends with the last of them."""
+
+    def __init__(self, address: int, length: int) -> None:
+        self.__array_interface__ = {"version": 3, "typestr": "|u1", "shape": (length,), "data": (address, False)}
+        weakref.finalize(self, _libc.munmap, address, length).atexit = False
+
+
+def private_map(descriptor: int, start: int, size: int) -> np.ndarray:
+    """Writable bytes. Writing to them changes neither the file nor any other map of it."""
+    lead = start % mmap.PAGESIZE
+    length = lead + size
+    address = _libc.mmap(None, length, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE, descriptor, start - lead)
+    if address == MAP_FAILED:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return np.asarray(_Map(address, length))[lead:]
+
 
 FORMAT, FORMAT_VERSION = "kdhpc part", "1"
 SUFFIX = ".safetensors"

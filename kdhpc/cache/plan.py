@@ -1,20 +1,208 @@
-"""Which parts a cache is made of: those that the pool already has, and those that the teacher must write."""
+"""The paths and settings that making one cache takes.
 
+What teaching costs in GPU time and in bytes, from token counts alone.
+
+Orders a whole corpus so that common prefixes are neighbours, without a Python step for each conversation.
+
+Cuts the conversations that are to be taught into parts.
+
+What a teacher's earlier parts can serve.
+
+Which parts a cache is made of: those that the pool already has, and those that the teacher must write.
+
+Which of a plan's parts are written, and what the others will cost.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from datetime import timedelta
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
+from rich.filesize import decimal
 
-from kdhpc.cache.cutting import cut_into_parts
-from kdhpc.cache.format import HEAD
-from kdhpc.cache.part import SUFFIX
-from kdhpc.cache.pool import search_pool
-from kdhpc.cache.setup import CacheSetup
+from kdhpc.cache.format import HEAD, PARTS, marked
+from kdhpc.cache.part import SUFFIX, Damaged, Part
 from kdhpc.data.corpus import Corpus
-from kdhpc.data.dividing import share_by_cost
+from kdhpc.data.packing import share_by_cost
 from kdhpc.errors import KdhpcError
 from kdhpc.files import MANIFEST, key_of, new_folder, read_manifest, write_json
+from kdhpc.model.sizes import MOST_PACK, ModelSizes, model_sizes, value_bytes
+from kdhpc.spec.sections import Contents, TeacherSettings
+
+
+@dataclass(frozen=True)
+class CacheSetup:
+    corpus: Path
+    pool: Path  # every part that this teacher has written
+    folder: Path
+    contents: Contents
+    teacher_folder: Path
+    teacher: TeacherSettings
+    origin: dict[str, Any]  # the teacher's `model`, `revision` and `key`
+    part_tokens: int | None
+    job_file: str
+
+    @cached_property
+    def sizes(self) -> ModelSizes:
+        return model_sizes(self.teacher_folder, self.teacher.config)
+
+
+GPU_FLOPS = 4e14  # assumed: a little over half of what an H100 sustains in bfloat16
+USUAL_ENTRIES = 27  # assumed, for one target at temperature 1 and the default min_p
+SCALE_GROUP = 32  # values of an 8-bit state that share a scale
+
+
+def cache_bytes(
+    tokens: np.ndarray | int,
+    targets: np.ndarray | int,
+    contents: Contents,
+    sizes: ModelSizes,
+    dtype: str = "bfloat16",
+    entries: int | None = None,
+) -> np.ndarray:
+    """The bytes of parts. States are exact; entries depend on how sure the teacher is, unless `entries` are given."""
+    if entries is None:
+        usual = max(contents.temperatures) <= 1 and contents.min_p >= Contents().min_p
+        entries = min(contents.top_k, USUAL_ENTRIES) if usual else contents.top_k
+    sparse = entries * (4 if sizes.vocabulary <= 1 << 16 else 6) + 9 * len(contents.temperatures)
+    layers = len(contents.layers) * (2 if contents.layer_dtype == "bfloat16" else 1 + 2 / SCALE_GROUP)
+    state = sizes.hidden * (layers + contents.last_hidden * value_bytes(dtype))
+    positions = tokens if contents.positions == "all" else targets
+    return np.asarray(targets, float) * sparse + np.asarray(positions, float) * state
+
+
+def gpu_seconds(cost: float, sizes: ModelSizes) -> float:
+    return cost * sizes.flops_per_token / GPU_FLOPS
+
+
+def describe_cost(tokens: int, seconds: float, size: float) -> str:
+    time = timedelta(seconds=max(1, round(seconds)))
+    return f"{tokens:,} tokens, about {time} of one H100's time and {decimal(round(size))}"
+
+
+NARROWEST, WIDEST = 16, 256  # tokens compared at once
+TOKENS_AT_ONCE = 1 << 20
+_WEIGHTS = np.random.default_rng(0).integers(0, 1 << 32, WIDEST, np.uint32) | np.uint32(1)
+
+
+def order_by_prefix(tokens: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """An order of the sequences, and how many tokens each then shares with the one before, rounded down to a block.
+
+    Groups with a common prefix are split by a hash of their next block, so only what is shared is ever read.
+    """
+    order, shared = np.arange(len(starts)), np.zeros(len(starts), np.int64)
+    places = np.arange(len(starts))  # of the sequences that still have a neighbour with the same prefix
+    depth = 0
+    while len(places) > 1:
+        width = min(max(depth // 8, NARROWEST), WIDEST)
+        members = order[places]
+        fits = lengths[members] >= depth + width
+        hashes = np.full(len(places), -1, np.int64)
+        hashes[fits] = _block_hashes(tokens, starts[members[fits]] + depth, width)
+        joined = (shared[places] == depth) & (places > places[0])  # to the sequence before
+        if (joined[1:] & (hashes[1:] != hashes[:-1])).any():
+            moved = np.argsort((np.cumsum(~joined) << 33) + hashes, kind="stable")
+            order[places], hashes = members[moved], hashes[moved]
+        joined[1:] &= (hashes[1:] == hashes[:-1]) & (hashes[1:] >= 0)
+        depth += width
+        shared[places[joined]] = depth
+        places = places[joined | np.append(joined[1:], False)]
+    return order, shared
+
+
+def _block_hashes(tokens: np.ndarray, starts: np.ndarray, width: int) -> np.ndarray:
+    hashes = np.empty(len(starts), np.uint32)
+    for first in range(0, len(starts), step := TOKENS_AT_ONCE // width):
+        blocks = np.lib.stride_tricks.sliding_window_view(tokens.view(np.uint32), width)[starts[first : first + step]]
+        hashes[first : first + step] = np.einsum("ij,j->i", blocks, _WEIGHTS[:width])
+    return hashes
+
+
+PARTS_WANTED = 1024  # enough to balance any array, and few files
+PART_SECONDS = 300  # at the assumed speed, so that a GPU half as fast takes ten minutes
+PART_BYTES = 1 << 30  # a rank holds up to three parts in host memory
+SHARDED_PARAMETERS = 35e9  # a larger teacher fits no 80 GB GPU, and needs larger packs to hide its gathers
+
+
+def cut_into_parts(setup: CacheSetup, corpus: Corpus, rows: np.ndarray) -> Iterator[tuple[np.ndarray, float]]:
+    """Parts of about equal cost that keep common prefixes together, as their rows and their cost."""
+    if not len(rows):
+        return
+    tokens = np.asarray(np.memmap(corpus.folder / "tokens.bin", "<i4", "r"))
+    order, shared = order_by_prefix(tokens, corpus.rows["node_start"][rows], corpus.rows["nodes"][rows])
+    rows = rows[order]
+    nodes, targets, pairs = (corpus.rows[field][rows] for field in ("nodes", "targets", "depth_sum"))
+    cost = setup.sizes.cost
+    prefix = cost.of(shared, np.minimum(shared * (shared - 1) / 2, pairs))  # paid again by a part that starts here
+    costs = cost.of(nodes, pairs, targets) - prefix
+    if setup.part_tokens:
+        fill = (nodes - shared) / setup.part_tokens
+    else:
+        fill = costs / part_cost(costs.sum(), float(np.average(prefix, weights=costs + 1)), setup.sizes)
+    fill = np.maximum(fill, cache_bytes(nodes, targets, setup.contents, setup.sizes, setup.teacher.dtype) / PART_BYTES)
+
+    # A conversation goes where its middle falls. One that overfills a part counts as a full one.
+    fill = np.minimum(fill, 1)
+    filled = np.cumsum(fill)
+    count = max(1, math.ceil(filled[-1] - 1e-6))
+    count += -count % 64 if count > 256 else 0  # so that the ranks divide it
+    numbers = np.minimum((filled - fill / 2) * count // max(filled[-1], 1e-9), count - 1)
+    starts = np.flatnonzero(np.diff(numbers, prepend=-1))
+    totals = np.add.reduceat(costs, starts) + prefix[starts]
+    yield from zip(np.split(rows, starts[1:]), totals.tolist(), strict=True)
+
+
+def part_cost(total: float, prefix: float, sizes: ModelSizes) -> float:
+    """Every part computes its prefix again: 3% is a fair price for that, and 4% for sharing out a small corpus."""
+    efficient = max(MOST_PACK["zero3" if sizes.parameters > SHARDED_PARAMETERS else "replicate"], 32 * prefix)
+    several = max(total / 8, 25 * prefix)
+    count = min(max(total / min(efficient, several), 1), PARTS_WANTED)
+    # Equal parts balance only when the ranks divide their number, and ranks come in powers of two.
+    return min(total / 2 ** round(math.log2(count)), PART_SECONDS / gpu_seconds(1, sizes))
+
+
+def sound_part(path: Path, suspect: bool = False) -> Part | None:
+    try:
+        part = Part(path)
+        if suspect:
+            part.verify()
+    except (FileNotFoundError, Damaged):
+        return None
+    return part
+
+
+def lacking_in(part: Part, setup: CacheSetup) -> list[str]:
+    return Contents.model_validate(part.facts["contents"]).lacks(setup.contents)
+
+
+def search_pool(setup: CacheSetup, digests: np.ndarray) -> tuple[np.ndarray, list[str], list[str]]:
+    """For each of the sorted digests the number of a part that serves it, or -1; those parts; what others lack."""
+    lacks, serving = [], []
+    for path in sorted(setup.pool.glob(f"[0-9a-f]*{SUFFIX}")):
+        if (part := sound_part(path)) is None:
+            continue
+        places = np.searchsorted(digests, part.digests)
+        places = places[digests.take(places, mode="clip") == part.digests]
+        if lacking := lacking_in(part, setup):
+            lacks.append((lacking, places))
+        else:
+            serving.append((len(places) < len(part), -len(places), path.name, places))
+    # Parts that are wanted whole come first, the largest before the others, because the rest must be copied.
+    holder = np.full(len(digests), -1)
+    names: list[str] = []
+    for *_, name, places in sorted(serving):
+        if len(unserved := places[holder[places] < 0]):
+            holder[unserved] = len(names)
+            names.append(name)
+    reasons = [lacking for lacking, places in lacks if (holder[places] < 0).any()]
+    return holder, names, min(reasons, key=len, default=[])
+
 
 FORMAT, FORMAT_VERSION = "kdhpc plan", 1
 
@@ -90,3 +278,41 @@ def _make_plan(setup: CacheSetup) -> Plan:
     if setup.contents.last_hidden:
         parts.append(PlannedPart(HEAD, None, start, start, 0, 0, 0))
     return Plan(parts, np.concatenate([distinct[:0], *(rows for rows, _, _ in groups)]), lacking)
+
+
+def find_parts(setup: CacheSetup, parts: list[PlannedPart]) -> Iterator[Part | None]:
+    """For each planned part, the first sound file that holds it. Only files that are marked damaged are read whole."""
+    suspects, files = marked(setup.folder), defaultdict(list)
+    for path in [*sorted(setup.pool.glob(f"*{SUFFIX}")), *sorted((setup.folder / PARTS).glob(f"*{SUFFIX}"))]:
+        files[path.name.partition("-")[0]].append(path)
+    for part in parts:
+        # Since the plan was made, another cache may have taught the same conversations with more contents.
+        paths = [path for name in (part.name, part.reused) if name for path in files[name.partition("-")[0]]]
+        own = part.name.partition("-")[0]  # a file of exactly these conversations needs no copy
+        paths.sort(key=lambda path: (not path.name.startswith(own), path.name not in (part.name, part.reused)))
+        sound = filter(None, (sound_part(path, path.name in suspects) for path in paths))
+        yield next((found for found in sound if part.name == HEAD or not lacking_in(found, setup)), None)
+
+
+def missing_parts(setup: CacheSetup, task: int = 0, tasks: int = 1) -> list[PlannedPart]:
+    share = plan_parts(setup).share(task, tasks)
+    return [part for part, found in zip(share, find_parts(setup, share), strict=True) if found is None]
+
+
+def written_parts(setup: CacheSetup, task: int = 0, tasks: int = 1) -> int:
+    return len(plan_parts(setup).share(task, tasks)) - len(missing_parts(setup, task, tasks))
+
+
+def describe_work(setup: CacheSetup, missing: list[PlannedPart] | None = None) -> str:
+    """What the teacher has still to do, why, and what that costs. Empty if there is nothing."""
+    plan, missing = plan_parts(setup), missing_parts(setup) if missing is None else missing
+    if not missing:
+        return ""
+    tokens, targets = sum(part.tokens for part in missing), sum(part.targets for part in missing)
+    size = cache_bytes(tokens, targets, setup.contents, setup.sizes, setup.teacher.dtype)
+    cost = describe_cost(tokens, gpu_seconds(sum(part.cost for part in missing), setup.sizes), float(size))
+    count = sum(part.stop - part.start for part in missing)
+    work = f"The teacher reads {count:,} of {len(plan.rows):,} conversations: {cost}."
+    if plan.lacking:
+        return f"The cache lacks {', '.join(plan.lacking)}, so the teacher runs again; finished arms stay valid. {work}"
+    return work

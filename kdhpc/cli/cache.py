@@ -23,7 +23,7 @@ Destination = Annotated[Path, typer.Argument(help="A new folder.")]
 @app.command()
 def info(path: CachePath, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
     """Show its size, contents and origin, and the probability mass that it keeps."""
-    from kdhpc.cache.summary import summarise
+    from kdhpc.cache.format import summarise
 
     summary = summarise(path)
     text = "\n".join(f"{label:<9} {line}" for label, line in _lines(summary))
@@ -33,7 +33,7 @@ def info(path: CachePath, as_json: Annotated[bool, typer.Option("--json", help="
 @app.command()
 def verify(path: CachePath) -> None:
     """Check every byte. The next run of its job redoes the damaged parts alone."""
-    from kdhpc.cache.verify import verify
+    from kdhpc.cache.format import verify
 
     print(printable(verify(path)))
 
@@ -50,11 +50,10 @@ def import_(
     trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", help="Run the teacher's own code.")] = False,
 ) -> None:
     """Make a cache from another tool's files. A job trains from it with `cache: {path: DESTINATION}`."""
-    from kdhpc.cache.deepspec import INDEX_FILE
-    from kdhpc.cache.foreign import import_cache
     from kdhpc.cache.importing import NamedTeacher
+    from kdhpc.cache.other_formats import INDEX_FILE, import_cache
     from kdhpc.pipeline.inputs import Inputs
-    from kdhpc.spec.models import ModelSettings
+    from kdhpc.spec.sections import ModelSettings
 
     named = None
     if teacher is not None:
@@ -77,7 +76,7 @@ def export(
     model: Annotated[str | None, typer.Option(help="For deepspec: the teacher's name as its trainer has it.")] = None,
 ) -> None:
     """Write it in another tool's format, one sample for each path."""
-    from kdhpc.cache.foreign import export_cache
+    from kdhpc.cache.other_formats import export_cache
 
     count = export_cache(source, destination, kind, split, dialect and dialect.value, model)
     print(printable(f"Wrote {count:,} samples to {destination}."))

@@ -1,13 +1,17 @@
-"""`submit` and `sbatch`: a run as SLURM jobs."""
+"""`submit` and `sbatch`: a run as SLURM jobs.
+
+`status`, `logs` and `cancel`: follow or stop a run.
+"""
 
 import shlex
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from kdhpc.cli.options import JobFile, Overrides, Rehearse, for_job
-from kdhpc.errors import KdhpcError
+from kdhpc.cli.common import JobFile, Overrides, Rehearse, for_job
+from kdhpc.errors import KdhpcError, did_you_mean, printable
 from kdhpc.stopping import Interrupted
 
 if TYPE_CHECKING:
@@ -28,8 +32,8 @@ def open_site(path: Path, overrides: Overrides) -> tuple["Site", list[str]]:
 
 def _checked(job: Path, site_file: Path, overrides: Overrides, rehearse: bool) -> "JobMaker":
     """Does all that can fail on the login node, and fetches all that the jobs will read."""
-    from kdhpc.launch.container import image_of
     from kdhpc.launch.jobs import JobMaker, resources_of
+    from kdhpc.launch.scripts import image_of
     from kdhpc.pipeline import results, upgrade
     from kdhpc.pipeline.checks import check
     from kdhpc.pipeline.run import Run
@@ -39,7 +43,7 @@ def _checked(job: Path, site_file: Path, overrides: Overrides, rehearse: bool) -
     for stage in run.stages():
         image_of(resources_of(run, site, stage))  # a misspelt profile or image is refused before models are fetched
     if rehearse:
-        from kdhpc.pipeline.rehearsal import rehearsal
+        from kdhpc.planning.rehearsal import rehearsal
 
         run, site = rehearsal(run), site.for_rehearsal()
     check(run, site)
@@ -48,7 +52,7 @@ def _checked(job: Path, site_file: Path, overrides: Overrides, rehearse: bool) -
     if upgrade.is_pending(run.outputs):
         print(*results.notes(run), sep="\n")
     if run.job.data and run.is_done(run.stage("prepare")) and not run.is_done(run.stage("teach")):
-        from kdhpc.cache.missing import describe_work
+        from kdhpc.cache.plan import describe_work
 
         if (setup := run.outputs.cache_setup()).teacher_folder.exists():
             print(describe_work(setup))
@@ -68,18 +72,17 @@ def submit(
     rehearse: Rehearse = False,
 ) -> None:
     """Queue every unfinished stage as a SLURM job."""
-    from kdhpc.launch.follow import follow
     from kdhpc.launch.jobs import unfinished_stages
-    from kdhpc.launch.scheduler import require_slurm
-    from kdhpc.launch.status import Survey, render
-    from kdhpc.launch.submit import submit_unfinished
+    from kdhpc.launch.slurm import require_slurm
+    from kdhpc.launch.status import Snapshot, render
+    from kdhpc.launch.submit import follow, submit_unfinished
 
     require_slurm("sbatch")
     maker = _checked(job, site, overrides, rehearse)
     later = submit_unfinished(maker, lambda line: print(line, flush=True))
-    survey, status = Survey(maker.run, maker.site), _how_to_follow(maker, job, overrides, rehearse)
-    if old := sorted({submission.job.partition("_")[0] for submission in survey.superseded()}):
-        scancel = shlex.join(["scancel", *([f"--clusters={survey.cluster}"] if survey.cluster else []), *old])
+    snapshot, status = Snapshot(maker.run, maker.site), _how_to_follow(maker, job, overrides, rehearse)
+    if old := sorted({submission.job.partition("_")[0] for submission in snapshot.superseded()}):
+        scancel = shlex.join(["scancel", *([f"--clusters={snapshot.cluster}"] if snapshot.cluster else []), *old])
         print(f"Jobs with earlier settings are left in the queue. To drop them: {scancel}")
     if not wait:
         if later:
@@ -90,15 +93,15 @@ def submit(
         print(f"Follow it with: {status}" if unfinished_stages(maker.run) else "Every stage is done.")
         return
     try:
-        standings = follow(maker, later)
+        statuses = follow(maker, later)
     except KeyboardInterrupt:
         raise Interrupted(f"The queued jobs go on. Follow them with: {status}") from None
-    print(render(standings))
-    if any(standing.name == "report" and standing.state == "done" for standing in standings):
-        from kdhpc.cli.table import print_report
+    print(render(statuses))
+    if any(status.name == "report" and status.state == "done" for status in statuses):
+        from kdhpc.cli.common import print_report
 
         print_report(maker.run.report_link)
-    if unfinished := [standing.name for standing in standings if standing.state != "done"]:
+    if unfinished := [status.name for status in statuses if status.state != "done"]:
         raise KdhpcError(f"Not finished: {', '.join(unfinished)}. Submitting again goes on from here.")
 
 
@@ -110,7 +113,7 @@ def sbatch(
     rehearse: Rehearse = False,
 ) -> None:
     """Write every unfinished stage as an sbatch script, and a submit.sh that queues them."""
-    from kdhpc.launch.export import scripts_of, write_scripts
+    from kdhpc.launch.jobs import scripts_of, write_scripts
 
     to = to.absolute()
     scripts = scripts_of(_checked(job, site, overrides, rehearse))
@@ -119,3 +122,136 @@ def sbatch(
         print("Every stage is done.")
     else:
         print(f"Wrote {len(scripts) - 1} job scripts. Queue them with: bash {shlex.quote(str(to / 'submit.sh'))}")
+
+
+if TYPE_CHECKING:
+    from kdhpc.launch.status import Snapshot
+    from kdhpc.pipeline.run import Run
+    from kdhpc.pipeline.stage import Stage
+
+StageName = Annotated[str | None, typer.Option("--stage", help="A stage or an arm.", show_default=False)]
+
+
+def _open(job: Path, overrides: Overrides) -> "Run":
+    """The job file's run or, if its data has moved since, the one that was last frozen from it."""
+    from kdhpc.pipeline.run import Run
+
+    run = Run.open(job, for_job(overrides))
+    if not run.output.exists():  # and nothing is hashed or fetched
+        return run
+    try:
+        for stage in run.stages():
+            run.stage_key(stage)
+    except (KdhpcError, OSError) as error:
+        if (frozen := _last_frozen(run, job)) is None:
+            raise
+        print(f"{error}\nThis is the run as it was last started, from {frozen}.", file=sys.stderr)
+        return Run.open(frozen)
+    return run
+
+
+def _last_frozen(run: "Run", job: Path) -> Path | None:
+    """Several job files may share an output, so this one's own come first."""
+    from kdhpc.pipeline.results import read_records
+
+    runs = [record for record in read_records(run.output) if record.is_run]
+    own = [record for record in runs if record.job_file == job.resolve()]
+    return (own or runs)[-1].frozen if runs else None
+
+
+def _stage_named(run: "Run", name: str) -> "Stage":
+    stages = {stage.arm: stage for stage in run.stages() if stage.arm} | {stage.name: stage for stage in run.stages()}
+    if name not in stages:
+        raise KdhpcError(f"{run.job_file} has no stage or arm '{name}'. {did_you_mean(name, stages)}")
+    return stages[name]
+
+
+def status(job: JobFile, overrides: Overrides = None) -> None:
+    """Show each stage's state and progress, and why one failed."""
+    from kdhpc.launch.status import Snapshot, render
+    from kdhpc.pipeline.results import notes
+
+    run = _open(job, overrides)
+    if not run.output.exists():
+        print(f"Nothing has been run: {run.output} does not exist.")
+        return
+    snapshot = Snapshot(run)
+    print(render(snapshot.statuses()), *notes(run), sep="\n")
+    if others := sorted({f"{s.stage} (job {s.job.partition('_')[0]})" for s in snapshot.superseded()}):
+        print(f"Also in the queue, with other settings than these: {', '.join(others)}.")
+    if snapshot.submissions and not snapshot.is_current(last := snapshot.submissions[-1]):
+        print(f"The last submission had other settings or data. To see it: kdhpc status {shlex.quote(last.frozen)}")
+
+
+def _logs_of(snapshot: "Snapshot", stage: "Stage", task: int | None) -> list[Path]:
+    """For each task, the stage's log and SLURM's output for its latest job."""
+    outputs = {s.task: s.slurm_output for s in snapshot.submissions if s.stage == stage.name}
+    tasks = [task or 0]
+    if task is None and stage.kind == "teach":
+        from kdhpc.pipeline.state import read_states
+
+        tasks = sorted({*outputs, *read_states(snapshot.run, stage)})
+    return [path for n in tasks for path in (snapshot.run.log_file(stage, n), outputs.get(n)) if path and path.exists()]
+
+
+def _chosen_logs(snapshot: "Snapshot", name: str | None, task: int | None) -> list[Path]:
+    from kdhpc.launch.status import each_task
+
+    run = snapshot.run
+    if name or task is not None:
+        return _logs_of(snapshot, _stage_named(run, name or "teach"), task)
+    tasks = each_task(snapshot.statuses())
+    for state in ("failed", "running", "suspended"):
+        if logs := [log for task in tasks if task.state == state for log in task.logs if log.exists()]:
+            return logs
+    return [log for stage in run.stages() for log in _logs_of(snapshot, stage, None)]
+
+
+def logs(
+    job: JobFile,
+    overrides: Overrides = None,
+    stage: StageName = None,
+    task: Annotated[int | None, typer.Option(min=0, help="One task of the teacher's array.")] = None,
+    lines: Annotated[int, typer.Option("--lines", "-n", min=0, help="The last so many lines of each file.")] = 20,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on printing, until Ctrl-C.")] = False,
+) -> None:
+    """Show the end of the logs: of what failed, or else of what is running, or else of everything."""
+    import subprocess
+
+    from kdhpc.launch.status import Snapshot
+
+    paths = _chosen_logs(Snapshot(_open(job, overrides)), stage, task)
+    if not paths:
+        raise KdhpcError(f"{stage or 'The run'} has no log yet.")
+    command = ["tail", "--verbose", f"--lines={lines}", *map(str, paths)]
+    if follow:
+        command.append("--follow=name")
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, errors="replace") as tail:
+        try:
+            for line in tail.stdout or ():
+                print(printable(line), end="", flush=True)  # a log holds tools' output and users' text
+        finally:
+            tail.terminate()
+
+
+def cancel(job: JobFile, overrides: Overrides = None, stage: StageName = None) -> None:
+    """Cancel the SLURM jobs that write to this job file's output. What they have saved is kept."""
+    from kdhpc.launch.slurm import belongs_to, cancel_jobs
+    from kdhpc.launch.status import AT_WORK, Snapshot, each_task
+
+    run = _open(job, overrides)
+    snapshot = Snapshot(run)
+    name = _stage_named(run, stage).name if stage else None
+    jobs = {submission.job for submission in snapshot.live() if name in (None, submission.stage)}
+    if name is None:
+        jobs |= {
+            job for job, entry in (snapshot.queue or {}).items() if belongs_to(run.output, entry) and entry.is_live
+        }
+    cancel_jobs(jobs, snapshot.cluster)
+    print(f"Cancelled {len(jobs)} job{'s' * (len(jobs) != 1)}." if jobs else "No job of this run is in the queue.")
+    # A stage that was started by hand may share its SLURM job with other work.
+    for status in snapshot.statuses():
+        for task in each_task([status]):
+            if task.state in AT_WORK and not task.submitted and task.progress and name in (None, status.name):
+                how = f"scancel {task.job}" if task.job else f"Ctrl-C where it was started, on {task.progress.host}"
+                print(f"{task.name} was not started by `submit`, and goes on. To stop it: {how}")

@@ -15,7 +15,7 @@ import yaml
 from kdhpc.errors import KdhpcError, printable
 
 if TYPE_CHECKING:
-    from kdhpc.data.survey import Survey
+    from kdhpc.data.suggestions import Survey
 
 # Small enough for a laptop.
 TEACHER, STUDENT, THEIR_CONTEXT = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-135M", 8192
@@ -62,7 +62,7 @@ def init(
         return _write_job_file(data, to or Path("job.yaml"), teacher, student)
     if data or (teacher, student) != (TEACHER, STUDENT):
         raise KdhpcError("A site file names no data or model. Write `kdhpc init --site`, and name the file with --to.")
-    from kdhpc.cli.site_file import write_site_file
+    from kdhpc.launch.site_file import write_site_file
 
     write_site_file(to or Path("site.yaml"))
 
@@ -70,8 +70,8 @@ def init(
 def _write_job_file(data: str | None, to: Path, teacher: str, student: str) -> None:
     import jinja2
 
-    from kdhpc.data.survey import Survey, survey
-    from kdhpc.spec.data import Source
+    from kdhpc.data.suggestions import Survey, survey
+    from kdhpc.spec.sections import Source
 
     if to.exists():
         raise KdhpcError(f"{to} exists already. Name another file with --to.")

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from kdhpc.cli.options import JobFile, Overrides
+from kdhpc.cli.common import JobFile, Overrides
 from kdhpc.cli.stages import ensure_prepared
 from kdhpc.errors import KdhpcError, printable
 
@@ -98,8 +98,8 @@ def _printable(text: str) -> str:
 
 
 def _summary_lines(corpus: "Corpus") -> list[str]:
-    from kdhpc.data.ledger import LISTING
-    from kdhpc.data.summary import note_lines, summarise
+    from kdhpc.data.corpus import note_lines, summarise
+    from kdhpc.data.filtering import LISTING
 
     figures, counts = summarise(corpus), corpus.manifest.get("statistics", {})
     lines = {}

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from kdhpc.cli import cache, clean, cluster, decide, doctor, init, inspect, plan, results, selftest, stages, status
+from kdhpc.cli import cache, cluster, init, inspect, planning, results, stages
 from kdhpc.errors import KdhpcError
 from kdhpc.stopping import EXIT_INTERRUPTED, Interrupted
 
@@ -21,17 +21,17 @@ app = typer.Typer(
 )
 for command in (
     init.init,
-    plan.plan,
+    planning.plan,
     stages.run,
     cluster.submit,
     cluster.sbatch,
-    status.status,
-    status.logs,
-    status.cancel,
+    cluster.status,
+    cluster.logs,
+    cluster.cancel,
     results.results,
-    clean.clean,
-    doctor.doctor,
-    selftest.selftest,
+    results.clean,
+    planning.doctor,
+    planning.selftest,
     stages.prepare,
     inspect.inspect,
     stages.teach,
@@ -39,7 +39,7 @@ for command in (
     stages.train,
     stages.evaluate,
     stages.report,
-    decide.decide,
+    results.decide,
 ):
     app.command()(command)
 app.add_typer(cache.app, name="cache")

@@ -1,14 +1,22 @@
-"""`results`: every finished model in an output folder."""
+"""`results`: every finished model in an output folder.
 
+`clean`: what an output folder no longer needs.
+
+`kdhpc decide`: probabilities for new questions.
+"""
+
+import contextlib
 import json
+import sys
 from collections.abc import Iterator
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, get_args
 
 import typer
 
-from kdhpc.cli.options import JobFile, Overrides
-from kdhpc.errors import printable
+from kdhpc.cli.common import JobFile, Overrides, print_table
+from kdhpc.errors import KdhpcError, did_you_mean, printable
 
 if TYPE_CHECKING:
     from kdhpc.pipeline.results import Result
@@ -23,8 +31,8 @@ def _as_overrides(settings: dict[str, Any], start: str = "") -> Iterator[str]:
 
 
 def _lines(result: "Result") -> Iterator[str]:
-    from kdhpc.reporting.numbers import figure
-    from kdhpc.reporting.results import columns_of
+    from kdhpc.reporting.blocks import figure
+    from kdhpc.reporting.sections import columns_of
 
     yield f"{result.arm}: finished {result.finished}, after {result.steps:,} steps"
     scores = {name: value for name, value in result.scores.items() if value is not None}
@@ -59,3 +67,87 @@ def results(
         print(printable("\n\n".join("\n".join(_lines(result)) for result in found)))
     else:
         print(f"No arm has finished under {run.output}.")
+
+
+CHECKPOINTS_HELP = "Include the checkpoints of finished arms, which train.more_steps goes on from."
+ORPHANS_HELP = "Include the last results of job files that are gone, or have been moved or renamed."
+TARGETS_HELP = "Include the teacher's targets that no cache uses now, which a later job could reuse."
+
+
+def clean(
+    job: JobFile,
+    overrides: Overrides = None,
+    yes: Annotated[bool, typer.Option("--yes", help="Remove the superseded outputs, and what is included.")] = False,
+    checkpoints: Annotated[bool, typer.Option("--checkpoints", help=CHECKPOINTS_HELP)] = False,
+    targets: Annotated[bool, typer.Option("--targets", help=TARGETS_HELP)] = False,
+    orphans: Annotated[bool, typer.Option("--orphans", help=ORPHANS_HELP)] = False,
+) -> None:
+    """List superseded outputs and checkpoints with their sizes. Only --yes removes any."""
+    from rich.filesize import decimal
+
+    from kdhpc.pipeline.run import Run
+    from kdhpc.planning import clean as cleaning
+    from kdhpc.planning.clean import busy_keys
+
+    run = Run.open(job, overrides or ())
+    if not run.output.exists():
+        print(f"Nothing to remove: there is no {run.output}.")
+        return
+    busy = busy_keys(run)
+    items = cleaning.removables(run, busy)
+    rehearsed = Run(run.settings | {"output": str(run.output / cleaning.REHEARSAL)}, str(job))
+    if (paths := cleaning.rehearsal_paths(rehearsed.output)) and not busy_keys(rehearsed):
+        items.insert(0, cleaning.Removable(cleaning.SUPERSEDED, "rehearsal", paths))
+    if busy:
+        print("Jobs are queued or running, or cannot be asked from here. All that they use is kept.")
+    if not items:
+        print("Nothing to remove.")
+        return
+
+    asked = {cleaning.CHECKPOINTS: checkpoints, cleaning.TARGETS: targets, cleaning.ORPHANS: orphans}
+    rows, chosen = [], [item for item in items if item.group == cleaning.SUPERSEDED or asked.get(item.group)]
+    for item, size in zip(items, cleaning.bytes_freed(items), strict=True):
+        more = f" and {len(item.paths) - 1:,} more" if len(item.paths) > 1 else ""
+        rows.append([item.group, item.what, decimal(size), f"{item.paths[-1].relative_to(run.output)}{more}"])
+    print_table(["kind", "what", "frees", f"under {run.job.output}"], rows, numbers=[2])
+    freed = decimal(sum(cleaning.bytes_freed(chosen)))
+    for item in chosen if yes else ():
+        cleaning.remove(item)
+    print(f"\nFreed {freed}." if yes else f"\nNothing was removed. With --yes, this frees {freed}.")
+    for group in dict.fromkeys(item.group for item in items):
+        if group == cleaning.KEPT:
+            print("Arms marked `kept` hold files that kdhpc did not write. Move those out, and they can go.")
+        elif not asked.get(group, True):
+            print(f"The {group} stay unless you add --{group}.")
+
+
+def decide(
+    model: Annotated[Path, typer.Argument(metavar="MODEL", help="A decision arm's folder: OUTPUT/arms/NAME/model.")],
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="Questions, in any form that training reads.")],
+    passes: Annotated[int | None, typer.Option(help="K. By default, the largest that it was trained with.")] = None,
+    field: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=COLUMN", help="As in `data.fields`; no COLUMN ignores one.")
+    ] = None,
+    dtype: Annotated[str | None, typer.Option(help="bfloat16, float16 or float32. By default, as saved.")] = None,
+    trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", help="Run the model's own code.")] = False,
+) -> None:
+    """Print the probability of each option, as a line of JSON for each question."""
+    from kdhpc.data.readers import read_rows
+    from kdhpc.spec.sections import FieldName
+
+    fields = {}
+    for name, equals, column in (pair.partition("=") for pair in field or ()):
+        if not equals or name not in get_args(FieldName):
+            raise KdhpcError(
+                f"--field takes NAME=COLUMN, such as question=text. {did_you_mean(name, get_args(FieldName))}"
+            )
+        fields[name] = column or None
+    if not file.exists():
+        raise KdhpcError(f"There is no file {file}.")
+
+    with contextlib.redirect_stdout(sys.stderr):  # libraries print as they load, and the output is JSON alone
+        from kdhpc.tasks.decision.saved import open_decider
+
+        decider = open_decider(model, dtype=dtype, trust_remote_code=trust_remote_code)
+    for answer in decider.stream(read_rows(file), passes, fields):
+        print(json.dumps(answer))

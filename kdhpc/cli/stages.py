@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from kdhpc.cli.options import JobFile, Overrides, Rehearse
+from kdhpc.cli.common import JobFile, Overrides, Rehearse
 from kdhpc.errors import KdhpcError
 
 if TYPE_CHECKING:
-    from kdhpc.pipeline.graph import Stage
     from kdhpc.pipeline.run import Run
+    from kdhpc.pipeline.stage import Stage
 
 ARM_HELP = "Train only this arm and those that it starts or learns from. It may be given several times."
 RankCount = Annotated[
@@ -90,11 +90,11 @@ def run(
     rehearse: Rehearse = False,
 ) -> None:
     """Run every unfinished stage on this machine."""
-    from kdhpc.cli.table import print_report
+    from kdhpc.cli.common import print_report
     from kdhpc.launch.environment import adopt_launcher
     from kdhpc.launch.foreground import Foreground
-    from kdhpc.pipeline.graph import stages_for
-    from kdhpc.pipeline.rehearsal import rehearsal
+    from kdhpc.pipeline.stage import stages_for
+    from kdhpc.planning.rehearsal import rehearsal
 
     if adopt_launcher():
         raise KdhpcError("`kdhpc run` starts its own ranks. Put srun or torchrun around one stage, or use `submit`.")
@@ -168,7 +168,7 @@ def evaluate(job: JobFile, overrides: Overrides = None, ranks: RankCount = None)
 
 def report(job: JobFile, overrides: Overrides = None) -> None:
     """Compare the arms, as far as they have got."""
-    from kdhpc.cli.table import print_report
+    from kdhpc.cli.common import print_report
     from kdhpc.pipeline.run import REPORTS
 
     opened = _open_results(job, overrides)

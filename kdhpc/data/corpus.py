@@ -1,5 +1,9 @@
-"""The corpus on disk: token trees end to end, read by memory map."""
+"""The corpus on disk: token trees end to end, read by memory map.
 
+Figures that describe a corpus.
+"""
+
+import itertools
 import json
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
@@ -11,10 +15,9 @@ import numpy as np
 import xxhash
 import zstandard
 
-from kdhpc.data.tree import Tree
-from kdhpc.errors import KdhpcError
-from kdhpc.files import MANIFEST, file_digest, key_of, read_json, read_manifest, write_json
-from kdhpc.provenance import provenance
+from kdhpc.data.tree import Tree, common_prefix
+from kdhpc.errors import KdhpcError, printable
+from kdhpc.files import MANIFEST, file_digest, key_of, provenance, read_json, read_manifest, write_json
 
 FORMAT, FORMAT_VERSION = "kdhpc corpus", 1
 TRAIN, EVAL = 0, 1
@@ -217,3 +220,47 @@ class Corpus:
     def _blob(self, row: int, name: str) -> bytes:
         start, size = self.record(row).get(name, (0, 0))
         return self._map("blobs.bin", "u1")[start : start + size].tobytes() if size else b""
+
+
+QUANTILES = {"shortest": 0, "median": 0.5, "90%": 0.9, "99%": 0.99, "longest": 1}
+BLOCK = 256
+
+
+def summarise(corpus: Corpus) -> dict[str, Any]:
+    rows = corpus.rows
+    tokens = int(rows["nodes"].sum(dtype=np.int64))
+    return {
+        "tokens": tokens,
+        "lengths": {name: int(np.quantile(rows["longest"], q, method="higher")) for name, q in QUANTILES.items()},
+        "supervised_share": int(rows["targets"].sum(dtype=np.int64)) / tokens,
+        "shared_share": shared_tokens([corpus.first_path(row) for row in range(len(corpus))]) / tokens,
+        "branching": int((rows["paths"] > 1).sum()),
+    }
+
+
+def note_lines(statistics: dict[str, Any], sampled: int = 0) -> list[str]:
+    """A sentence on each thing in the data that is unread or left out. `sampled` is the size of a sample."""
+    lines = []
+    for note, count in statistics.get("notes", {}).items():
+        rows = f"{count:,} of {sampled:,} sampled rows" if sampled else f"{count:,} {'row' if count == 1 else 'rows'}"
+        first = statistics.get("first_noted", {}).get(note)
+        lines.append(f"Note: {note} ({rows}{f', first at {first}' if first else ''}).")
+    return [printable(line) for line in (*lines, *statistics.get("passed_over", ()))]
+
+
+def shared_tokens(paths: list[np.ndarray]) -> int:
+    """The tokens that merging `paths` at their common prefixes saves. It reads little more than those prefixes."""
+    saved, pending = 0, [(paths, 0)]
+    while pending:
+        group, start = pending.pop()
+        by_block: dict[bytes, list[np.ndarray]] = {}
+        for path in group:
+            by_block.setdefault(path[start : start + BLOCK].tobytes(), []).append(path)
+        blocks = [np.frombuffer(block, np.int32) for block in sorted(by_block)]
+        saved += sum(common_prefix(first, second) for first, second in itertools.pairwise(blocks))
+        for block in blocks:
+            alike = by_block[block.tobytes()]
+            saved += (len(alike) - 1) * len(block)
+            if len(alike) > 1 and len(block) == BLOCK:
+                pending.append((alike, start + BLOCK))
+    return saved

@@ -4,12 +4,10 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from kdhpc.data.fields import ANSWERS, Fields
+from kdhpc.data.content import EMPTY_ANSWER, as_text, text_or_json
 from kdhpc.data.formats import RENDERED, adapted_messages, is_message, response_messages
 from kdhpc.data.messages import canonical_messages, is_cut_off, role_of
-from kdhpc.data.normalise import EMPTY_ANSWER
-from kdhpc.data.parts import as_text, text_or_json
-from kdhpc.data.rows import IS_CONTEXT, BadRow, Dropped, Message, as_flag, column, decoded, shown
+from kdhpc.data.rows import ANSWERS, IS_CONTEXT, BadRow, Dropped, Fields, Message, as_flag, column, decoded, shown
 from kdhpc.data.tools import listed
 
 PROMPTS = ("instruction", "prompt", "question")

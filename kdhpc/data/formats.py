@@ -17,16 +17,18 @@ from kdhpc.data.rows import (
     BadRow,
     Dropped,
     Message,
+    Notes,
     Row,
     as_flag,
     column,
     decoded,
+    left_out,
+    note_keys,
     parse_json,
     shown,
     without,
 )
 from kdhpc.data.tools import listed
-from kdhpc.data.unread import Notes, left_out, note_keys
 
 ENVELOPES = ("body", "request", "params", "modelInput", "input", "kwargs", "responses_create_params")
 REQUEST_COLUMNS = {"messages", "contents", "input", "prompt"}

@@ -7,14 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from kdhpc.data.content import read_content
 from kdhpc.data.exchange import LAYOUTS, conversation_items, has_answer, layout_of
-from kdhpc.data.fields import Fields
 from kdhpc.data.formats import adapted_row
 from kdhpc.data.messages import Message, canonical_messages, role_of
-from kdhpc.data.parts import read_content
-from kdhpc.data.rows import MAX_MESSAGES, BadRow, Dropped, as_flag, decoded, shown, without
+from kdhpc.data.rows import MAX_MESSAGES, BadRow, Dropped, Fields, as_flag, decoded, note_keys, shown, without
 from kdhpc.data.tools import canonical_tools
-from kdhpc.data.unread import note_keys
 
 MEDIA_COLUMNS = {"image", "images", "audio", "audios", "video", "videos"}
 MEDIA_FILE = re.compile(r"^data:|\.(jpe?g|png|gif|webp|bmp|wav|mp3|flac|ogg|mp4|avi|webm)$", re.IGNORECASE)

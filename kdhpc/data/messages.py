@@ -8,12 +8,23 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from kdhpc.data.normalise import normalised
-from kdhpc.data.pairing import call_id
-from kdhpc.data.parts import MEDIA, Content, as_text, holds_results, read_content, tool_result
-from kdhpc.data.rows import IS_CONTEXT, BadRow, Message, as_flag, column, shown
-from kdhpc.data.tools import canonical_call, listed
-from kdhpc.data.unread import INVERSE_MASKS, MASKS, Notes, left_out, not_read, note_keys, unread
+from kdhpc.data.content import MEDIA, Content, as_text, holds_results, normalised, read_content, tool_result
+from kdhpc.data.rows import (
+    INVERSE_MASKS,
+    IS_CONTEXT,
+    MASKS,
+    BadRow,
+    Message,
+    Notes,
+    as_flag,
+    column,
+    left_out,
+    not_read,
+    note_keys,
+    shown,
+    unread,
+)
+from kdhpc.data.tools import call_id, canonical_call, listed
 
 __all__ = ["MASK_KEYS", "REASONING_KEYS", "ROLES", "Message", "call_id", "canonical_messages", "is_cut_off", "role_of"]
 

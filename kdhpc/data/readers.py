@@ -1,19 +1,125 @@
-"""Files to rows, as a stream. JSON stays text here, so that the workers parse it."""
+"""CSV and TSV files to rows.
 
+Files to rows, as a stream. JSON stays text here, so that the workers parse it.
+
+Parquet and Arrow files to rows.
+"""
+
+import ast
+import csv
 import gzip
 import io
+import itertools
 import json
 import re
 import zlib
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import zstandard
 
-from kdhpc.data.rows import MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, BadRow, Row, parse_json, require_shallow, shown
-from kdhpc.data.spreadsheets import spreadsheet_rows
+from kdhpc.data.rows import (
+    COLUMNS,
+    MAX_ROW_CHARACTERS,
+    TOO_DEEP,
+    TOO_LARGE,
+    BadRow,
+    Row,
+    TextRow,
+    parse_json,
+    require_shallow,
+    shown,
+)
 from kdhpc.errors import KdhpcError
+
+TITLE_LINES = 10
+USUAL_COLUMNS = {name for names in COLUMNS.values() for name in names}
+MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|from|content)["']\s*:""")
+NOT_UTF_8 = re.compile("[\udc80-\udcff]")
+
+
+def spreadsheet_rows(text: IO[str], path: Path, separators: str) -> Iterator[tuple[int, TextRow | BadRow]]:
+    """Each row with its first line. The header tells which of `separators` the file uses."""
+    csv.field_size_limit(MAX_ROW_CHARACTERS)
+    lines = _text_lines(text, path)
+    head = list(itertools.islice(lines, TITLE_LINES))
+    skipped = _title_lines(head)
+    first = "".join(head[skipped : skipped + 1])
+    separator = max(separators, key=first.count)
+    is_padded = first.count(f"{separator} ") == first.count(separator) > 0
+    table = itertools.chain(head[skipped:], lines)
+    reader = csv.reader(table, delimiter=separator, skipinitialspace=is_padded, strict=True)
+    header: list[str] = []
+    line = skipped + 1
+    try:
+        for cells in reader:
+            if any(map(str.strip, cells)):
+                if header:
+                    yield line, _row(header, cells)
+                else:
+                    header = _header(cells, f"{path}:{line}")
+            line = skipped + reader.line_num + 1
+    except csv.Error as error:
+        raise KdhpcError(
+            f"{path}:{line}: {error}. A cell that holds a quote must be in quotes itself, with its own doubled, as "
+            "in a spreadsheet's CSV export."
+        ) from None
+
+
+def _title_lines(head: list[str]) -> int:
+    """How many lines stand above the header: blanks, comments, and a title above two or more usual column names."""
+    lines = [
+        (number, re.findall(r"[^,;\t\n]+", line))
+        for number, line in enumerate(head)
+        if line.strip() and not re.match("# |sep=", line)  # the second tells Excel the separator
+    ]
+    for index, (number, cells) in enumerate(lines):
+        if sum(cell.strip(' "').lower() in USUAL_COLUMNS for cell in cells) > (index > 0):
+            if all(len(above) < len(cells) for _, above in lines[:index]):
+                return number
+            break
+    return lines[0][0] if lines else 0
+
+
+def _text_lines(text: IO[str], path: Path) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: text.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
+        if len(line) > MAX_ROW_CHARACTERS:
+            raise KdhpcError(f"{path}:{number}: {TOO_LARGE}.")
+        if not line.isascii() and NOT_UTF_8.search(line):
+            raise KdhpcError(f"{path}:{number} is not UTF-8. Save the file as UTF-8, in Excel as 'CSV UTF-8'.")
+        yield line
+
+
+def _header(cells: list[str], place: str) -> list[str]:
+    names = [cell.strip() or f"column {number}" for number, cell in enumerate(cells, 1)]
+    if not cells[0].strip() and "index" not in names:  # as pandas writes its index
+        names[0] = "index"
+    if len(set(names)) < len(names):
+        twice = next(name for name in names if names.count(name) > 1)
+        raise KdhpcError(f"{place}: the header has two columns named '{twice[:80]}'.")
+    return names
+
+
+def _row(header: list[str], cells: list[str]) -> TextRow | BadRow:
+    if any(map(str.strip, cells[len(header) :])):
+        return BadRow(
+            f"the row has {len(cells):,} cells, and the header has {len(header):,}. The first line must name the "
+            "columns, and a cell that holds the separator must be in quotes"
+        )
+    return TextRow(itertools.zip_longest(header, map(_value, cells[: len(header)])))
+
+
+def _value(cell: str) -> Any:
+    """A list of messages stands in a cell as JSON or, from pandas, as Python prints it."""
+    if MESSAGES.match(cell):
+        with suppress(BadRow, ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            items = ast.literal_eval(cell) if cell.startswith("[{'") else parse_json(cell, "a cell")
+            if all("role" in item or "from" in item for item in items):
+                return items
+    return cell or None
+
 
 BLOCK = 1 << 20
 KINDS = "JSON, JSON Lines, CSV, TSV, Parquet and Arrow"
@@ -50,8 +156,6 @@ class RawRow(NamedTuple):
 def read_rows(path: Path) -> Iterator[RawRow]:
     try:
         if path.suffix.lower() in (".parquet", ".arrow"):
-            from kdhpc.data.tables import table_rows
-
             yield from table_rows(path)
         elif path.suffix.lower() in (".xlsx", ".xls", ".ods", ".zip", ".bz2", ".xz", ".tar"):
             raise KdhpcError(f"{path}: kdhpc reads {KINDS} files. Text files may be compressed as .gz or .zst.")
@@ -191,3 +295,51 @@ class _Values:
 
     def _error(self, cause: str) -> KdhpcError:
         return KdhpcError(f"{self._path}:{self._line}: {cause}.")
+
+
+def table_rows(path: Path) -> Iterator[RawRow]:
+    import pyarrow
+
+    number = 0
+    try:
+        for batch, position in _batches(path):
+            kind = pyarrow.struct(batch.schema)
+            for index in range(len(batch)):
+                number += 1
+                row = batch.slice(index, 1)
+                try:
+                    value = _plain(row.to_pylist(maps_as_pydicts="lossy")[0], kind)
+                except BadRow as error:
+                    value = error
+                yield RawRow(f"{path}:{number}", value, row.nbytes, position)
+    except pyarrow.ArrowException as error:
+        raise KdhpcError(f"{path} cannot be read: {error}") from None
+
+
+def _batches(path: Path) -> Iterator[tuple[Any, float]]:
+    import pyarrow.parquet
+
+    with path.open("rb") as file:
+        if path.suffix.lower() == ".arrow":
+            for batch in pyarrow.ipc.open_stream(file):
+                yield batch, file.tell()
+            return
+        table = pyarrow.parquet.ParquetFile(file, buffer_size=BLOCK, pre_buffer=False)
+        done, size = 0, path.stat().st_size
+        for batch in table.iter_batches(64, use_threads=False):
+            done += len(batch)
+            yield batch, size * done / table.metadata.num_rows
+
+
+def _plain(value: Any, kind: Any) -> Any:
+    """The value as it was in JSON: Arrow gives each object of a column the keys of all the others, as nulls."""
+    import pyarrow
+
+    if isinstance(value, str):
+        return parse_json(value, "a JSON column") if isinstance(kind, pyarrow.JsonType) else value
+    if isinstance(value, dict) and pyarrow.types.is_struct(kind):
+        return {key: _plain(item, kind[key].type) for key, item in value.items() if item is not None}
+    inner = getattr(kind, "value_type", None)
+    if isinstance(value, list) and inner is not None and not pyarrow.types.is_primitive(inner):
+        return [_plain(item, inner) for item in value]
+    return value

@@ -1,4 +1,7 @@
-"""From the names in a job file to local files."""
+"""From the names in a job file to local files.
+
+Hub data sets, as files in the hub's cache.
+"""
 
 import glob
 import re
@@ -7,13 +10,12 @@ from contextlib import closing, nullcontext
 from pathlib import Path
 from typing import Any
 
-from kdhpc.data.batches import Results, batch_files
-from kdhpc.data.logs import with_logs_joined
+from kdhpc.data.logs import Results, batch_files, with_logs_joined
 from kdhpc.data.readers import KINDS, RawRow, read_rows
 from kdhpc.errors import KdhpcError, did_you_mean
-from kdhpc.files import read_json
+from kdhpc.files import key_of, read_json, write_json
 from kdhpc.plugins import plugin_source
-from kdhpc.spec.data import MESSAGE_FIELDS, DataSettings, Source
+from kdhpc.spec.sections import MESSAGE_FIELDS, DataSettings, Source
 
 BUILT_IN_TEMPLATES = {"chatml-tools": Path(__file__).with_name("chatml-tools.jinja")}
 DATA_FILE = re.compile(r"\.((jsonl?|ndjson|traj|csv|tsv)(\.(gz|zst|zstd))?|parquet|arrow)$", re.IGNORECASE)
@@ -28,7 +30,6 @@ def pin_sources(settings: DataSettings) -> DataSettings:
     def pin(source: Source) -> Source:
         if not _is_on_hub(source):
             return source
-        from kdhpc.data.hub import download
 
         return download(source)
 
@@ -123,8 +124,6 @@ def files_of(source: Source) -> list[Path]:
     if source.files is not None:
         return [Path(file) for file in source.files]
     if _is_on_hub(source):
-        from kdhpc.data.hub import download
-
         return files_of(download(source))
     if source.revision or source.subset:
         raise KdhpcError(f"{source.path} is a local path: `revision` and `subset` are for hub data sets.")
@@ -183,3 +182,41 @@ def _of_split(path: Path, files: list[Path], split: str | None) -> list[Path]:
             f"Choose by `{{path: {path}, split: train}}`, or by a glob."
         )
     return files
+
+
+def download(source: Source) -> Source:
+    """`source` with its commit and its files. Without a network, those that its name last led to."""
+    import huggingface_hub
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    name = key_of(source.path, source.subset, source.split, source.revision)
+    note = Path(HF_HUB_CACHE) / "kdhpc-data-sets" / f"{name}.json"
+    known = read_json(note) if note.is_file() else {}
+    if not all(Path(file).is_file() for file in known.get("files", ())):
+        known = {}
+    try:
+        commit = huggingface_hub.dataset_info(source.path, revision=source.revision, timeout=10).sha
+        if commit != known.get("revision"):
+            known = {"revision": commit, "files": _fetch(source, commit)}
+            write_json(note, known)
+    except KdhpcError:
+        raise
+    except Exception as error:  # two libraries and their HTTP client, with no common base class
+        if not known:
+            message = f"'{source.path}' is no local path, and cannot be fetched as a hub data set: {error}"
+            raise KdhpcError(message) from None
+    return source.model_copy(update=known)
+
+
+def _fetch(source: Source, commit: str | None) -> list[str]:
+    import datasets
+    import huggingface_hub
+
+    splits = datasets.load_dataset_builder(source.path, source.subset, revision=commit).config.data_files
+    split = source.split or "train"
+    if split not in splits:
+        raise KdhpcError(f"{source.path} has no split '{split}'. {did_you_mean(split, map(str, splits))}")
+    names = [url.partition(f"@{commit}/")[2] for url in splits[split]]
+    if unread := [name for name in names if not DATA_FILE.search(name)]:
+        raise KdhpcError(f"{source.path} holds '{unread[0]}', and kdhpc reads {KINDS} files.")
+    return [huggingface_hub.hf_hub_download(source.path, name, repo_type="dataset", revision=commit) for name in names]

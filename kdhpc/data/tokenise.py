@@ -1,28 +1,265 @@
-"""A row of any layout to a token tree."""
+"""Checks for each row that every piece of its conversation is in the rendering, once, and in the right place.
+
+A turn's reasoning, answer and calls must lie in its own supervised text. All other pieces must lie in the context of
+the first supervised turn that follows them.
+
+Nearly all pieces are simply found there, in order, as they are or as JSON strings, and not again in the text between
+them. That costs one pass over the text. Any other piece is replaced by a marker and rendered again: the two
+renderings then differ by just what the template made of the piece, however it trims, escapes or moves it.
+
+A row of any layout to a token tree.
+"""
 
 import bisect
 import itertools
 import json
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 import zstandard
 
-from kdhpc.data.coverage import Coverage
-from kdhpc.data.encoder import WIDTH, Encoder, load_tokenizer
-from kdhpc.data.intake import Converted
+from kdhpc.data.filtering import Converted
 from kdhpc.data.layouts import Conversation, Fields, Tokenised, read_layout
 from kdhpc.data.leaks import prompt_keys, tokens_key
+from kdhpc.data.messages import Message
 from kdhpc.data.rows import BadRow, Dropped
-from kdhpc.data.template import ChatTemplate, declared_stop_tokens, template_text
+from kdhpc.data.template import (
+    ChatTemplate,
+    Transcript,
+    Turn,
+    declared_stop_tokens,
+    leaves,
+    rendered_alone,
+    template_text,
+    transcripts,
+)
+from kdhpc.data.template_probing import CALLS, OFFER, TemplateRefusal, Tools
+from kdhpc.data.tokenizer import WIDTH, Encoder, load_tokenizer, shared_length
 from kdhpc.data.tree import CONTEXT, PROSE, TOOL_CALL, Tree, common_prefix
-from kdhpc.data.turns import Transcript, Turn, transcripts
 from kdhpc.errors import KdhpcError
 from kdhpc.files import key_of
-from kdhpc.progress import say
-from kdhpc.spec.data import DataSettings
+from kdhpc.progress import log
+from kdhpc.spec.sections import DataSettings
+
+MARKER = "7406915283{:06d}1"  # digits, which no filter changes
+ANY_MARKER = re.compile(MARKER.replace("{:06d}", r"\d{6}"))
+WORD, NOT_LETTERS = re.compile(r"[A-Za-z0-9]+"), re.compile(r"[\W_]+")
+THOUGHT, CONTENT = -2, -1  # the parts of a message; its calls are 0, 1 and so on
+KEYS = {THOUGHT: "reasoning_content", CONTENT: "content"}
+NAMES = {"system": "system messages", "user": "user messages", "tool": "tool results", "assistant": "answers"}
+ESSENTIAL = {NAMES["assistant"]: "the answer", CALLS: "a tool call, or its arguments,"}
+
+_as_json = json.JSONEncoder(ensure_ascii=False, default=str).encode
+
+
+class Piece(NamedTuple):
+    message: int
+    part: int
+    turn: int  # the message in whose context, or in whose own text, it must lie
+
+
+class Coverage:
+    """Takes the transcripts of one conversation in order. Its messages are escaped, and in canonical form."""
+
+    def __init__(self, template: ChatTemplate, messages: list[Message], tools: Tools) -> None:
+        self._template, self._messages, self._tools = template, messages, tools
+        self._unseen_tools = [tool["function"]["name"] for tool in tools] if tools else []
+        self._next = 0  # the first message that has not been looked for
+        # For contexts, and for turns' own text: each text that was found with its piece, and what lies between those.
+        self._found: tuple[list[tuple[str, int, int, int]], ...] = ([], [])
+        self._between: tuple[set[str], ...] = (set(), set())
+        self._doubtful: list[Piece] = []
+        self._lost: list[Piece] = []
+        self._ends: list[int] = []  # each transcript's last turn
+
+    def add(self, transcript: Transcript) -> None:
+        text, since, all_new = transcript.text, 0, self._next == 0
+        for turn in transcript.turns:
+            self._scan(text, since, turn.start, range(self._next, turn.message), turn.message, all_new)
+            if turn.message < len(self._messages):
+                self._scan(text, turn.start, turn.end, range(turn.message, turn.message + 1), turn.message, True)
+            self._next, since, all_new = turn.message + 1, turn.end, True
+        self._ends.append(self._next - 1)
+        if self._unseen_tools:
+            self._unseen_tools = [n for n in self._unseen_tools if n not in text and json.dumps(n) not in text]
+
+    @property
+    def trailing(self) -> bool:
+        """Whether messages follow the last supervised turn."""
+        return self._next < len(self._messages)
+
+    def notes(self) -> list[str]:
+        """What is left out or written twice. A lost answer, call or schema makes the row bad."""
+        if self._unseen_tools:
+            raise BadRow(f"the chat template drops the schema of the tool {self._unseen_tools[0]}. {OFFER}")
+        again = []
+        for found, gaps in zip(self._found, self._between, strict=True):
+            between = "\0".join(gaps)
+            for text, index, part, turn in found:
+                if text in between and not NOT_LETTERS.fullmatch(text):
+                    again.append(Piece(index, part, turn))
+        if not (again or self._doubtful or self._lost):
+            return []
+        lost = {self._kind(piece): piece for piece in reversed(self._lost)}
+        counts = self._counts([piece for piece in (*again, *self._doubtful) if self._kind(piece) not in lost])
+        for piece in [*self._doubtful, *(piece for piece in again if counts.get(piece) == 0)]:
+            if self._kind(piece) not in lost and not self._is_whole(piece):
+                lost[self._kind(piece)] = piece
+        for kind, what in ESSENTIAL.items():
+            if kind in lost:
+                number = lost[kind].message + 1
+                raise BadRow(f"the chat template drops {what} of message {number}, in whole or in part. {OFFER}")
+        repeated = {self._kind(piece): None for piece, count in counts.items() if count > 1}
+        return [
+            *(f"the chat template leaves out {kind}" for kind in lost),
+            *(f"the chat template writes {kind} more than once" for kind in repeated),
+        ]
+
+    def _scan(self, text: str, at: int, end: int, indices: range, turn: int, all_new: bool) -> None:
+        """Looks for messages in `text[at:end]`. Unless `all_new`, that begins with messages that were found before."""
+        is_own = turn in indices
+        found, between, first = self._found[is_own], self._between[is_own], at
+        for index in indices:
+            message = self._messages[index]
+            for part in self._parts(message):
+                if part >= 0:
+                    place, written, reach = _find_call(text, message["tool_calls"][part]["function"], at, end)
+                elif written := message[KEYS[part]].strip():
+                    if (place := text.find(written, at, end)) < 0:
+                        place, written = _find_as_json(text, written, at, end)
+                    reach = place + len(written)
+                else:
+                    continue
+                if place < 0:
+                    self._miss(Piece(index, part, turn), text[max(0, first - 64) if is_own else 0 : end])
+                    continue
+                if all_new:
+                    between.add(text[at:place])
+                if written:
+                    found.append((written, index, part, turn))
+                at, all_new = reach, True
+        if all_new:
+            between.add(text[at:end])
+
+    def _parts(self, message: Message) -> Sequence[int]:
+        """In the order in which the template writes them."""
+        thought = (THOUGHT,) if "reasoning_content" in message else ()
+        if "tool_calls" not in message:
+            return (*thought, CONTENT)
+        calls = range(len(message["tool_calls"]))
+        return (*thought, CONTENT, *calls) if self._template.habits.text_before_calls else (*thought, *calls, CONTENT)
+
+    def _miss(self, piece: Piece, text: str) -> None:
+        """A piece of which a whole word is missing needs no further rendering, unless its loss makes the row bad."""
+        word = max(WORD.findall(" ".join(self._texts(piece))[:200]), key=len, default="")
+        is_lost = self._kind(piece) not in ESSENTIAL and word.lower() not in text.lower()
+        (self._lost if is_lost else self._doubtful).append(piece)
+
+    def _counts(self, pieces: list[Piece]) -> dict[Piece, int]:
+        """How often each piece is written: in the transcript that supervises it, or else in the last context."""
+        groups: dict[tuple[int, bool], dict[Piece, str]] = defaultdict(dict)
+        for number, piece in enumerate(dict.fromkeys(pieces)):
+            is_own = piece.message == piece.turn
+            turn = self._ends[bisect.bisect_left(self._ends, piece.turn) if is_own else -1]
+            groups[turn, is_own][piece] = MARKER.format(number)
+        counts: dict[Piece, int] = {}
+        for (turn, is_own), markers in groups.items():
+            text = self._render(turn, is_own, markers)
+            written = Counter(ANY_MARKER.findall(text))
+            counts |= {piece: written[marker] for piece, marker in markers.items()}
+        return counts
+
+    def _is_whole(self, piece: Piece) -> bool:
+        marker = MARKER.format(0) if piece.part < 0 else ""
+        is_own = piece.message == piece.turn
+        real, marked = (self._render(piece.turn, is_own, markers) for markers in ({}, {piece: marker}))
+        head, tail = shared_length(real, marked), shared_length(real[::-1], marked[::-1])
+        if not marker:
+            name = self._messages[piece.message]["tool_calls"][piece.part]["function"]["name"]
+            made = real[max(0, min(head, len(marked) - tail) - 8) : max(len(real) - tail, head) + 8]
+            return name in real and all(_holds(made, text) for text in self._texts(piece))
+        if marker in marked:  # which may begin or end as the piece does
+            head, tail = min(head, marked.index(marker)), min(tail, len(marked.rpartition(marker)[2]))
+        made, text = real[head : len(real) - tail], self._texts(piece)[0]
+        return not text.strip() or (bool(made) and _holds(made, text))
+
+    def _render(self, turn: int, is_own: bool, markers: dict[Piece, str]) -> str:
+        """The context of `turn`, or that with the turn, with markers in place of pieces."""
+        messages = self._messages[: turn + 2]
+        for piece, marker in markers.items():
+            messages[piece.message] = _marked(messages[piece.message], piece.part, marker)
+        shaped = list(map(self._template.habits.shaped, messages))
+        try:
+            if is_own:
+                return rendered_alone(self._template, messages, shaped, self._tools, turn)[0]
+            return self._template.render(shaped[:turn], self._tools, prompt=True)
+        except TemplateRefusal:  # of a marker, so a piece is looked for in the whole text
+            return ""
+
+    def _texts(self, piece: Piece) -> list[str]:
+        message = self._messages[piece.message]
+        if piece.part >= 0:
+            return leaves(message["tool_calls"][piece.part]["function"]["arguments"])
+        return [self._template.flags.sub(" ", message[KEYS[piece.part]])]
+
+    def _kind(self, piece: Piece) -> str:
+        message = self._messages[piece.message]
+        if piece.part == THOUGHT:
+            return "reasoning" if piece.message == piece.turn else "the reasoning of turns that are not supervised"
+        if piece.part >= 0:
+            return CALLS
+        return "text beside tool calls" if "tool_calls" in message else NAMES[message["role"]]
+
+
+def _find_as_json(text: str, piece: str, at: int, end: int) -> tuple[int, str]:
+    """Where `piece` is as the inside of a JSON string, or -1, and how it is written there."""
+    for written in (_as_json(piece)[1:-1], json.dumps(piece)[1:-1]):
+        if (place := text.find(written, at, end)) >= 0:
+            break
+    return place, written
+
+
+def _find_call(text: str, function: Message, at: int, end: int) -> tuple[int, str, int]:
+    """Where a call starts, or -1; the longest stretch of its arguments as it is written; and how far those reach."""
+    if (start := text.find(function["name"], at, end)) < 0:
+        return -1, "", at
+    at = reach = start + len(function["name"])
+    if not function["arguments"]:
+        return start, "", reach
+    whole = _as_json(function["arguments"])
+    if (place := text.find(whole, at, end)) >= 0:
+        return start, whole, place + len(whole)
+    longest = ""
+    for leaf in leaves(function["arguments"]):  # in any order: some templates sort them
+        if (place := text.find(leaf, at, end)) < 0:
+            place, leaf = _find_as_json(text, leaf, at, end)
+        if place < 0:
+            return -1, "", at
+        longest, reach = max(longest, leaf, key=len), max(reach, place + len(leaf))
+    return start, longest, reach
+
+
+def _marked(message: Message, part: int, marker: str) -> Message:
+    if part < 0:
+        return message | {KEYS[part]: marker}
+    calls = list(message["tool_calls"])
+    function = calls[part]["function"]
+    arguments = function["arguments"] | {next(iter(function["arguments"]), "key"): marker} if marker else {}
+    calls[part] = calls[part] | {"function": function | {"arguments": arguments}}
+    return message | {"tool_calls": calls}
+
+
+def _holds(made: str, text: str) -> bool:
+    """Whether `made` can be `text` after trimming, escaping or a change of case, which all keep its letters."""
+    letters: Iterable[str] = iter(made.lower())
+    in_order = all(letter in letters for letter in "".join(WORD.findall(text)).lower())
+    return in_order and len(NOT_LETTERS.sub("", made)) >= len(NOT_LETTERS.sub("", text))
+
 
 Paths = list[tuple[np.ndarray, np.ndarray]]  # tokens and kinds
 
@@ -64,9 +301,9 @@ class RowTokeniser:
 
     def finish(self, statistics: dict[str, Any]) -> dict[str, Any]:
         if not statistics["supervised_tokens"]:
-            say("Every row holds only a prompt. If the data has answers, name their column in `data.fields`.")
+            log("Every row holds only a prompt. If the data has answers, name their column in `data.fields`.")
         if self.template and not self.template.habits.ends_turns:
-            say("The chat template ends turns with no token of their own, so a student will not learn to stop.")
+            log("The chat template ends turns with no token of their own, so a student will not learn to stop.")
         text, arguments = self.tokenizer.chat_template, self.settings.template_args
         return {"template": text, "template_args": arguments, "stop_tokens": self.stop_tokens}
 

@@ -9,15 +9,15 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from kdhpc.errors import KdhpcError, printable
-from kdhpc.launch.causes import full_disk
 from kdhpc.launch.local import LocalRanks, share_imports
+from kdhpc.launch.slurm import full_disk
 from kdhpc.pipeline.execute import EXIT_BUSY, EXIT_NO_SPACE, execute
-from kdhpc.pipeline.graph import Stage
 from kdhpc.pipeline.run import Run
+from kdhpc.pipeline.stage import Stage
 from kdhpc.pipeline.state import states_in
 from kdhpc.progress import SECONDS_BETWEEN_LINES, StageState
 from kdhpc.stopping import EXIT_INTERRUPTED, STOP_SIGNALS, Interrupted, stop_requested
-from kdhpc.training.lease import BUSY
+from kdhpc.training.arm import BUSY
 
 SECONDS_BETWEEN_LOOKS = 0.25
 

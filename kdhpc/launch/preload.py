@@ -17,7 +17,7 @@ MODULES = (
     "kdhpc.data.tokenise",
     "kdhpc.stages.teach",
     "kdhpc.stages.train",
-    "kdhpc.tasks.cached.scorer",
+    "kdhpc.evaluations.held_out_scoring",
     "transformers.generation.utils",
     "transformers.modeling_layers",
     "transformers.models.auto.tokenization_auto",

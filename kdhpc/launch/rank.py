@@ -14,8 +14,8 @@ from kdhpc.launch.local import SECONDS_TO_REPORT, leave
 from kdhpc.stopping import EXIT_INTERRUPTED, watch_for_stop
 
 if TYPE_CHECKING:
-    from kdhpc.pipeline.graph import Stage
     from kdhpc.pipeline.run import Run
+    from kdhpc.pipeline.stage import Stage
 
 
 def idle_requeues(note: Path, attempt: int, mark: int) -> int:

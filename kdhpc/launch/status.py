@@ -10,11 +10,22 @@ from datetime import timedelta
 from functools import cached_property
 from pathlib import Path
 
-from kdhpc.launch.causes import CANCELLED, cause_of_job, full_disk, has_ended, tail
-from kdhpc.launch.records import Submission, belongs_to, read_submissions
-from kdhpc.launch.scheduler import SUSPENDED, WAITING, QueueEntry, read_queue
-from kdhpc.pipeline.graph import Stage
+from kdhpc.launch.slurm import (
+    CANCELLED,
+    SUSPENDED,
+    WAITING,
+    QueueEntry,
+    Submission,
+    belongs_to,
+    cause_of_job,
+    full_disk,
+    has_ended,
+    read_queue,
+    read_submissions,
+    tail,
+)
 from kdhpc.pipeline.run import Run
+from kdhpc.pipeline.stage import Stage
 from kdhpc.pipeline.state import read_states
 from kdhpc.progress import StageState
 from kdhpc.spec.site import Site, cluster_of_shell
@@ -26,7 +37,7 @@ FAILED_TASKS_SHOWN = 5
 
 
 @dataclass(frozen=True)
-class Standing:
+class Status:
     """Of a stage, or of one task of it. `unknown` is for work on a machine that cannot be asked from here."""
 
     name: str
@@ -36,13 +47,13 @@ class Standing:
     logs: tuple[Path, ...] = ()
     progress: StageState | None = None
     submitted: bool = False  # by `submit` or submit.sh
-    tasks: tuple["Standing", ...] = ()
+    tasks: tuple["Status", ...] = ()
     fallbacks: tuple[str, ...] = ()  # the fast paths that it gave up, and why
 
 
-def each_task(standings: Iterable[Standing]) -> list[Standing]:
+def each_task(statuses: Iterable[Status]) -> list[Status]:
     """A stage that is no array counts as one."""
-    return [task for standing in standings for task in standing.tasks or [standing]]
+    return [task for status in statuses for task in status.tasks or [status]]
 
 
 def _is_alive(state: StageState) -> bool:
@@ -55,7 +66,7 @@ def _is_alive(state: StageState) -> bool:
         return False
 
 
-class Survey:
+class Snapshot:
     """One moment of a run. The queue is read before the files, so a job that has left it has written all it will.
 
     It is the queue of the `site`, or else of the cluster that the run was last submitted to.
@@ -91,20 +102,20 @@ class Survey:
     def is_current(self, submission: Submission) -> bool:
         return submission.key in self.keys.values()
 
-    def standings(self) -> list[Standing]:
-        found: dict[str, Standing] = {}
+    def statuses(self) -> list[Status]:
+        found: dict[str, Status] = {}
         for stage in self.run.stages():
             states = read_states(self.run, stage)
             fallbacks = dict.fromkeys(line for state in states.values() for line in state.fallbacks)
-            standing = replace(self._stage(stage, states), fallbacks=tuple(fallbacks))
+            status = replace(self._stage(stage, states), fallbacks=tuple(fallbacks))
             lacking = [name for name in stage.needs if found[name].state in ("failed", "stopped", "skipped")]
-            never_ran = standing.state == "cancelled" and standing.progress is None
-            if lacking and (never_ran or (standing.state == "failed" and stage.kind == "finalize")):
-                standing = Standing(stage.name, "skipped", f"needs {', '.join(lacking)}")
-            found[stage.name] = standing
+            never_ran = status.state == "cancelled" and status.progress is None
+            if lacking and (never_ran or (status.state == "failed" and stage.kind == "finalize")):
+                status = Status(stage.name, "skipped", f"needs {', '.join(lacking)}")
+            found[stage.name] = status
         return list(found.values())
 
-    def _stage(self, stage: Stage, states: dict[int, StageState]) -> Standing:
+    def _stage(self, stage: Stage, states: dict[int, StageState]) -> Status:
         run = self.run
         mine = [s for s in self.submissions if s.key == self.keys[stage.name]]
         latest = {s.task: s for s in mine if s.tasks == mine[-1].tasks}
@@ -113,22 +124,22 @@ class Survey:
         tasks = [self._task(stage, task, latest.get(task), states.get(task)) for task in sorted({*latest, *states})]
         live = any(task.state in LIVE for task in tasks)
         if stage.kind == "teach" and not run.is_done(run.stage("finalize")):
-            return self._array(tasks) if tasks else Standing(stage.name, "not started")
+            return self._array(tasks) if tasks else Status(stage.name, "not started")
         if not live and run.is_done(stage):
             last = tasks[0].progress if len(tasks) == 1 and tasks[0].state == "done" else None
-            return Standing(stage.name, "done", f"{last.total:,.0f} {last.unit}" if last and last.total else "")
+            return Status(stage.name, "done", f"{last.total:,.0f} {last.unit}" if last and last.total else "")
         if not tasks:
-            return Standing(stage.name, "not started")
+            return Status(stage.name, "not started")
         if tasks[0].state == "done":  # it ran well, and yet something is missing
             arms = [s.arm for s in run.stages() if s.arm and not run.is_done(s)]
             if arms and stage.kind in ("evaluate", "report"):
                 return replace(tasks[0], detail=f"without {', '.join(arms)}")
-            return Standing(stage.name, "not started", "its output is gone or out of date")
+            return Status(stage.name, "not started", "its output is gone or out of date")
         return self._array(tasks) if stage.kind == "teach" else tasks[0]
 
-    def _task(self, stage: Stage, task: int, submission: Submission | None, state: StageState | None) -> Standing:
+    def _task(self, stage: Stage, task: int, submission: Submission | None, state: StageState | None) -> Status:
         name = f"teach {task}" if stage.kind == "teach" else stage.name
-        base = Standing(name, "", logs=(self.run.log_file(stage, task),), progress=state)
+        base = Status(name, "", logs=(self.run.log_file(stage, task),), progress=state)
         entry = self.entry(submission) if submission else None
         if submission is None or (
             state and state.slurm_job != submission.job and state.started > submission.time
@@ -159,7 +170,7 @@ class Survey:
         cause = cause_of_job(submission.slurm_output, entry.state if entry else None, error)
         return replace(base, state="cancelled") if cause == CANCELLED else replace(base, state="failed", detail=cause)
 
-    def started_by_hand(self, base: Standing, state: StageState) -> Standing:
+    def started_by_hand(self, base: Status, state: StageState) -> Status:
         """By `kdhpc run`, or by a stage command in the user's own job."""
         if state.state != "running":
             word = "stopped" if state.state == "interrupted" else state.state
@@ -183,9 +194,8 @@ class Survey:
             return why
         return f"{state.summary()}, {timedelta(seconds=round(time.time() - state.updated))} ago; {why}"
 
-    def _array(self, tasks: list[Standing]) -> Standing:
-        from kdhpc.cache.missing import missing_parts
-        from kdhpc.cache.plan import plan_parts
+    def _array(self, tasks: list[Status]) -> Status:
+        from kdhpc.cache.plan import missing_parts, plan_parts
 
         words, counts = [], Counter(task.state for task in tasks)
         state = min(counts, key=BY_URGENCY.index)
@@ -193,7 +203,7 @@ class Survey:
             setup = self.run.outputs.cache_setup()
             missing, total = missing_parts(setup), len(plan_parts(setup).parts)
             if not missing and state not in LIVE:
-                return Standing("teach", "done", f"{total:,}/{total:,} parts")
+                return Status("teach", "done", f"{total:,}/{total:,} parts")
             words.append(f"{total - len(missing):,}/{total:,} parts")
             if rate := sum(task.progress.rate for task in tasks if task.progress and task.state == "running"):
                 left = timedelta(seconds=round(sum(part.tokens for part in missing) / rate))
@@ -206,19 +216,19 @@ class Survey:
         jobs = sorted({task.job.partition("_")[0] for task in tasks if task.job and task.state in LIVE})
         progress = next((task.progress for task in tasks if task.progress), None)
         state = "stopped" if state == "done" else state  # the tasks that were run have left parts to others
-        return Standing("teach", state, ", ".join(words), ",".join(jobs), (), progress, tasks=tuple(tasks))
+        return Status("teach", state, ", ".join(words), ",".join(jobs), (), progress, tasks=tuple(tasks))
 
 
 def _one_line(text: str) -> str:
     return " ".join("".join(c if c.isprintable() else " " for c in text).split())
 
 
-def render(standings: list[Standing]) -> str:
+def render(statuses: list[Status]) -> str:
     """Plain text, a line a stage, with its fall-backs and each failure's logs under it."""
     rows = []
-    for standing in standings:
-        failed = [task for task in standing.tasks if task.state == "failed"]
-        rows += [standing, *(replace(task, name=f"  {task.name}") for task in failed[:FAILED_TASKS_SHOWN])]
+    for status in statuses:
+        failed = [task for task in status.tasks if task.state == "failed"]
+        rows += [status, *(replace(task, name=f"  {task.name}") for task in failed[:FAILED_TASKS_SHOWN])]
     names, jobs = max(len(row.name) for row in rows), max(len(row.job) for row in rows)
     lines = []
     for row in rows:

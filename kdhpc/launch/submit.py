@@ -1,22 +1,109 @@
-"""Queues what is unfinished and not queued yet, through submitit."""
+"""Whether SLURM would ever run a request. It is asked before anything is queued.
+
+Queues what is unfinished and not queued yet, through submitit.
+
+Follows a submitted run to its end.
+"""
 
 import contextlib
 import io
+import math
+import sys
 import time
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from kdhpc.errors import KdhpcError
-from kdhpc.launch import rank, scheduler
-from kdhpc.launch.admission import require_acceptable
-from kdhpc.launch.batch import Batch
+from kdhpc.launch import rank, slurm
 from kdhpc.launch.jobs import SUMMARIES, JobMaker, Order, StageJob, queue_in_order, unfinished_stages
-from kdhpc.launch.records import belongs_to, slurm_folder, write_record
-from kdhpc.launch.scheduler import WAITING, cancel_jobs, clean_environment, job_id_in, own_live_jobs
-from kdhpc.launch.status import AT_WORK, Survey, each_task
+from kdhpc.launch.scripts import BatchScript
+from kdhpc.launch.slurm import (
+    WAITING,
+    belongs_to,
+    call,
+    cancel_jobs,
+    clean_environment,
+    has_ended,
+    job_id_in,
+    own_live_jobs,
+    slurm_folder,
+    table,
+    tail,
+    write_record,
+)
+from kdhpc.launch.status import AT_WORK, Snapshot, Status, each_task, render
 from kdhpc.pipeline.run import Run
-from kdhpc.spec.site import Site
+from kdhpc.spec.site import Site, minutes_of
+
+
+@dataclass(frozen=True)
+class Request:
+    partitions: str  # joined by commas; empty for the default one
+    time: str
+    nodes: int
+    has_qos: bool  # which may lift a partition's limits
+
+
+def _minutes(time: str) -> float:
+    return minutes_of(time) if time[0].isdigit() else math.inf
+
+
+def _beyond_partitions(request: Request, cluster: str | None) -> str:
+    """Why none of its partitions could hold the request. sbatch accepts such a job, and it waits for ever."""
+    names, problems = request.partitions.split(","), []
+    for name, limit, nodes, sizes in table("sinfo", "%P|%l|%D|%s", "--all", cluster=cluster):
+        if not (name.rstrip("*") in names if request.partitions else name.endswith("*")):
+            continue
+        most, largest_job = int(nodes), sizes.rpartition("-")[2]
+        if largest_job.isdigit() and not request.has_qos:
+            most = min(most, int(largest_job))
+        if request.nodes > most:
+            problems.append(f"{request.nodes} nodes, and its partition allows {most}. Lower `nodes` in the site file")
+        elif _minutes(request.time) > _minutes(limit) and not request.has_qos:
+            problems.append(
+                f"{request.time}, and its partition allows {limit}. Lower `time` in the site file, since longer work "
+                "is requeued, or name a `qos` that lifts the limit"
+            )
+        else:
+            return ""
+    return problems[0] if problems else ""
+
+
+def _as_queued(batch: BatchScript) -> Request:
+    """The request after the site's plug-ins. It is queued for a distant day, and cancelled."""
+    options = batch.arguments("output", "job-name", "hold", "begin", "deadline", "mail-type")  # a hold skips the checks
+    own = ["--parsable", "--job-name=kdhpc-probe", "--begin=now+30days", "--output=/dev/null", "--wrap=true"]
+    job = job_id_in(call("sbatch", *options, *own))
+    try:
+        rows = table("squeue", "%P|%l|%D|%q", "--all", f"--jobs={job}", cluster=batch.cluster)
+    finally:
+        cancel_jobs([job], batch.cluster)
+    partitions, time, nodes, qos = rows[0]
+    return Request(partitions, time, int(nodes), "qos" in batch.options or qos not in ("", "(null)", "normal"))
+
+
+def require_acceptable(batch: BatchScript, what: str) -> str:
+    """Raises if the job could never run. Returns a caveat if it cannot run at present."""
+    options, caveat = batch.options, ""
+    request = Request(str(options.get("partition", "")), str(options["time"]), int(options["nodes"]), "qos" in options)
+    try:
+        try:
+            call("sbatch", "--test-only", *batch.arguments("output"), "--wrap=true")
+        except KdhpcError as error:
+            if "not available" not in str(error):
+                raise
+            caveat = "SLURM has no nodes for it at present, as when they are drained, so it will wait"
+        # --test-only counts drained nodes as absent, and a plug-in may choose the partition. Only a real job tells.
+        doubted = caveat or _beyond_partitions(request, batch.cluster)
+        problem = _beyond_partitions(_as_queued(batch), batch.cluster) if doubted else ""
+    except KdhpcError as error:
+        hint = " Set `array.max_size` to the cluster's MaxArraySize." if "job array" in str(error) else ""
+        raise KdhpcError(f"SLURM would not run {what} as the site file asks: {error}.{hint}") from None
+    if problem:
+        raise KdhpcError(f"SLURM would not run {what}: it asks for {problem}.")
+    return caveat
+
 
 SECONDS_TO_SETTLE = 120
 SECONDS_CLAIMED = 300
@@ -40,22 +127,24 @@ def _claim(folder: Path) -> Iterator[None]:
         claim.rmdir()
 
 
-def settled_survey(run: Run, site: Site) -> Survey:
+def settled_snapshot(run: Run, site: Site) -> Snapshot:
     """A job that is ending may be about to fail or to be requeued, and SLURM does not say which."""
     deadline = time.monotonic() + SECONDS_TO_SETTLE
     while True:
-        survey = Survey(run, site)
-        ending = [e.job for e in (survey.queue or {}).values() if belongs_to(run.output, e) and e.state == "COMPLETING"]
+        snapshot = Snapshot(run, site)
+        ending = [
+            e.job for e in (snapshot.queue or {}).values() if belongs_to(run.output, e) and e.state == "COMPLETING"
+        ]
         if not ending:
-            return survey
+            return snapshot
         if time.monotonic() > deadline:
             raise KdhpcError(f"Job {ending[0]} of this run is still ending. Try again when it has left the queue.")
-        time.sleep(scheduler.SECONDS_BETWEEN_QUESTIONS / 2)
+        time.sleep(slurm.SECONDS_BETWEEN_QUESTIONS / 2)
 
 
-def _decide(maker: JobMaker, survey: Survey, only: Collection[str] | None) -> tuple[list[Order], list[str]]:
+def _decide(maker: JobMaker, snapshot: Snapshot, only: Collection[str] | None) -> tuple[list[Order], list[str]]:
     """The orders, and the waiting jobs that they replace."""
-    run, live, queue = maker.run, survey.live(), survey.queue or {}
+    run, live, queue = maker.run, snapshot.live(), snapshot.queue or {}
     stages = unfinished_stages(run)
     # A job without a record comes from a submission that was cut short, and has nothing to run.
     replaced = {job for job, e in queue.items() if belongs_to(run.output, e) and e.is_live} - {s.job for s in live}
@@ -77,18 +166,20 @@ def _decide(maker: JobMaker, survey: Survey, only: Collection[str] | None) -> tu
     return orders, sorted(replaced)
 
 
-def _refuse_second_copy(survey: Survey) -> None:
-    if survey.submissions and (earlier := survey.submissions[-1].cluster) != survey.cluster:
+def _refuse_second_copy(snapshot: Snapshot) -> None:
+    if snapshot.submissions and (earlier := snapshot.submissions[-1].cluster) != snapshot.cluster:
         where = f"the cluster {earlier}" if earlier else "this login node's own cluster"
-        if Survey(survey.run).live():
+        if Snapshot(snapshot.run).live():
             raise KdhpcError(f"Jobs of this run are in the queue of {where}. Let them end, or cancel them.")
-    for task in each_task(survey.standings()):
+    for task in each_task(snapshot.statuses()):
         if task.state in AT_WORK and not task.submitted and task.progress:
             where = f"job {task.job}" if task.job else f"process {task.progress.pid} on {task.progress.host}"
             raise KdhpcError(f"{task.name} is running already, as {where}. Let it end, or stop it, and submit again.")
 
 
-def queue_batch(batch: Batch, folder: Path, function: Callable, calls: list[list[str]], waits_for: str = "") -> str:
+def queue_batch(
+    batch: BatchScript, folder: Path, function: Callable, calls: list[list[str]], waits_for: str = ""
+) -> str:
     """Queues `function(arguments)` on every rank, as an array if there are several calls. Returns the job id."""
     import submitit
 
@@ -128,31 +219,100 @@ def _within_limit(orders: list[Order], room: float) -> tuple[list[Order], list[s
     return now, later
 
 
-def submit_unfinished(maker: JobMaker, say: Callable[[str], None], only: Collection[str] | None = None) -> list[str]:
+def submit_unfinished(maker: JobMaker, log: Callable[[str], None], only: Collection[str] | None = None) -> list[str]:
     """Returns the stages that `max_queued` left no room for. A later call with `only` those retries no failure."""
     run, site, folder = maker.run, maker.site, slurm_folder(maker.run.output)
     with _claim(folder):
-        survey = settled_survey(run, site)
-        _refuse_second_copy(survey)
-        orders, replaced = _decide(maker, survey, only)
-        room = (site.max_queued or float("inf")) - len(own_live_jobs(survey.queue or {}) - set(replaced))
+        snapshot = settled_snapshot(run, site)
+        _refuse_second_copy(snapshot)
+        orders, replaced = _decide(maker, snapshot, only)
+        room = (site.max_queued or float("inf")) - len(own_live_jobs(snapshot.queue or {}) - set(replaced))
         orders, later = _within_limit(orders, room)
         first_jobs = [order.new[0] for order in orders if order.new]
         for job in {str(j.batch.arguments("job-name", "output")): j for j in reversed(first_jobs)}.values():
             if caveat := require_acceptable(job.batch, job.stage.name):
-                say(f"{job.stage.name}: {caveat}")
+                log(f"{job.stage.name}: {caveat}")
         cancel_jobs(replaced, site.cluster)
         for order in orders:
             if order.kept and only is None:
-                say(f"{order.stage.name}: in the queue already, as job {', '.join(order.kept_ids)}")
+                log(f"{order.stage.name}: in the queue already, as job {', '.join(order.kept_ids)}")
 
         def queue(job: StageJob, needs: list[str], after: list[str]) -> str:
             calls = [[*job.arguments, f"--task={task}"] for task in job.indices]
             waits = [":".join([kind, *ids]) for kind, ids in (("afterok", needs), ("afterany", after)) if ids]
             job_id = queue_batch(job.batch, folder, rank.main, calls, ",".join(waits))
             write_record(run.output, job_id, job.record)
-            say(f"{job.stage.name}: job {job_id}" + (f", {len(calls)} of {job.tasks} tasks" if job.tasks > 1 else ""))
+            log(f"{job.stage.name}: job {job_id}" + (f", {len(calls)} of {job.tasks} tasks" if job.tasks > 1 else ""))
             return job_id
 
         queue_in_order(orders, site, queue)
         return later
+
+
+SECONDS_BETWEEN_TABLES = 600  # in a log, while no stage changes its state
+SECONDS_OF_SILENCE = 1800  # that a restart of the scheduler may take
+LOOKS_AT_A_STUCK_RUN = 5  # SLURM gives some reasons only for a moment
+
+
+def pause(slurm_outputs: list[Path]) -> None:
+    """Until the controller may be asked again: in half the time, if all of these jobs have written their last word."""
+    time.sleep(slurm.SECONDS_BETWEEN_QUESTIONS / 2)
+    if not (slurm_outputs and all(has_ended(tail(path)) for path in slurm_outputs)):
+        time.sleep(slurm.SECONDS_BETWEEN_QUESTIONS / 2)
+
+
+def _obstacles(snapshot: Snapshot) -> list[str]:
+    """What SLURM has against the run's jobs, if each of them either cannot start or waits for another."""
+    entries = [(s.stage, entry) for s in snapshot.live() if snapshot.is_current(s) and (entry := snapshot.entry(s))]
+    if not all(entry.can_never_start or entry.reason == "Dependency" for _, entry in entries):
+        return []
+    return sorted({f"{stage} ({entry.reason})" for stage, entry in entries if entry.can_never_start})
+
+
+def follow(maker: JobMaker, later: list[str]) -> list[Status]:
+    """Shows the run until no job of it is left, and queues the stages in `later` as room is made. It cancels none."""
+    from rich.console import Console
+    from rich.live import Live
+    from rich.text import Text
+
+    answered = printed = unhindered = time.monotonic()
+    stuck = 0
+    shown: list[str] = []
+    with Live(console=Console(force_terminal=sys.stdout.isatty()), auto_refresh=False, transient=True) as live:
+        while True:
+            try:
+                snapshot = Snapshot(maker.run, maker.site)
+            except KdhpcError:
+                if time.monotonic() - answered > SECONDS_OF_SILENCE:
+                    raise
+                pause([])
+                continue
+            answered, statuses = time.monotonic(), snapshot.statuses()
+            if not later and len(snapshot.live()) == len(snapshot.superseded()):
+                return statuses
+            obstacles = _obstacles(snapshot)
+            stuck = stuck + 1 if obstacles else 0
+            if stuck == LOOKS_AT_A_STUCK_RUN:
+                raise KdhpcError(
+                    f"SLURM will not start {', '.join(obstacles)}. The jobs are still queued: cancel them with "
+                    "`kdhpc cancel`, correct the site file, and submit again."
+                )
+            states = [task.state for task in each_task(statuses)]
+            if sys.stdout.isatty():
+                live.update(Text(render(statuses)), refresh=True)
+            elif states != shown or answered - printed > SECONDS_BETWEEN_TABLES:
+                print(f"{time.strftime('%F %T')}\n{render(statuses)}", flush=True)
+                shown, printed = states, answered
+            if later and len(slurm.own_live_jobs(snapshot.queue or {})) < (maker.site.max_queued or math.inf):
+                try:
+                    later = submit_unfinished(maker, print, only=later)
+                except KdhpcError as error:  # as from an outage, or a job that is slow to end
+                    if time.monotonic() - unhindered > SECONDS_OF_SILENCE:
+                        raise
+                    print(f"{error}\nTrying again.", flush=True)
+                else:
+                    unhindered = time.monotonic()
+                pause([])
+            else:
+                unhindered = time.monotonic()
+                pause([] if later else [s.slurm_output for s in snapshot.live() if snapshot.is_current(s)])

@@ -2,20 +2,32 @@
 
 The model asks for a mask for each type of layer, and hands that mask to the layers. Ours says which kernel to run
 and carries its layout, so each layer gets the window that the model meant, also when it is recomputed or compiled.
+
+What a model does that packs must respect, read from its config, its modules and its calls to attention.
+
+How one model takes packs: what may be merged, and which kernel serves each pass.
 """
 
-from collections.abc import Callable, Iterator
+import inspect
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import transformers
 from torch import Tensor, nn
 
-from kdhpc.model.forest import Forest, Reach
-from kdhpc.model.kernels import chunks, flex, runs
+from kdhpc.data.packing import CostModel
+from kdhpc.data.tree import Pack, Tree, make_pack
+from kdhpc.model import kernels
+from kdhpc.model.config import other_layer_types, rope_settings
+from kdhpc.model.forest import Forest, Reach, reference_attention
+from kdhpc.model.head import Head
+from kdhpc.model.kernels import CUDNN_BLOCK
+from kdhpc.model.structure import decoder_layers, text_config
 
 IMPLEMENTATION = "kdhpc"
 MaskMaker = Callable[[Reach, dict[str, Any]], "PackMask"]  # also gets all that the model said about the mask
@@ -54,8 +66,8 @@ class PackMask:
 
 def make_mask(kernel: str, forest: Forest, reach: Reach, device: torch.device) -> PackMask:
     if kernel == "runs":
-        return PackMask(kernel, runs.encode(forest.runs), forest, reach)
-    return PackMask(kernel, flex.block_mask(forest, reach, device) if kernel == "flex" else None, forest, reach)
+        return PackMask(kernel, kernels.encode_runs(forest.runs), forest, reach)
+    return PackMask(kernel, kernels.block_mask(forest, reach, device) if kernel == "flex" else None, forest, reach)
 
 
 def attend(
@@ -84,11 +96,11 @@ def attend(
         return mask.layout(query, key, value, Options(scale, mask.reach, softcap, s_aux, dropout)), None
     output = None
     if mask.kernel == "runs" and not dropout:
-        output = runs.attend(query, key, value, mask.layout, scale, s_aux)
+        output = kernels.attend_runs(query, key, value, mask.layout, scale, s_aux)
     elif mask.kernel == "flex" and not dropout:
-        output = flex.attend(query, key, value, mask.layout, scale, softcap, s_aux)
+        output = kernels.attend_flex(query, key, value, mask.layout, scale, softcap, s_aux)
     if output is None:
-        output = chunks.attend(query, key, value, mask.forest, mask.reach, scale, softcap, s_aux, dropout)
+        output = reference_attention(query, key, value, mask.forest, mask.reach, scale, softcap, s_aux, dropout)
     return output, None
 
 
@@ -119,3 +131,138 @@ def masks_from(maker: MaskMaker) -> Iterator[None]:
         yield
     finally:
         _mask_maker.reset(token)
+
+
+# Arguments that reach the attention function and do not change its result. The window comes with the mask.
+HARMLESS = {"position_ids", "use_cache", "sliding_window", "is_causal", "output_attentions", "output_router_logits"}
+
+
+@dataclass(frozen=True)
+class Call:
+    """One kind of call to attention, with which a kernel can be tried."""
+
+    heads: int
+    key_heads: int
+    size: int
+    value_size: int
+    dtype: torch.dtype
+    softcap: float | None
+    sinks: bool
+    reach: Reach
+
+
+@dataclass
+class Watcher:
+    """Watches a trial pass. It notes what it sees and never raises, so that sharded ranks finish the pass."""
+
+    calls: list[Call] = field(default_factory=list)
+    unsupported: list[str] = field(default_factory=list)  # our attention cannot serve
+    unmergeable: list[str] = field(default_factory=list)  # it can, one path at a time
+
+    def __call__(self, maker: MaskMaker) -> MaskMaker:
+        def watched(reach: Reach, request: dict[str, Any]) -> PackMask:
+            def see(module: nn.Module, *arguments: Any) -> None:
+                if not _same_rule(reach, request):
+                    self.unsupported.append("its attention mask is not causal, sliding or chunked")
+                self._see(reach, module, *arguments)
+
+            return replace(maker(reach, request), watcher=see)
+
+        return watched
+
+    def _see(self, reach: Reach, module: nn.Module, *arguments: Any) -> None:
+        query, key, value, softcap, sinks, others = arguments
+        shapes = query.shape[1], key.shape[1], query.shape[3], value.shape[3]
+        self.calls.append(Call(*shapes, query.dtype, softcap, sinks is not None, reach))
+        for name in others:
+            if name not in HARMLESS and others[name] is not None and others[name] is not False:
+                self.unsupported.append(f"its attention takes an argument '{name}'")
+        if "arange" in inspect.unwrap(type(module).forward).__code__.co_names:
+            self.unmergeable.append("its attention numbers the tokens itself")
+
+
+def _same_rule(reach: Reach, request: dict[str, Any]) -> bool:
+    """Whether the model's own mask function agrees with `reach`, at the start and around the window's edges."""
+    if request.get("use_vmap"):  # the model added a rule of its own
+        return False
+    size = reach.window or reach.chunk or 1000
+    depth = np.unique(np.maximum(np.add.outer([0, size, 2 * size], np.arange(-2, 3)), 0))
+    expected = (depth[None] <= depth[:, None]) & (depth[None] >= reach.lowest(depth)[:, None])
+    places = torch.as_tensor(depth, device=request["device"])
+    zero = places.new_zeros(())
+    actual: Tensor = request["mask_function"](zero, zero, places[:, None], places[None])
+    return bool((actual.cpu().numpy() == expected).all())
+
+
+def recurrence(model: Any) -> str | None:
+    """Why the model's layers carry state from one token to the next other than by attention, if they do."""
+    others = other_layer_types(text_config(model).to_dict())
+    if others:
+        return f"it has layers of the type '{others[0]}'"
+    if any(isinstance(module, nn.Conv1d) for module in decoder_layers(model).modules()):
+        return "it has convolutions over the tokens"
+    return None
+
+
+def rope_switches(model: Any) -> set[int]:
+    """The lengths beyond which a row has other rotary frequencies. Dynamic scaling begins past the context."""
+    config = text_config(model).to_dict()
+    return {
+        rope.get("original_max_position_embeddings") or config["original_max_position_embeddings"]
+        for rope in rope_settings(config)
+        if rope.get("rope_type") == "longrope" or "long_mscale" in rope
+    }
+
+
+SLOWER_THAN_CUDNN = {"flex": 1.4, "chunks": 4.0}  # the time for one query-key pair
+MOST_PADDING = 1.25  # of a pack's nodes, for its memory's sake
+
+
+@dataclass(frozen=True)
+class Method:
+    head: Head  # its scale and soft-cap; the weights are filled in at each use
+    attention: str = IMPLEMENTATION  # or the stock implementation that has to serve
+    shares_prefixes: bool = True  # if not, each path is a pass of its own
+    rope_switch: int | None = None  # paths longer than this have other frequencies, and so a pass of their own
+    skips_unread: bool = False  # the last layer leaves out nodes that nothing reads
+    kernels: tuple[str, ...] = ()  # those that are right for this model, besides `chunks`
+    mlp_tokens: int | None = None  # without gradients, MLPs take this many nodes at a time
+    compiled: bool = False
+    block: int = 1  # the runs kernel wants runs in whole blocks of this size
+    shared_decoding: bool | None = None  # whether decoding on a shared cache is right; None until it is first used
+    replays: bool = True  # decoding steps may be captured as CUDA graphs
+    tolerance: float = 0  # how far rounding may move this model's last states, relative to their size
+
+    def uncompiled(self) -> "Method":
+        """FlexAttention goes too where it was checked only inside compiled layers."""
+        kernels = tuple(kernel for kernel in self.kernels if kernel != "flex" or not self.compiled)
+        return replace(self, compiled=False, kernels=kernels)
+
+    @property
+    def varies_passes(self) -> bool:
+        return not self.shares_prefixes or self.rope_switch is not None
+
+    @property
+    def multiple(self) -> int:
+        """Of a pass's length. FlexAttention wants whole blocks, and more than one."""
+        return CUDNN_BLOCK if "flex" in self.kernels else 1
+
+    def group(self, path: int, length: int) -> Hashable:
+        return path if not self.shares_prefixes else self.rope_switch is not None and length > self.rope_switch
+
+    def pack(self, trees: Sequence[Tree], cost: CostModel) -> Pack:
+        """Padded for cuDNN where its speed pays for the padding."""
+        tight = make_pack(trees, 1, self.multiple, self.group)
+        if "runs" not in self.kernels or self.block == 1:
+            return tight
+        aligned = make_pack(trees, self.block, self.multiple, self.group)
+        slowdown = SLOWER_THAN_CUDNN["flex" if "flex" in self.kernels else "chunks"]
+        pays = cost.of_nodes(aligned.depth) <= CostModel(cost.pair * slowdown).of_nodes(tight.depth)
+        return aligned if pays and len(aligned) <= MOST_PADDING * len(tight) + self.block else tight
+
+    def mask(self, forest: Forest, align: int, device: torch.device, reach: Reach, _: dict[str, Any]) -> PackMask:
+        if not reach.lowest(forest.depth).any():
+            reach = Reach()  # no path is long enough to feel it
+        if "runs" in self.kernels and reach == Reach() and align % self.block == 0:
+            return make_mask("runs", forest, reach, device)
+        return make_mask("flex" if "flex" in self.kernels else "chunks", forest, reach, device)

@@ -1,4 +1,8 @@
-"""Runs a model's decoder layers for a pack: compiled, checkpointed, and keeping only the states that are asked for.
+"""An MLP takes each node alone. So it can skip the nodes that nothing reads, and take the others in pieces.
+
+The load-balancing loss of a mixture of experts.
+
+Runs a model's decoder layers for a pack: compiled, checkpointed, and keeping only the states that are asked for.
 
 All of it happens inside each layer's `forward`, so ZeRO-3's hooks stay outside: they are neither compiled nor
 recomputed, and they still run when a layer fails.
@@ -17,10 +21,102 @@ from torch.utils.checkpoint import checkpoint
 from kdhpc.model.attention import PackMask, Tap, implementation
 from kdhpc.model.compiling import Results, compiled, disagreement, fault_of, traced_graphs
 from kdhpc.model.memory import is_out_of_memory
-from kdhpc.model.mlp import MlpForward, stock_forward
-from kdhpc.model.router import Routers
-from kdhpc.model.structure import decoder, decoder_layers, first_tensor, is_partitioned, mlp_of, with_first_tensor
+from kdhpc.model.structure import (
+    decoder,
+    decoder_layers,
+    first_tensor,
+    is_partitioned,
+    mlp_of,
+    text_config,
+    with_first_tensor,
+)
 from kdhpc.model.watchdog import beat
+
+
+def stock_forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    return type(module).forward(module, *args, **kwargs)
+
+
+class MlpForward:
+    """Stands in for an MLP's forward. One object serves all layers: compiled ones recognise it by identity."""
+
+    module: nn.Module
+    rows: Tensor | None  # the distinct nodes to compute; the others get zeros
+    most_tokens: int | None  # in one piece. Experts work on several copies of each token, which fill the memory.
+    of_piece: Callable[..., Any]  # `stock_forward`, perhaps compiled
+
+    def __call__(self, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
+        taken = hidden if self.rows is None else hidden.index_select(-2, self.rows)
+        if self.most_tokens is None:
+            output = stock_forward(self.module, taken, *args, **kwargs)
+        else:
+            output = self._in_pieces(taken, self.most_tokens, args, kwargs)
+        if self.rows is None:
+            return output
+        computed = first_tensor(output)
+        whole = computed.new_zeros(*computed.shape[:-2], hidden.shape[-2], computed.shape[-1])
+        return with_first_tensor(output, whole.index_copy(-2, self.rows, computed))
+
+    @torch.compiler.disable  # a graph would fix the number of pieces
+    def _in_pieces(self, hidden: Tensor, most_tokens: int, args: tuple, kwargs: dict) -> Any:
+        pieces = hidden.tensor_split(-(-hidden.shape[-2] // most_tokens), dim=-2)
+        # Detached, a piece is no view, whose base's size a graph would depend on.
+        outputs = [self.of_piece(self.module, piece.detach(), *args, **kwargs) for piece in pieces]
+        if len(outputs) == 1:
+            return outputs[0]
+        return with_first_tensor(outputs[0], torch.cat([first_tensor(output) for output in outputs], dim=-2))
+
+
+class Routers:
+    """Catches the logits of the routers that the model declares. A dense model has none."""
+
+    def __init__(self, model: Any, layers: nn.ModuleList) -> None:
+        config = text_config(model)
+        self.coefficient = getattr(config, "router_aux_loss_coef", None) or 0.0
+        self._chosen = getattr(config, "num_experts_per_tok", 1)
+        declared = (decoder(model)._can_record_outputs or {}).get("router_logits") if self.coefficient else None
+        recorders = declared if isinstance(declared, list) else [declared] if declared else []
+        self._of_layer: list[list[nn.Module]] = [[] for _ in layers]
+        for routers, layer in zip(self._of_layer, layers, strict=True):
+            for name, module in layer.named_modules():
+                for recorder in recorders:
+                    if _matches(recorder, name, module):
+                        module.register_forward_hook(_keep_logits)
+                        module.__dict__.update(logits_index=getattr(recorder, "index", 0), caught_logits=None)
+                        routers.append(module)
+
+    def __bool__(self) -> bool:
+        return any(self._of_layer)
+
+    def take(self, layer: int) -> list[Tensor]:
+        """The logits from that layer's last run, each [nodes, experts]."""
+        caught = [router.__dict__["caught_logits"] for router in self._of_layer[layer]]
+        for router in self._of_layer[layer]:
+            router.__dict__["caught_logits"] = None
+        return [logits.flatten(0, -2) for logits in caught if logits is not None]
+
+    def loss(self, logits: list[list[Tensor]], real: Tensor) -> Tensor:
+        """The Switch Transformer's loss, times the config's coefficient. `logits` is by pass, then by router."""
+        weights = real.float() / (real.sum().clamp(min=1) * len(logits[0]))
+        probability = load = weights.new_zeros(logits[0][0].shape[-1])
+        for passes in zip(*logits, strict=True):
+            probabilities = torch.cat(passes).float().softmax(-1)
+            chosen = torch.zeros_like(probabilities).scatter_(1, probabilities.topk(self._chosen).indices, 1.0)
+            probability, load = probability + weights @ probabilities, load + weights @ chosen
+        return self.coefficient * len(load) * (load * probability).sum()
+
+
+def _matches(recorder: Any, name: str, module: nn.Module) -> bool:
+    if isinstance(recorder, type):
+        return isinstance(module, recorder)
+    named = recorder.layer_name is None or f".{recorder.layer_name.strip('.')}." in f".{name}."
+    return named and recorder.target_class is not None and isinstance(module, recorder.target_class)
+
+
+def _keep_logits(router: Any, _: Any, output: Any) -> None:
+    # An attribute, not a growing list, on whose length a compiled layer would specialise.
+    router.caught_logits = output[router.logits_index] if isinstance(output, tuple) else output
+
 
 COMPARED_TOKENS = 8192  # spread over a pack, so that checking a graph on a long one takes little more memory
 

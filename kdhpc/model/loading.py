@@ -1,4 +1,7 @@
-"""Loads a model from a folder, merged with any adapter that lies there: whole, or as each rank's ZeRO-3 slices."""
+"""Loads a model from a folder, merged with any adapter that lies there: whole, or as each rank's ZeRO-3 slices.
+
+Checks a job's overrides of a model's config before its weights are there, on a model that has none.
+"""
 
 import copy
 import tempfile
@@ -13,30 +16,31 @@ import transformers
 from accelerate import init_empty_weights
 from safetensors import SafetensorError
 
-from kdhpc.errors import KdhpcError, did_you_mean
-from kdhpc.model.adapter import merged_weights, round_stochastically
-from kdhpc.model.checkpoint import Checkpoint
+from kdhpc.errors import KdhpcError, did_you_mean, shortened
 from kdhpc.model.config import (
     ADAPTER_FILES,
     DEQUANTISERS,
     has_adapter,
     is_masked,
+    merge_configs,
     read_config,
     require_loadable,
+    stored_shapes,
     weight_files,
     with_overrides,
 )
 from kdhpc.model.memory import is_out_of_memory
-from kdhpc.model.ranks import Ranks, import_deepspeed
+from kdhpc.model.mesh import Mesh, import_deepspeed
 from kdhpc.model.sizes import sizes_of
 from kdhpc.model.structure import decoder_layers, name_of_weight, whole_shape
-from kdhpc.spec.models import ModelSettings
+from kdhpc.model.weights import Checkpoint, merged_weights, round_stochastically
+from kdhpc.spec.sections import ModelSettings
 
 LARGE_LAYER = 2**28  # parameters; gathered weight by weight, because gathering in one piece holds a layer twice
 
 
 def load_model(
-    folder: Path, settings: ModelSettings, dtype: torch.dtype, ranks: Ranks, partitioned: bool, on_host: bool = False
+    folder: Path, settings: ModelSettings, dtype: torch.dtype, mesh: Mesh, partitioned: bool, on_host: bool = False
 ) -> Any:
     """The model on this rank's device, or with `on_host` in host memory. Weights are never left random."""
     transformers.logging.disable_progress_bar()
@@ -44,8 +48,8 @@ def load_model(
     require_loadable(config.to_dict(), folder, partitioned)
     try:
         if partitioned:
-            return _load_slices(folder, config, settings, dtype, ranks, on_host)
-        return _load_whole(folder, config, settings, dtype, torch.device("cpu") if on_host else ranks.device)
+            return _load_slices(folder, config, settings, dtype, mesh, on_host)
+        return _load_whole(folder, config, settings, dtype, torch.device("cpu") if on_host else mesh.device)
     except (OSError, SafetensorError) as error:
         raise KdhpcError(f"Cannot read the weights in {folder}: {error}") from None
 
@@ -194,7 +198,7 @@ def _require(folder: Path, missing: Collection[str]) -> None:
 
 
 def _load_slices(
-    folder: Path, config: Any, settings: ModelSettings, dtype: torch.dtype, ranks: Ranks, on_host: bool
+    folder: Path, config: Any, settings: ModelSettings, dtype: torch.dtype, mesh: Mesh, on_host: bool
 ) -> Any:
     if not weight_files(folder):
         raise KdhpcError(f"{folder} has no safetensors files, which sharded loading reads. Save it again as such.")
@@ -206,7 +210,7 @@ def _load_slices(
     _require(folder, checkpoint.missing() - ties.keys())
 
     deepspeed = import_deepspeed()
-    place = {"remote_device": "cpu", "pin_memory": ranks.device.type == "cuda"} if on_host else {}
+    place = {"remote_device": "cpu", "pin_memory": mesh.device.type == "cuda"} if on_host else {}
     partitioner = deepspeed.zero.Init(dtype=dtype, **place)
     partitioner.allgather_sequential = sizes_of(config.to_dict()).layer_parameters >= LARGE_LAYER
     wide = None if on_host else deepspeed.runtime.keep_in_fp32.keep_in_fp32_pattern(model, None, dtype)
@@ -214,12 +218,12 @@ def _load_slices(
     def own_slice(name: str, read_range: Callable[[int, int], torch.Tensor]) -> torch.Tensor:
         shape = whole_shape(model.get_parameter(name))
         own_dtype = torch.float32 if wide and wide.search(name) else dtype
-        weight: Any = torch.nn.Parameter(torch.empty(shape, dtype=own_dtype, device=ranks.device))
+        weight: Any = torch.nn.Parameter(torch.empty(shape, dtype=own_dtype, device=mesh.device))
         # As a context, Init would also broadcast each whole weight from the first rank.
         partitioner._convert_to_deepspeed_param(weight)
         weight.partition()
         size = weight.ds_tensor.numel()
-        start, stop = (min(rank * size, shape.numel()) for rank in (ranks.rank, ranks.rank + 1))
+        start, stop = (min(rank * size, shape.numel()) for rank in (mesh.rank, mesh.rank + 1))
         weight.ds_tensor[: stop - start] = read_range(start, stop)
         return weight
 
@@ -237,7 +241,7 @@ def _load_slices(
         if name in checkpoint:
             stored = checkpoint.read(name, 0, buffer.numel()).view(buffer.shape)
             buffer = stored.to(torch.promote_types(stored.dtype, buffer.dtype), copy=True)
-        _assign(model, name, buffer.to(ranks.device))
+        _assign(model, name, buffer.to(mesh.device))
     if has_adapter(folder):
         _merge(model, folder, settings, whole, slice_of)
     return model.eval()
@@ -246,3 +250,52 @@ def _load_slices(
 def _assign(model: Any, name: str, tensor: torch.Tensor) -> None:
     owner, _, attribute = name.rpartition(".")
     setattr(model.get_submodule(owner), attribute, tensor)
+
+
+def require_overrides_fit(folder: Path, model: ModelSettings, saved_with: dict[str, Any], role: str) -> None:
+    """`saved_with` are the overrides of the arms that the model comes from, which its weights have already."""
+    source = f"arm '{model.arm}'" if model.arm else model.model
+    before = model.model_copy(update={"config": saved_with})
+    stored_config = load_config(folder, before)
+    stored = _weights(stored_config, before)
+    try:
+        after = model.model_copy(update={"config": merge_configs(saved_with, model.config)})
+        config = load_config(folder, after)
+        layers, stored_layers = (sizes_of(one.to_dict()).layers for one in (config, stored_config))
+        if layers > stored_layers:  # so many might take for ever to build
+            raise KdhpcError(f"It gives {layers:,} layers, and {source} has weights for {stored_layers:,}.")
+        wanted = _weights(config, after)
+    except KdhpcError as error:
+        raise KdhpcError(f"{role}.config: {error}") from None
+    except Exception as error:  # each architecture has its own checks, and its own classes of error
+        cause = shortened(" ".join(f"{type(error).__name__}: {error}".split()), 300)
+        raise KdhpcError(f"{role}.config makes no valid '{stored_config.model_type}' model. {cause}") from None
+
+    for name, weight in wanted.items():
+        if name not in stored:
+            raise KdhpcError(f"{role}.config needs the weight {name}, which {source} lacks. Remove that override.")
+        if weight.shape != stored[name].shape:
+            raise KdhpcError(
+                f"{role}.config gives {name} the shape {list(weight.shape)}, and {source} has it as "
+                f"{list(stored[name].shape)}. An override cannot resize a weight: remove it, or name another model."
+            )
+    # A checkpoint holds tied weights once as a rule, but some hold both.
+    in_files = stored_shapes(folder)
+    if in_files and _distinct(wanted) > max(_distinct(stored), len(in_files)):
+        raise KdhpcError(f"{role}.config unties weights that {source} stores only once. Remove that override.")
+
+
+def empty_model(config: Any, settings: ModelSettings) -> Any:
+    """It takes no memory, for weights or for buffers."""
+    with torch.device("meta"):
+        model = skeleton(config, settings, torch.float32)
+    model.tie_weights()
+    return model
+
+
+def _weights(config: Any, settings: ModelSettings) -> dict[str, torch.Tensor]:
+    return dict(empty_model(config, settings).named_parameters(remove_duplicate=False))
+
+
+def _distinct(weights: dict[str, torch.Tensor]) -> int:
+    return len(set(map(id, weights.values())))

@@ -11,25 +11,23 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from kdhpc.data.dividing import split_into_packs
-from kdhpc.data.packs import Pack, make_pack
-from kdhpc.data.tree import Tree
+from kdhpc.data.packing import split_into_packs
+from kdhpc.data.tree import Pack, Tree, make_pack
 from kdhpc.errors import KdhpcError
-from kdhpc.model.attention import IMPLEMENTATION, MaskMaker, OwnAttention, PackMask, masks_from
+from kdhpc.model.attention import IMPLEMENTATION, MaskMaker, Method, OwnAttention, PackMask, masks_from
 from kdhpc.model.forest import Forest
 from kdhpc.model.head import Head
-from kdhpc.model.kernels import runs
+from kdhpc.model.kernels import encode_runs
 from kdhpc.model.layers import Layers, Pass, replaced_forward
 from kdhpc.model.loading import load_model
 from kdhpc.model.memory import to_device
-from kdhpc.model.method import Method
-from kdhpc.model.ranks import Ranks
+from kdhpc.model.mesh import Mesh
+from kdhpc.model.self_check import find_method
 from kdhpc.model.sizes import sizes_of
 from kdhpc.model.structure import is_partitioned
-from kdhpc.model.verification import find_method
 from kdhpc.model.watchdog import patient
 from kdhpc.progress import fall_back
-from kdhpc.spec.models import ModelSettings
+from kdhpc.spec.sections import ModelSettings
 
 T = TypeVar("T")
 LEAST_SKIPPED = 64  # queries; a shorter stretch of unread ones is not worth another call
@@ -45,12 +43,12 @@ class States:
 class PackedModel(nn.Module):
     """Outside `forward`, `model` is the stock model with its own attention: it generates and saves as any other."""
 
-    def __init__(self, model: Any, ranks: Ranks) -> None:
+    def __init__(self, model: Any, mesh: Mesh) -> None:
         super().__init__()
         # For the plain paths. It plans each new shape for 50 ms, and has given NaN gradients and corrupt decoding
         # (pytorch/pytorch#196678, #193893). Our own calls to cuDNN are checked, and do not depend on this switch.
         torch.backends.cuda.enable_cudnn_sdp(False)
-        self.model, self.ranks = model, ranks
+        self.model, self.mesh = model, mesh
         self.finished_passes = 0  # those that went through all layers, and so through all of ZeRO-3's gathers
         self.sizes = sizes_of(model.config.to_dict())
         self.layers = Layers(model)
@@ -58,10 +56,10 @@ class PackedModel(nn.Module):
         self.method: Method  # from `verify`
 
     @classmethod
-    def load(cls, folder: Path, settings: ModelSettings, dtype: torch.dtype, ranks: Ranks) -> "PackedModel":
+    def load(cls, folder: Path, settings: ModelSettings, dtype: torch.dtype, mesh: Mesh) -> "PackedModel":
         """Whole on each rank, and ready to be measured. All ranks call it together."""
         with patient():
-            packed = cls(load_model(folder, settings, dtype, ranks, partitioned=False), ranks)
+            packed = cls(load_model(folder, settings, dtype, mesh, partitioned=False), mesh)
             packed.eval().requires_grad_(False)
             packed.verify()
         return packed
@@ -71,7 +69,7 @@ class PackedModel(nn.Module):
         modes = {module: module.training for module in self.modules()}
         self.eval()
         with torch.no_grad():
-            self.method = find_method(self, self.ranks.device.type == "cuda", compile_layers)
+            self.method = find_method(self, self.mesh.device.type == "cuda", compile_layers)
         for module, training in modes.items():
             module.training = training
 
@@ -156,12 +154,12 @@ class PackedModel(nn.Module):
         trial: Literal["values", "gradients"] | None = None,
     ) -> States:
         """`forward` by a given method, at given nodes. `masks` wraps the maker of masks, to watch it."""
-        device = self.ranks.device
+        device = self.mesh.device
         routed = bool(self.layers.routers) and self.model.training and torch.is_grad_enabled()
         work = [(pack, start, stop) for start, stop in pack.passes]
         if method.varies_passes and is_partitioned(self.model):
             idle = make_pack([], multiple=method.multiple)
-            work += [(idle, 0, len(idle))] * (max(self.ranks.gather(len(work))) - len(work))
+            work += [(idle, 0, len(idle))] * (max(self.mesh.gather(len(work))) - len(work))
 
         # A last layer of its own would double the graphs that a student waits for, to save part of one MLP.
         skips = method.skips_unread and not routed and len(rows) != len(pack)
@@ -202,9 +200,9 @@ class PackedModel(nn.Module):
 
     def _skip_unread(self, current: Pass, forest: Forest, read: np.ndarray) -> None:
         nodes = np.union1d(read, [0, 1])  # never fewer than two, which a compiled layer would take as a new case
-        current.last_rows = to_device(nodes, self.ranks.device)
-        if self.ranks.device.type == "cpu":  # cuDNN would plan each of these shapes
-            current.last_runs = runs.encode(forest.runs_over(nodes, LEAST_SKIPPED))
+        current.last_rows = to_device(nodes, self.mesh.device)
+        if self.mesh.device.type == "cpu":  # cuDNN would plan each of these shapes
+            current.last_runs = encode_runs(forest.runs_over(nodes, LEAST_SKIPPED))
 
     def _pass(self, current: Pass, inputs: dict[str, Tensor], maker: MaskMaker) -> Tensor:
         if current.attention == IMPLEMENTATION:

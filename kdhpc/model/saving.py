@@ -17,11 +17,11 @@ from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
 from kdhpc.files import write_json
-from kdhpc.model.checkpoint import Checkpoint
 from kdhpc.model.config import DTYPE_KEYS, INDEX, merge_configs, read_config, weight_files
 from kdhpc.model.loading import load_config, skeleton
 from kdhpc.model.structure import name_of_weight
-from kdhpc.spec.models import ModelSettings
+from kdhpc.model.weights import Checkpoint
+from kdhpc.spec.sections import ModelSettings
 
 
 def save_model(

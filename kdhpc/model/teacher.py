@@ -1,33 +1,184 @@
-"""A frozen model on the ranks of one task: replicated, sharded by ZeRO-3, offloaded or tensor-parallel."""
+"""DeepSpeed's tensor parallelism over the decoder layers of a dense teacher.
 
-from collections.abc import Callable, Sequence
+A teacher's linear layers in 8-bit floating point, with a scale for each token and each output.
+
+Weights stay in 16 bits and are rounded as they are used. Beside a pack's products that costs little, it works under
+every kind of sharding, and the exact teacher is at hand to compare with.
+
+A frozen model on the ranks of one task: replicated, sharded by ZeRO-3, offloaded or tensor-parallel.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from kdhpc.data.packs import Pack
-from kdhpc.data.tree import Tree
+from kdhpc.data.tree import Pack, Tree
 from kdhpc.errors import KdhpcError
 from kdhpc.files import write_json
-from kdhpc.model import fp8
-from kdhpc.model.compiling import first_line
+from kdhpc.model.compiling import fault_of, first_line, relative_error
 from kdhpc.model.head import Head
 from kdhpc.model.loading import load_model, shard_by_layer
 from kdhpc.model.memory import free_bytes, is_out_of_memory, total_bytes
+from kdhpc.model.mesh import Mesh, import_deepspeed
 from kdhpc.model.packed import PackedModel
-from kdhpc.model.placement import Placement, place_teacher
-from kdhpc.model.ranks import Ranks, import_deepspeed
-from kdhpc.model.sizes import model_sizes
-from kdhpc.model.structure import is_partitioned
-from kdhpc.model.tensor_parallel import Agreement, split_layers
+from kdhpc.model.sizes import Placement, chunk_rows, model_sizes, place_teacher
+from kdhpc.model.structure import decoder, is_partitioned, text_config
 from kdhpc.model.watchdog import patient
 from kdhpc.progress import fall_back
-from kdhpc.spec.models import TeacherSettings
+from kdhpc.spec.sections import TeacherSettings
 from kdhpc.stopping import Interrupted
+
+STYLES = {"colwise": "column", "rowwise": "row"}
+
+
+def split_layers(model: Any, mesh: Mesh) -> list[nn.Module]:
+    """Divides the layers as the model's own plan says, from host memory onto the device. The head stays whole.
+
+    Returns the modules that end in an all-reduce.
+    """
+    config = text_config(model)
+    plan = {name: style for name, style in (config.base_model_tp_plan or {}).items() if name.startswith("layers.")}
+    others = sorted(style for style in plan.values() if style not in STYLES and not style.startswith("replicated"))
+    if others or not plan:
+        lack = f"needs the style '{others[0]}'" if others else "has no plan for it"
+        raise KdhpcError(f"Tensor parallelism cannot be used: {type(model).__name__} {lack}. Set `sharding: zero3`.")
+    deepspeed = import_deepspeed()
+    deepspeed.init_distributed()
+    from deepspeed.module_inject.auto_tp import AutoTP
+    from deepspeed.module_inject.autotp_config import AutoTPConfig
+    from deepspeed.module_inject.layers import LinearAllreduce
+    from deepspeed.module_inject.tp_plan_converter import TPPlanConverter
+
+    # AutoTP alone, not an engine: that would first copy the whole model to the device.
+    specs = TPPlanConverter.convert({name: style for name, style in plan.items() if style in STYLES})
+    inner = decoder(model)
+    splitter = AutoTP(
+        inner, (), "", None, (nn.Linear, nn.Embedding), None,
+        partition_config=AutoTPConfig(tp_size=mesh.size, layer_specs=specs), model_config=config, training_mode=False,
+    )  # fmt: skip
+    splitter.set_tensor_parallel_config(mesh.size, torch.distributed.group.WORLD)
+    splitter.update_linear_policies()
+    splitter._replace_module(inner)
+    model.to(mesh.device)
+    return [module for module in inner.modules() if isinstance(module, LinearAllreduce)]
+
+
+class Agreement:
+    """Lets all ranks give up a pack when one runs out of memory, before any waits in an all-reduce.
+
+    Each rank reports on the host before every all-reduce, and once more at the end or on failure. The first
+    failure ends the reports for all.
+    """
+
+    def __init__(self, mesh: Mesh, reducers: list[nn.Module]) -> None:
+        self._mesh, self._heard = mesh, False
+        for module in reducers:
+            module.register_forward_pre_hook(self._before_reducing)
+
+    @torch.compiler.disable
+    def _before_reducing(self, module: Any, inputs: tuple[Tensor, ...]) -> None:
+        inputs[0].new_empty(*inputs[0].shape[:-1], len(module.weight))  # leaves room for the product in the cache
+        if failure := self._report(""):
+            self._heard = True
+            raise torch.OutOfMemoryError(failure)
+
+    def settle(self, failure: str) -> str:
+        """The failure of any rank in the run that has just ended."""
+        heard, self._heard = self._heard, False
+        return failure if heard else self._report(failure)
+
+    def _report(self, failure: str) -> str:
+        return max(self._mesh.gather(failure))
+
+
+LARGEST = torch.finfo(torch.float8_e4m3fn).max
+MOST_KL = 0.1  # to the 16-bit teacher, a token; beyond it, fp8 is given up
+
+
+def _rounded(rows: Tensor) -> tuple[Tensor, Tensor]:
+    scales = rows.abs().amax(1, keepdim=True).float().clamp(min=1e-9) / LARGEST
+    return (rows / scales).to(torch.float8_e4m3fn), scales
+
+
+def _emulated(states: Tensor, weight: Tensor) -> Tensor:
+    (rows, row_scales), (weight, weight_scales) = _rounded(states), _rounded(weight)
+    return (rows.float() @ weight.float().T * row_scales * weight_scales.T).to(states.dtype)
+
+
+def _product(states: Tensor, weight: Tensor) -> Tensor:
+    if not states.is_cuda:
+        return _emulated(states, weight)  # the same numbers, no faster
+    (rows, row_scales), (weight, weight_scales) = _rounded(states), _rounded(weight)
+    scales = row_scales, weight_scales.view(1, -1)
+    return torch._scaled_mm(rows, weight.T, *scales, out_dtype=torch.bfloat16, use_fast_accum=True)
+
+
+def product_fault(device: torch.device) -> str | None:
+    """By a trial, since a GPU's version number does not tell whether its maker and this torch support it."""
+    generator = torch.Generator().manual_seed(0)
+    states, weight = (torch.randn(rows, 512, generator=generator).to(device, torch.bfloat16) for rows in (50, 256))
+    try:
+        error = relative_error(_product(states, weight), _emulated(states, weight))
+    except Exception as failure:
+        return fault_of(failure)
+    return None if error <= 0.02 else f"a trial product is off by {error:.1e}"
+
+
+class Fp8Linear(nn.Linear):
+    def forward(self, states: Tensor) -> Tensor:
+        output = _product(states.flatten(0, -2), self.weight).view(*states.shape[:-1], -1)
+        return output if self.bias is None else output + self.bias
+
+
+def convert(packed: PackedModel) -> list[Any]:
+    """Converts the decoder layers' linear modules in place, and returns them. Routers stay exact."""
+    converted = [
+        module
+        for name, module in packed.layers.modules.named_modules()
+        if type(module) is nn.Linear
+        and name.rpartition(".")[2] not in ("gate", "router")
+        and module.in_features % 16 == module.out_features % 16 == 0
+    ]
+    if not converted:
+        name = type(packed.model).__name__
+        raise KdhpcError(f"`teacher.precision: fp8` finds no linear layer that it could serve in this {name}.")
+    for module in converted:
+        module.__class__ = Fp8Linear
+    return converted
+
+
+def restore(converted: list[Any]) -> None:
+    for module in converted:
+        module.__class__ = nn.Linear
+
+
+@contextmanager
+def switched_off(packed: PackedModel, converted: list[Any]) -> Iterator[None]:
+    method, packed.method = packed.method, packed.method.uncompiled()  # not worth it for one pack
+    restore(converted)
+    try:
+        yield
+    finally:
+        packed.method = method
+        for module in converted:
+            module.__class__ = Fp8Linear
+
+
+def summed_kl(exact: Tensor, rounded: Tensor, head: Head) -> float:
+    """From two sets of last hidden states."""
+    # A quarter of a chunk, because several float32 copies of the logits are held at once.
+    total, rows = 0.0, chunk_rows(len(head.weight), exact.is_cuda) // 4
+    for states in zip(exact.split(rows), rounded.split(rows), strict=True):
+        wanted, got = (head.logits(each).float().log_softmax(-1) for each in states)
+        total += (wanted.exp() * (wanted - got)).sum().item()
+    return total
+
 
 T = TypeVar("T")
 BUDGET_FILE = "teacher-budget.json"
@@ -44,7 +195,7 @@ class OutOfStep(KdhpcError):
 
 
 def load_teacher(
-    folder: Path, settings: TeacherSettings, ranks: Ranks, longest: int = 0, notes: Path | None = None
+    folder: Path, settings: TeacherSettings, mesh: Mesh, longest: int = 0, notes: Path | None = None
 ) -> "Teacher":
     """All ranks call this together. `longest` is the most nodes in one conversation, for `auto` to allow for.
 
@@ -52,14 +203,14 @@ def load_teacher(
     """
     if settings.precision == "fp8" and settings.dtype != "bfloat16":
         raise KdhpcError(f"`teacher.precision: fp8` needs `teacher.dtype: bfloat16`, not {settings.dtype}.")
-    memory = min(ranks.gather(free_bytes(ranks.device)))
+    memory = min(mesh.gather(free_bytes(mesh.device)))
     sizes = model_sizes(folder, settings.config)
-    longest = max(ranks.gather(longest))
-    placement = place_teacher(sizes, settings, memory, ranks.size, longest, gpu=ranks.device.type == "cuda")
+    longest = max(mesh.gather(longest))
+    placement = place_teacher(sizes, settings, memory, mesh.size, longest, gpu=mesh.device.type == "cuda")
     partitioned, on_host = placement.sharding in ("zero3", "offload"), placement.sharding in ("tensor", "offload")
     with patient():
-        model = load_model(folder, settings, getattr(torch, settings.dtype), ranks, partitioned, on_host)
-        return Teacher(model.requires_grad_(False), settings, placement, ranks, notes)
+        model = load_model(folder, settings, getattr(torch, settings.dtype), mesh, partitioned, on_host)
+        return Teacher(model.requires_grad_(False), settings, placement, mesh, notes)
 
 
 class _Root(nn.Module):
@@ -75,26 +226,26 @@ class _Root(nn.Module):
 
 class Teacher:
     def __init__(
-        self, model: Any, settings: TeacherSettings, placement: Placement, ranks: Ranks, notes: Path | None = None
+        self, model: Any, settings: TeacherSettings, placement: Placement, mesh: Mesh, notes: Path | None = None
     ) -> None:
-        self.sharding, self.pack_tokens, self._ranks = placement.sharding, placement.pack_tokens, ranks
+        self.sharding, self.pack_tokens, self._mesh = placement.sharding, placement.pack_tokens, mesh
         # What was learnt about memory holds only for the same layout on the same devices.
-        self._layout = [ranks.size, self.sharding, min(ranks.gather(total_bytes(ranks.device)))]
+        self._layout = [mesh.size, self.sharding, min(mesh.gather(total_bytes(mesh.device)))]
         self._budget_file = notes / BUDGET_FILE if notes else None
-        learnt = ranks.read_note(self._budget_file)
+        learnt = mesh.read_note(self._budget_file)
         self.learnt_tokens: int | None = learnt["tokens"] if learnt.get("layout") == self._layout else None
         parallel, partitioned = self.sharding == "tensor", self.sharding in ("zero3", "offload")
         # Tensor-parallel ranks read the same conversations, and the first one writes.
-        self.share, self.shares = (0, 1) if parallel else (ranks.rank, ranks.size)
-        self.writes = ranks.is_first or not parallel
+        self.share, self.shares = (0, 1) if parallel else (mesh.rank, mesh.size)
+        self.writes = mesh.is_first or not parallel
         self.lockstep = self.sharding != "replicate"  # every rank must call `run` equally often
-        self._agreement = Agreement(ranks, split_layers(model, ranks)) if parallel else None
-        self.packed = PackedModel(model, ranks).eval()
+        self._agreement = Agreement(mesh, split_layers(model, mesh)) if parallel else None
+        self.packed = PackedModel(model, mesh).eval()
         self._root: Any = _Root(self.packed)
         if partitioned:
             shard_by_layer(model)
-            config = _zero3_config(settings.dtype, self.packed.sizes.layer_parameters, placement, ranks)
-            ranks.barrier()  # DeepSpeed's own groups would wait only ten minutes for a rank that is still loading
+            config = _zero3_config(settings.dtype, self.packed.sizes.layer_parameters, placement, mesh)
+            mesh.barrier()  # DeepSpeed's own groups would wait only ten minutes for a rank that is still loading
             self._root = import_deepspeed().initialize(model=self._root, config=config)[0]
             self._root.eval()
 
@@ -102,7 +253,7 @@ class Teacher:
             # A check runs a layer again, and ranks that differ in that would differ in their all-reduces.
             packed.verify(compile_layers=not parallel)
             copy = torch.Tensor.clone if partitioned else torch.Tensor.detach
-            nothing = torch.empty(0, device=ranks.device)
+            nothing = torch.empty(0, device=mesh.device)
             weight, bias = packed.with_head(nothing, lambda _, head: attrgetter("weight", "bias")(head.map(copy)))
             return replace(packed.method.head, weight=weight, bias=bias)
 
@@ -110,10 +261,10 @@ class Teacher:
         self._fp8: list[Any] = []
         self.fp8_is_unchecked = settings.precision == "fp8"  # until `fp8_kl` has seen real conversations
         if settings.precision == "fp8":
-            if fault := ranks.first_fault(fp8.product_fault(ranks.device)):
+            if fault := mesh.first_fault(product_fault(mesh.device)):
                 self._without_fp8(f"this device cannot multiply in it: {fault}")
             else:
-                self._fp8 = fp8.convert(self.packed)
+                self._fp8 = convert(self.packed)
 
     def run(self, function: Callable[[PackedModel], T]) -> T:
         """`function(packed)` without gradients. In lockstep, it must run exactly one pack.
@@ -166,22 +317,22 @@ class Teacher:
             return None
         pack = self.packed.pack(trees)
         rounded = self.run(lambda packed: packed(pack).last)
-        with fp8.switched_off(self.packed, self._fp8):
+        with switched_off(self.packed, self._fp8):
             exact = self.run(lambda packed: packed(pack).last)
-        sums = self.packed.ranks.gather((fp8.summed_kl(exact, rounded, self._head), len(exact)))
+        sums = self.packed.mesh.gather((summed_kl(exact, rounded, self._head), len(exact)))
         kl = sum(total for total, _ in sums) / max(1, sum(count for _, count in sums))
-        if kl <= fp8.MOST_KL:
+        if kl <= MOST_KL:
             return kl
-        self._without_fp8(f"its KL to that is {kl:.3g} a token on a sample, and the limit is {fp8.MOST_KL}")
+        self._without_fp8(f"its KL to that is {kl:.3g} a token on a sample, and the limit is {MOST_KL}")
         return None
 
     def _without_fp8(self, reason: str) -> None:
-        fp8.restore(self._fp8)
+        restore(self._fp8)
         self._fp8 = []
-        fall_back(f"The teacher computes in bfloat16, not in fp8: {reason}.", quietly=not self._ranks.is_first)
+        fall_back(f"The teacher computes in bfloat16, not in fp8: {reason}.", quietly=not self._mesh.is_first)
 
 
-def _zero3_config(dtype: str, layer_parameters: int, placement: Placement, ranks: Ranks) -> dict[str, Any]:
+def _zero3_config(dtype: str, layer_parameters: int, placement: Placement, mesh: Mesh) -> dict[str, Any]:
     zero: dict[str, Any] = {
         "stage": 3,
         "stage3_prefetch_bucket_size": layer_parameters if placement.prefetches else 0,
@@ -191,6 +342,6 @@ def _zero3_config(dtype: str, layer_parameters: int, placement: Placement, ranks
         "overlap_comm": True,
     }
     if placement.sharding == "offload":
-        zero["offload_param"] = {"device": "cpu", "pin_memory": ranks.device.type == "cuda"}
+        zero["offload_param"] = {"device": "cpu", "pin_memory": mesh.device.type == "cuda"}
     precisions = {"bf16": {"enabled": dtype == "bfloat16"}, "fp16": {"enabled": dtype == "float16"}}
     return {"train_micro_batch_size_per_gpu": 1, "zero_optimization": zero, **precisions}

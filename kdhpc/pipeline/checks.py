@@ -10,13 +10,13 @@ from kdhpc.errors import KdhpcError
 from kdhpc.model.config import read_config, require_loadable
 from kdhpc.pipeline.run import Run
 from kdhpc.plugins import require_defined
-from kdhpc.spec.models import ModelSettings
+from kdhpc.spec.sections import ModelSettings
 
 
 def check(run: Run, site: Any = None) -> None:
     """Refuses a job that cannot work, from its settings, configs and tokenizers."""
     from kdhpc.cache.format import read_cache_manifest, require_contents
-    from kdhpc.data.vocabulary import require_same_vocabulary
+    from kdhpc.data.tokenizer import require_same_vocabulary
 
     job, outputs = run.job, run.outputs
     _require_models_load(run)
@@ -50,7 +50,7 @@ def check(run: Run, site: Any = None) -> None:
         for reference in arm.plugins:
             require_defined(reference)
     if site is not None:
-        from kdhpc.pipeline.estimate import require_feasible
+        from kdhpc.planning.estimate import require_feasible
 
         require_feasible(run, site)
 
@@ -69,7 +69,7 @@ def _require_models_load(run: Run) -> None:
         if not model.arm:  # an arm's result is never quantised
             require_loadable(read_config(folder) | model.config, f"The {role} {model.model}", sharded)
         if model.config and (key := repr((folder, saved_with, model.config))) not in checked:
-            from kdhpc.model.overrides import require_overrides_fit  # which needs torch
+            from kdhpc.model.loading import require_overrides_fit  # which needs torch
 
             if "tie_word_embeddings" in model.config and run.inputs.reads_weights:  # only the files can tell
                 run.inputs.fetch(outputs.untrained(model))
@@ -85,9 +85,8 @@ def _require_lora_modules(run: Run) -> None:
             student = outputs.untrained(own).model_copy(update={"config": outputs.overrides_of(own)})
             students[repr((student, arm.student.lora.modules))] = student, arm.student.lora
     for student, lora in students.values():
-        from kdhpc.model.loading import load_config
-        from kdhpc.model.overrides import empty_model
-        from kdhpc.training.lora import add_adapter
+        from kdhpc.model.loading import empty_model, load_config
+        from kdhpc.training.student import add_adapter
 
         add_adapter(empty_model(load_config(run.inputs.model_folder(student), student), student), lora)
 

@@ -1,24 +1,90 @@
-"""Runs one stage in this process, as one of its ranks."""
+"""Keeps a stage from storing, under the keys that it started with, the result of files that have changed since.
+
+Runs one stage in this process, as one of its ranks.
+"""
 
 import contextlib
 import errno
 import os
 import sys
 import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 from kdhpc import progress
 from kdhpc.errors import KdhpcError, printable
-from kdhpc.files import MANIFEST, discard, point
+from kdhpc.files import MANIFEST, before_publishing, discard, point
 from kdhpc.pipeline import checks, integrity, upgrade
-from kdhpc.pipeline.graph import Stage
+from kdhpc.pipeline.inputs import Inputs
 from kdhpc.pipeline.outputs import VERSIONS
 from kdhpc.pipeline.run import Run
+from kdhpc.pipeline.stage import Stage
 from kdhpc.pipeline.state import begin_attempt, state_file
-from kdhpc.pipeline.unchanged import unchanged_inputs
 from kdhpc.plugins import load_plugin
+from kdhpc.spec.sections import ModelSettings
 from kdhpc.stopping import EXIT_INTERRUPTED, Interrupted, watch_for_stop
-from kdhpc.tasks.setup import OWN_TARGETS, Scoring
-from kdhpc.training.lease import Busy, lease
+from kdhpc.training.arm import OWN_TARGETS, Busy, Scoring, lease
+
+
+@contextmanager
+def unchanged_inputs(run: Run, stage: Stage, beat: Callable[[], None] | None = None) -> Iterator[None]:
+    """Checks the stage's inputs now, and again before each part, checkpoint, model or corpus gets its name.
+
+    A check costs a `stat` a file. A file that was touched is read again, which can take many minutes, so `beat` gives
+    the watchdog signs of life. Code that this process has already imported may be edited while the stage runs.
+    """
+    models, plugins = _inputs_of(run, stage)
+    if stage.arm is not None:
+        arm = run.job.arms[stage.arm]
+        for reference in set(arm.plugins) - set(arm.on_policy.plugins if arm.on_policy else ()):
+            load_plugin(reference)
+    _require_unchanged(run, run.inputs.afresh(beat), stage, models, plugins)
+    # Tools and checks run in processes of their own, which may start again at any time.
+    in_tools = {reference for arm in run.job.arms.values() if arm.on_policy for reference in arm.on_policy.plugins}
+    unread = [one for one in plugins if one in in_tools or not sys.modules.keys() >= run.inputs.modules(one).keys()]
+    with before_publishing(lambda: _require_unchanged(run, run.inputs.afresh(beat), stage, models, unread)):
+        yield
+
+
+def _inputs_of(run: Run, stage: Stage) -> tuple[list[ModelSettings], list[str]]:
+    """The models that the stage loads from outside the store, and the plug-ins that it runs."""
+    models: list[ModelSettings | None] = []
+    plugins: list[str] = []
+    if stage.kind == "teach":
+        models = [run.job.teacher]
+    elif stage.arm is not None:
+        arm = run.job.arms[stage.arm]
+        models, plugins = [arm.student, arm.teacher], arm.plugins
+    elif stage.kind == "evaluate":
+        for scoring in run.scorings():
+            if not scoring.destination.exists():
+                models.append(scoring.model)
+                if scoring.setup.teacher_folder:
+                    models.append(scoring.setup.arm.teacher)
+                    plugins += scoring.setup.arm.plugins
+    return [model for model in models if model and not model.arm], list(dict.fromkeys(plugins))
+
+
+def _require_unchanged(
+    run: Run, now: Inputs, stage: Stage, models: Sequence[ModelSettings], plugins: Sequence[str]
+) -> None:
+    if stage.kind == "prepare":
+        for data, teacher in run.outputs.corpora.values():
+            now.data_digest(data)
+            now.tokenizer(run.outputs.untrained(teacher))
+    for model in models:
+        now.weights(model)
+    if stage.arm is not None and not (student := run.job.arms[stage.arm].student).arm:
+        now.side_files(student)
+    for reference in plugins:
+        now.imports(reference)
+    for label, pin in now.pins.items():
+        if run.inputs.pins.get(label, pin) != pin:
+            raise KdhpcError(
+                f"Changed since this run was started or queued: {label}. Nothing made from the changed files was "
+                "stored. Run or submit it again."
+            )
+
 
 EXIT_BUSY = 69  # EX_UNAVAILABLE
 EXIT_NO_SPACE = 74  # EX_IOERR: on a full disk, the code is all that a stage can leave
@@ -98,7 +164,7 @@ def _prepare(run: Run) -> None:
             if outputs.versions["corpus"] != VERSIONS["corpus"]:
                 raise KdhpcError("An earlier kdhpc queued this run, and made another corpus. Run or submit it again.")
             if folder.exists():
-                progress.say(f"{fault} It is prepared again.")
+                progress.log(f"{fault} It is prepared again.")
                 discard(folder)
             with unchanged_inputs(run, Stage("prepare")):
                 prepare(
@@ -112,7 +178,7 @@ def _prepare(run: Run) -> None:
     retrained = upgrade.carry_over(outputs)
     if is_upgrade:
         for sentence in [*retrained, *upgrade.kept_defaults(outputs)]:
-            progress.say(sentence)
+            progress.log(sentence)
         # Where the teacher has nothing to add, a job that was past `finalize` is so again.
         was_finalized = any((old.cache / MANIFEST).exists() for old in outputs.earlier)
         if run.job.teaches and was_finalized and run.is_done(run.stage("teach")):
@@ -139,41 +205,41 @@ def _on_host(run: Run, stage: Stage) -> None:
         checks.require_done(run, ["prepare"])
         _finalize(run)
     else:
-        from kdhpc.pipeline.reporting import write_report
+        from kdhpc.stages.report import write_report
 
         write_report(run)
     run.is_done(stage)  # checks the new files here, which spares a login node the reading
 
 
 def _on_ranks(run: Run, stage: Stage, task: int, tasks: int) -> None:
-    from kdhpc.model.ranks import join_ranks
+    from kdhpc.model.mesh import join_mesh
     from kdhpc.model.watchdog import beat
 
-    with join_ranks() as ranks:
-        progress.report_gpus(ranks.size if ranks.device.type == "cuda" else 0)
-        if ranks.is_first:
+    with join_mesh() as mesh:
+        progress.report_gpus(mesh.size if mesh.device.type == "cuda" else 0)
+        if mesh.is_first:
             _get_ready(run, stage)
-        ranks.barrier()
+        mesh.barrier()
         if stage.kind == "teach":
             from kdhpc.stages.teach import teach
 
             setup, own = run.outputs.cache_setup(), OWN_TARGETS.get(run.job.task)
             with unchanged_inputs(run, stage, beat):
-                teach(setup, ranks, task, tasks, load_plugin(own)(setup) if own else None)
+                teach(setup, mesh, task, tasks, load_plugin(own)(setup) if own else None)
         elif stage.arm is not None:
             from kdhpc.stages.train import train
 
             with unchanged_inputs(run, stage, beat):
-                train(run.outputs.arm_setup(stage.arm), ranks)
-            if ranks.is_first:
+                train(run.outputs.arm_setup(stage.arm), mesh)
+            if mesh.is_first:
                 run.is_done(stage)  # as in `_on_host`
         else:
             from kdhpc.stages.evaluate import evaluate
 
-            scorings, faults = ranks.from_first(_fit_to_score(run) if ranks.is_first else ([], []))
+            scorings, faults = mesh.from_first(_fit_to_score(run) if mesh.is_first else ([], []))
             with unchanged_inputs(run, stage, beat):
-                evaluate(scorings, ranks)
-            if faults and ranks.is_first:
+                evaluate(scorings, mesh)
+            if faults and mesh.is_first:
                 raise KdhpcError(f"{' '.join(faults)} {REDO}")
 
 
@@ -190,7 +256,7 @@ def _get_ready(run: Run, stage: Stage) -> None:
     if stage.arm is not None:
         arm = run.arm(stage.arm)
         if (arm.path / MANIFEST).exists() and (fault := run.integrity.arm_fault(arm)):
-            progress.say(fault)
+            progress.log(fault)
             integrity.repair_arm(arm, run.outputs.corpus_for(run.job.arms[stage.arm]))
         if run.is_linked_as_before(stage.arm):  # it was left there until `prepare` had run
             point(run.links.arm(stage.arm), arm.path)
@@ -208,7 +274,7 @@ def _fit_to_score(run: Run) -> tuple[list[Scoring], list[str]]:
                 faults[name] = fault
                 continue
         if outdated and os.path.lexists(scoring.destination):
-            progress.say(f"{outdated} '{scoring.row}' is scored again.")
+            progress.log(f"{outdated} '{scoring.row}' is scored again.")
             discard(scoring.destination)
         scorings.append(scoring)
     return scorings, list(faults.values())

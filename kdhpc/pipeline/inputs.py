@@ -14,8 +14,7 @@ from kdhpc.errors import KdhpcError
 from kdhpc.files import file_digest, key_of, new_folder, read_json, write_json
 from kdhpc.model.config import ADAPTER_CONFIG, ADAPTER_FILES, SIDE_FILES, adapter_base, read_config
 from kdhpc.plugins import plugin_modules, plugin_source
-from kdhpc.spec.data import DataSettings
-from kdhpc.spec.models import ModelSettings
+from kdhpc.spec.sections import DataSettings, ModelSettings
 
 # These three are part of keys, and of the names of the notes that keep an output with its hub revisions.
 TOKENIZER_FILES = (

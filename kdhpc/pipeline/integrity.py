@@ -12,13 +12,12 @@ from pathlib import Path
 from typing import Any
 
 from kdhpc.errors import KdhpcError
+from kdhpc.evaluations.evaluation import read_scores_manifest
 from kdhpc.files import MANIFEST, DigestByInode, file_digest, new_folder, read_json
 from kdhpc.model.config import weight_files
 from kdhpc.pipeline.inputs import Inputs, remembered
-from kdhpc.progress import say
-from kdhpc.tasks.scores import read_scores_manifest
-from kdhpc.tasks.setup import Scoring
-from kdhpc.training.layout import CARD, ArmFolder, facts_of
+from kdhpc.progress import log
+from kdhpc.training.arm import CARD, ArmFolder, Scoring, facts_of
 
 
 class Integrity:
@@ -139,7 +138,7 @@ def repair_arm(arm: ArmFolder, corpus: Path) -> None:
             lost.add(step)
         elif folder not in sound:
             _link_student(sound[0], folder, step, manifest, corpus)
-            say(f"{folder.name}/ is restored from its copy in {sound[0].relative_to(arm.path)}.")
+            log(f"{folder.name}/ is restored from its copy in {sound[0].relative_to(arm.path)}.")
     if lost:
         later = [checkpoint for step, checkpoint in arm.checkpoints().items() if step > min(lost)]
         arm.put_aside(arm.path / MANIFEST, *later)
@@ -147,7 +146,7 @@ def repair_arm(arm: ArmFolder, corpus: Path) -> None:
 
 
 def _link_student(source: Path, destination: Path, step: int, manifest: dict[str, Any], corpus: Path) -> None:
-    from kdhpc.training.card import model_card
+    from kdhpc.training.arm import model_card
 
     with new_folder(destination) as folder:
         shutil.copytree(source, folder, copy_function=os.link, dirs_exist_ok=True, ignore=shutil.ignore_patterns(CARD))

@@ -12,15 +12,12 @@ from kdhpc.model.config import merge_configs
 from kdhpc.model.sizes import ModelSizes, model_sizes
 from kdhpc.pipeline.inputs import Inputs, remembered
 from kdhpc.spec.arm import Arm
-from kdhpc.spec.cache import Contents
-from kdhpc.spec.data import DataSettings
 from kdhpc.spec.job import Job
-from kdhpc.spec.models import ModelSettings, TeacherSettings
-from kdhpc.tasks.setup import TASKS, ArmSetup
-from kdhpc.training.layout import ArmFolder
+from kdhpc.spec.sections import Contents, DataSettings, ModelSettings, TeacherSettings
+from kdhpc.training.arm import TASKS, ArmFolder, ArmSetup
 
 if TYPE_CHECKING:
-    from kdhpc.cache.setup import CacheSetup
+    from kdhpc.cache.plan import CacheSetup
 
 # Raise one when its stage would make something else of the same inputs, or when its key comes to cover more. The
 # output then gets a new name, and upgrade.py gives that name to the earlier targets and arms that are still right.
@@ -159,7 +156,7 @@ class Outputs:
         return Contents.model_validate(asked | derived)
 
     def cache_setup(self) -> "CacheSetup":
-        from kdhpc.cache.setup import CacheSetup
+        from kdhpc.cache.plan import CacheSetup
 
         teacher = self.job.teacher
         assert teacher is not None

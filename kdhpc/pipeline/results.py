@@ -1,6 +1,11 @@
-"""The finished models in an output folder, under any settings."""
+"""The runs that an output folder has seen, read from the frozen job files in its store.
+
+The finished models in an output folder, under any settings.
+"""
 
 import contextlib
+import os
+import re
 import shlex
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,18 +14,55 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from kdhpc.errors import KdhpcError, printable
-from kdhpc.files import MANIFEST, read_json
+from kdhpc.files import KEY, MANIFEST, read_json
 from kdhpc.pipeline import upgrade
-from kdhpc.pipeline.history import Record, read_records
 from kdhpc.pipeline.links import STORED
 from kdhpc.pipeline.run import REPORTS, Run
 from kdhpc.spec.arm import Arm
-from kdhpc.spec.base import Settings
-from kdhpc.spec.losses import LossTerm
-from kdhpc.spec.models import StudentSettings
 from kdhpc.spec.on_policy import OnPolicySettings
-from kdhpc.spec.train import TrainSettings
-from kdhpc.training.layout import ArmFolder
+from kdhpc.spec.sections import LossTerm, StudentSettings, TrainSettings
+from kdhpc.spec.settings import FROZEN, Settings, read_settings
+from kdhpc.training.arm import ArmFolder
+
+
+@dataclass(frozen=True)
+class Record:
+    job_file: Path  # where it is now, if it can be found
+    settings: dict[str, Any]  # with the overrides
+    keys: list[str]  # of its stages
+    uses: list[str]  # folders of the store
+    arms: dict[str, str]  # the folder of each; an earlier kdhpc did not record them
+    time: float
+    is_run: bool  # or only a look, such as `report`
+    frozen: Path
+
+
+def read_records(output: Path) -> list[Record]:
+    """Oldest first."""
+    records = []
+    for path in [*output.glob("store/jobs/*.yaml"), *output.glob("store/looks/*.yaml")]:
+        if re.fullmatch(KEY, path.stem):
+            try:
+                settings = read_settings(path)
+                frozen = settings.pop(FROZEN)
+                job_file = _find_job_file(Path(frozen["cwd"]), frozen["job_file"], settings["output"], output)
+                time, is_run = frozen.get("time", path.stat().st_mtime), path.parent.name == "jobs"
+                made = frozen["keys"], frozen["uses"], frozen.get("arms", {})
+                records.append(Record(job_file, settings, *made, time, is_run, path))
+            except (KdhpcError, KeyError, TypeError):
+                raise KdhpcError(f"{path} is damaged. Remove it; it only describes a run that was started.") from None
+    return sorted(records, key=lambda record: record.time)
+
+
+def _find_job_file(cwd: Path, job_file: str, named_output: str, output: Path) -> Path:
+    """A project folder may have been moved or copied, with its job files and their output."""
+    then, output_then = cwd / job_file, cwd / Path(named_output).expanduser()
+    if output_then.resolve() != output:
+        beside = Path(os.path.normpath(output / os.path.relpath(then, output_then)))
+        if beside.exists():
+            return beside.resolve()
+    return then.resolve()
+
 
 MOST_NAMED = 5
 SECTIONS: dict[str, type[Settings]] = {

@@ -13,17 +13,16 @@ import yaml
 from kdhpc.errors import KdhpcError, did_you_mean
 from kdhpc.files import MANIFEST, key_of, new_file, read_json
 from kdhpc.pipeline import upgrade
-from kdhpc.pipeline.graph import Stage, stages_of
 from kdhpc.pipeline.inputs import Inputs
 from kdhpc.pipeline.integrity import Integrity
 from kdhpc.pipeline.links import Links, stored_name
 from kdhpc.pipeline.outputs import VERSIONS, Outputs
 from kdhpc.pipeline.scorings import scorings_of
+from kdhpc.pipeline.stage import Stage, stages_of
 from kdhpc.spec.job import Job
-from kdhpc.spec.load import FROZEN, read_settings, validate
-from kdhpc.spec.models import ModelSettings
-from kdhpc.tasks.setup import Scoring
-from kdhpc.training.layout import ArmFolder
+from kdhpc.spec.sections import ModelSettings
+from kdhpc.spec.settings import FROZEN, read_settings, validate
+from kdhpc.training.arm import ArmFolder, Scoring
 
 REPORTS = ("report.json", "report.html")
 
@@ -174,8 +173,7 @@ class Run:
 
     def unfinished_tasks(self, tasks: int) -> list[int]:
         """The teacher's array tasks that have parts to write: all of them, until the parts can be planned."""
-        from kdhpc.cache.missing import missing_parts
-        from kdhpc.cache.plan import plan_parts
+        from kdhpc.cache.plan import missing_parts, plan_parts
 
         setup = self.outputs.cache_setup()
         if self.integrity.corpus_fault(setup.corpus) or not setup.teacher_folder.exists():
@@ -186,7 +184,7 @@ class Run:
     def progress_mark(self, stage: Stage, task: int = 0, tasks: int = 1) -> int:
         """A number that grows whenever the stage saves work."""
         if stage.kind == "teach" and self.is_done(self.stage("prepare")):
-            from kdhpc.cache.missing import written_parts
+            from kdhpc.cache.plan import written_parts
 
             return written_parts(self.outputs.cache_setup(), task, tasks)
         if stage.kind == "finalize":

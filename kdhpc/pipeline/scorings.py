@@ -5,8 +5,8 @@ from dataclasses import replace
 from kdhpc.files import key_of
 from kdhpc.pipeline.outputs import Outputs
 from kdhpc.spec.arm import TEACHER, UNTRAINED
-from kdhpc.spec.models import ModelSettings
-from kdhpc.tasks.setup import SCORERS, Scoring
+from kdhpc.spec.sections import ModelSettings
+from kdhpc.training.arm import SCORERS, Scoring
 
 
 def _identity(outputs: Outputs, model: ModelSettings) -> list[object]:

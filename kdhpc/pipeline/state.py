@@ -5,8 +5,8 @@ import uuid
 from pathlib import Path
 
 from kdhpc.files import read_json
-from kdhpc.pipeline.graph import Stage
 from kdhpc.pipeline.run import Run
+from kdhpc.pipeline.stage import Stage
 from kdhpc.progress import StageState
 
 

@@ -7,15 +7,19 @@ from typing import Any, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
-from kdhpc.spec.base import Settings
-from kdhpc.spec.cache import Contents
-from kdhpc.spec.data import DataSettings
 from kdhpc.spec.decision import DecisionSettings, ThinkSettings
-from kdhpc.spec.load import merged, with_setting
-from kdhpc.spec.losses import LossTerm, spell_out
-from kdhpc.spec.models import StudentSettings, TeacherSettings
 from kdhpc.spec.on_policy import OnPolicySettings
-from kdhpc.spec.train import UNKEYED, TrainSettings
+from kdhpc.spec.sections import (
+    UNKEYED,
+    Contents,
+    DataSettings,
+    LossTerm,
+    StudentSettings,
+    TeacherSettings,
+    TrainSettings,
+    spell_out,
+)
+from kdhpc.spec.settings import Settings, merged, with_setting
 
 UNTRAINED, TEACHER = "untrained", "teacher"  # rows of the report
 LORA_LR = 2e-4  # an adapter starts at zero, and barely moves at the rate that suits whole weights

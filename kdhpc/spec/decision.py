@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, field_validator
 
-from kdhpc.spec.base import Settings
+from kdhpc.spec.settings import Settings
 
 MOST_PASSES = 64
 PassCounts = Annotated[

@@ -7,13 +7,10 @@ from pydantic import Field, model_validator
 
 from kdhpc.errors import did_you_mean, printable
 from kdhpc.spec.arm import TEACHER, UNTRAINED, Arm, expand, without_seed
-from kdhpc.spec.base import Settings
-from kdhpc.spec.cache import CacheSettings
-from kdhpc.spec.data import DataSettings
-from kdhpc.spec.models import StudentSettings, TeacherSettings
 from kdhpc.spec.on_policy import EvaluateSettings
 from kdhpc.spec.report import ReportSettings
-from kdhpc.spec.train import TrainSettings
+from kdhpc.spec.sections import CacheSettings, DataSettings, StudentSettings, TeacherSettings, TrainSettings
+from kdhpc.spec.settings import Settings
 
 MAX_ARMS = 1000  # with seeds and sweeps written out
 MAX_CHAIN = 50  # arms that each start from the one before, or learn from it

@@ -6,7 +6,7 @@ from typing import Literal, Self
 from pydantic import Field, model_validator
 
 from kdhpc.errors import did_you_mean
-from kdhpc.spec.base import Settings
+from kdhpc.spec.settings import Settings
 
 BUILT_IN_TOOLS = ("calculator", "convert_unit", "time_zone", "weather", "exchange_rate", "translate")
 

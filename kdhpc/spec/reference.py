@@ -11,9 +11,9 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
-from kdhpc.spec.base import Settings
 from kdhpc.spec.job import Job
 from kdhpc.spec.report import METRICS
+from kdhpc.spec.settings import Settings
 from kdhpc.spec.site import Site
 
 NOTICE = "<!-- Written from the schemas in kdhpc/spec/ by `python -m kdhpc.spec.reference docs`. -->"

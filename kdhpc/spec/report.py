@@ -5,7 +5,7 @@ from typing import NamedTuple
 from pydantic import field_validator
 
 from kdhpc.errors import did_you_mean
-from kdhpc.spec.base import Settings
+from kdhpc.spec.settings import Settings
 
 
 class Metric(NamedTuple):

@@ -11,8 +11,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from kdhpc.errors import KdhpcError, did_you_mean
-from kdhpc.spec.base import Settings
-from kdhpc.spec.load import merged, read_settings, validate
+from kdhpc.spec.settings import Settings, merged, read_settings, validate
 
 CPU_STAGES = ("prepare", "finalize", "report")
 GPU_STAGES = ("teach", "train", "evaluate")

@@ -9,15 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from kdhpc.cache import format as cache
-from kdhpc.cache.missing import find_parts
+from kdhpc.cache.format import corpus_faults
 from kdhpc.cache.part import Damaged, Part
-from kdhpc.cache.plan import Plan, PlannedPart, plan_parts
-from kdhpc.cache.setup import CacheSetup
-from kdhpc.cache.verify import corpus_faults
+from kdhpc.cache.plan import CacheSetup, Plan, PlannedPart, find_parts, plan_parts
 from kdhpc.data.corpus import Corpus
 from kdhpc.errors import KdhpcError
 from kdhpc.files import read_json
-from kdhpc.progress import Progress, say
+from kdhpc.progress import Progress, log
 from kdhpc.stopping import Interrupted, stop_requested
 
 COPIERS = 4  # a parallel file system gives one writer a fraction of its speed
@@ -92,7 +90,7 @@ def _without_other_rows(setup: CacheSetup, plan: Plan, digests: np.ndarray, part
     }
     if not larger:
         return parts
-    say(f"Copying {len(larger):,} of {len(parts):,} parts without the conversations that this cache does not use.")
+    log(f"Copying {len(larger):,} of {len(parts):,} parts without the conversations that this cache does not use.")
     progress, copies = Progress(len(larger), "parts"), {}
     with ThreadPoolExecutor(COPIERS) as copiers:
         for planned, copied in zip(larger, copiers.map(copy, larger, larger.values()), strict=True):

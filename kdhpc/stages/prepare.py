@@ -6,13 +6,13 @@ from typing import Any, Protocol
 
 from kdhpc.data.build import build_corpus
 from kdhpc.data.corpus import Corpus, write_manifest
-from kdhpc.data.intake import Converted
+from kdhpc.data.filtering import Converted
 from kdhpc.data.layouts import Fields
 from kdhpc.data.leaks import HeldOut
 from kdhpc.files import new_folder
 from kdhpc.plugins import load_plugin
-from kdhpc.spec.data import DataSettings
-from kdhpc.tasks.setup import CONVERTERS
+from kdhpc.spec.sections import DataSettings
+from kdhpc.training.arm import CONVERTERS
 
 
 class Converter(Protocol):

@@ -8,47 +8,41 @@ import time
 import torch
 from rich.filesize import decimal
 
-from kdhpc.cache.cost import cache_bytes
 from kdhpc.cache.format import FP8_NOTE, HEAD, is_finished
-from kdhpc.cache.missing import describe_work, missing_parts
-from kdhpc.cache.plan import PlannedPart, plan_parts
-from kdhpc.cache.setup import CacheSetup
-from kdhpc.cache.targets import Targets, TokenTargets
-from kdhpc.cache.teaching import Teaching
-from kdhpc.cache.tensors import write_head
-from kdhpc.cache.writer import writing
+from kdhpc.cache.plan import CacheSetup, PlannedPart, cache_bytes, describe_work, missing_parts, plan_parts
+from kdhpc.cache.top_k import write_head
+from kdhpc.cache.writer import Targets, Teaching, TokenTargets, writing
 from kdhpc.data.corpus import Corpus
-from kdhpc.data.dividing import share_by_cost
+from kdhpc.data.packing import share_by_cost
 from kdhpc.errors import KdhpcError
 from kdhpc.files import TEMPORARY_PREFIX, write_json
-from kdhpc.model.dtypes import with_native_dtype
-from kdhpc.model.ranks import Ranks
+from kdhpc.model.mesh import Mesh, with_native_dtype
 from kdhpc.model.teacher import load_teacher
-from kdhpc.progress import say
+from kdhpc.progress import log
 from kdhpc.stopping import Interrupted
 
 ABANDONED_SECONDS = 3600  # no part takes this long to write
 
 
-def teach(setup: CacheSetup, ranks: Ranks, task: int = 0, tasks: int = 1, targets: Targets | None = None) -> None:
-    missing = ranks.from_first(_begin(setup, task, tasks) if ranks.is_first else [])
+def teach(setup: CacheSetup, mesh: Mesh, task: int = 0, tasks: int = 1, targets: Targets | None = None) -> None:
+    missing = mesh.from_first(_begin(setup, task, tasks) if mesh.is_first else [])
     if not missing:
         return
     corpus = Corpus(setup.corpus)
-    settings = with_native_dtype(setup.teacher, ranks)
-    teacher = load_teacher(setup.teacher_folder, settings, ranks, int(corpus.rows["nodes"].max()), setup.pool)
+    settings = with_native_dtype(setup.teacher, mesh)
+    teacher = load_teacher(setup.teacher_folder, settings, mesh, int(corpus.rows["nodes"].max()), setup.pool)
     stored: torch.dtype = getattr(torch, setup.teacher.dtype)  # whatever this task's devices compute in
     parts = [part for part in missing if part.name != HEAD]
-    if len(parts) < len(missing) and ranks.is_first:
+    if len(parts) < len(missing) and mesh.is_first:
         with writing(setup.pool / HEAD):
             write_head(setup.pool / HEAD, teacher.head().map(lambda tensor: tensor.to(stored)))
     mine = [parts[index] for index in share_by_cost([part.cost for part in parts], teacher.shares)[teacher.share]]
     targets = targets or TokenTargets(setup.contents, corpus.manifest["vocabulary_size"], teacher.head(), stored)
-    teaching = Teaching(setup, teacher, targets, ranks)
+    teaching = Teaching(setup, teacher, targets, mesh)
     if setup.teacher.precision == "fp8" and parts:
         kl = teacher.fp8_kl(teaching.sample(mine))
-        if kl is not None and ranks.is_first:
-            say(f"On a sample, the fp8 teacher's KL to {setup.teacher.dtype} is {kl:.3g} a supervised token.")
+        if kl is not None and mesh.is_first:
+            log(f"On a sample, the fp8 teacher's KL to {setup.teacher.dtype} is {kl:.3g} a supervised token.")
             write_json(setup.pool / FP8_NOTE, kl)
     if not teaching.run(mine, sum(part.tokens for part in parts)):
         raise Interrupted("Asked to stop. The finished parts are kept.")
@@ -58,7 +52,7 @@ def _begin(setup: CacheSetup, task: int, tasks: int) -> list[PlannedPart]:
     """The parts to write, once the user knows their cost and the disk has room."""
     missing = [] if is_finished(setup.folder) else missing_parts(setup, task, tasks)
     if missing:
-        say(describe_work(setup, missing))
+        log(describe_work(setup, missing))
         setup.pool.mkdir(parents=True, exist_ok=True)
         _clear_away(setup, missing)
         _require_room(setup)

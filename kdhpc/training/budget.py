@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from kdhpc.model.sizes import ModelSizes, chunk_rows, value_bytes
 from kdhpc.spec.arm import Arm
-from kdhpc.spec.train import TrainSettings
+from kdhpc.spec.sections import TrainSettings
 
 USABLE_SHARE = 0.85  # the rest is for the CUDA context, NCCL's buffers, a pack's padding and fragmentation
 LARGEST_PACK, SMALLEST_PACK = 65536, 512  # larger ones are no faster

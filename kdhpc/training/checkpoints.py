@@ -17,6 +17,7 @@ from kdhpc.files import (
     discard,
     file_digest,
     flush,
+    provenance,
     publish_folder,
     read_json,
     read_manifest,
@@ -24,12 +25,11 @@ from kdhpc.files import (
     with_checksum,
     write_json,
 )
-from kdhpc.model.ranks import Ranks
+from kdhpc.model.mesh import Mesh
 from kdhpc.model.saving import follow_umask
-from kdhpc.progress import say
-from kdhpc.provenance import provenance
+from kdhpc.progress import log
+from kdhpc.training.arm import LOGS, ArmFolder
 from kdhpc.training.engine import WEIGHT, Engine
-from kdhpc.training.layout import LOGS, ArmFolder
 
 FORMAT, FORMAT_VERSION = "kdhpc checkpoint", 1
 FILE_BYTES = 2 << 30  # about the most that a rank holds on the host while saving
@@ -60,23 +60,23 @@ class _Files:
                 self.error = str(error)
 
 
-def save(arm: ArmFolder, step: int, engine: Engine, ranks: Ranks) -> None:
+def save(arm: ArmFolder, step: int, engine: Engine, mesh: Mesh) -> None:
     """Each rank writes a share of the tensors. The folder appears when all have, and older ones go after that."""
-    temporary = ranks.from_first(temporary_beside(arm.checkpoint(step)))
-    files, loads = _Files(temporary, ranks.rank), [0] * ranks.size
+    temporary = mesh.from_first(temporary_beside(arm.checkpoint(step)))
+    files, loads = _Files(temporary, mesh.rank), [0] * mesh.size
     written = 0
     for name, kind, tensor in engine.whole():
         writer = loads.index(min(loads))
         loads[writer] += tensor.nbytes
-        if writer == ranks.rank:
+        if writer == mesh.rank:
             files.add(f"{kind}/{name}", tensor)
         if min(loads) - written >= FILE_BYTES:  # on all ranks at once, or each would wait for every other's disk
             files.write()
             written = min(loads)
     files.write()
-    results = ranks.gather((files.digests, files.error))
+    results = mesh.gather((files.digests, files.error))
     error = next((error for _, error in results if error), "")
-    if ranks.is_first:
+    if mesh.is_first:
         try:
             if not error:
                 digests = {name: digest for written, _ in results for name, digest in written.items()}
@@ -88,7 +88,7 @@ def save(arm: ArmFolder, step: int, engine: Engine, ranks: Ranks) -> None:
         except OSError as failure:
             error = str(failure)
         shutil.rmtree(temporary, ignore_errors=True)
-    if error := ranks.from_first(error):
+    if error := mesh.from_first(error):
         raise KdhpcError(
             f"Cannot write the checkpoint of step {step} in {arm.path}: {error}. "
             "The earlier ones are whole: make room, and run the same command again."
@@ -104,13 +104,13 @@ def _finish(arm: ArmFolder, step: int, temporary: Path, facts: dict[str, Any]) -
     publish_folder(temporary, arm.checkpoint(step))
 
 
-def _damage(folder: Path, ranks: Ranks) -> str:
+def _damage(folder: Path, mesh: Mesh) -> str:
     """What this rank finds wrong in its share of the files."""
     try:
         manifest = read_json(folder / MANIFEST)
         if not checksum_holds(manifest):
             return f"{MANIFEST} has changed"
-        for name, digest in list(manifest["files"].items())[ranks.rank :: ranks.size]:
+        for name, digest in list(manifest["files"].items())[mesh.rank :: mesh.size]:
             if file_digest(folder / name) != digest:
                 return f"{name} has changed"
     except (FileNotFoundError, ValueError, KeyError) as error:  # not other OSErrors, which may pass
@@ -118,16 +118,16 @@ def _damage(folder: Path, ranks: Ranks) -> str:
     return ""
 
 
-def newest_sound(arms: Sequence[ArmFolder], ranks: Ranks) -> tuple[int, ArmFolder] | None:
+def newest_sound(arms: Sequence[ArmFolder], mesh: Mesh) -> tuple[int, ArmFolder] | None:
     """The step and owner of the newest checkpoint whose checksums hold. Damaged ones are set aside."""
-    found = ranks.from_first([(step, arm) for arm in arms for step in arm.checkpoints()])
+    found = mesh.from_first([(step, arm) for arm in arms for step in arm.checkpoints()])
     for step, arm in sorted(found, key=lambda pair: -pair[0]):
         folder = arm.checkpoint(step)
-        damage = ranks.first_fault(_damage(folder, ranks))
+        damage = mesh.first_fault(_damage(folder, mesh))
         if not damage:
             return step, arm
-        if ranks.is_first:
-            say(f"The checkpoint of step {step} is damaged ({damage}); going back to the one before it.")
+        if mesh.is_first:
+            log(f"The checkpoint of step {step} is damaged ({damage}); going back to the one before it.")
             discard(aside := folder.with_name(f"damaged-{folder.name}"))
             folder.rename(aside)
     return None

@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 import torch
 
 from kdhpc.model.loading import shard_by_layer
-from kdhpc.model.ranks import Ranks, import_deepspeed
+from kdhpc.model.mesh import Mesh, import_deepspeed
 from kdhpc.model.structure import decoder_layers, trained_values, whole_shape
-from kdhpc.spec.train import TrainSettings
+from kdhpc.spec.sections import TrainSettings
 from kdhpc.training.budget import BUCKET_VALUES
 from kdhpc.training.task import Task
 
@@ -20,13 +20,13 @@ LEAST_PREFETCHED, LEAST_GATHERED = 50_000_000, 1_000_000_000  # parameters; Deep
 SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 
 
-def _deepspeed_config(settings: TrainSettings, ranks: Ranks, parameters: int, layer: int) -> dict[str, Any]:
+def _deepspeed_config(settings: TrainSettings, mesh: Mesh, parameters: int, layer: int) -> dict[str, Any]:
     """`parameters` counts the trained ones, and `layer` all those of the largest decoder layer."""
-    on_gpu = ranks.device.type == "cuda"
+    on_gpu = mesh.device.type == "cuda"
     bucket = min(parameters, BUCKET_VALUES // (1 if on_gpu else 10))  # the default allocates 500M values each pass
     zero: dict[str, Any] = {
         "stage": settings.zero,
-        "overlap_comm": on_gpu and settings.zero == 2 and ranks.size > 1,  # stages 1 and 3 refuse it in this mode
+        "overlap_comm": on_gpu and settings.zero == 2 and mesh.size > 1,  # stages 1 and 3 refuse it in this mode
         "reduce_bucket_size": bucket,
     }
     if settings.zero == 3:
@@ -51,9 +51,9 @@ def _deepspeed_config(settings: TrainSettings, ranks: Ranks, parameters: int, la
 
 
 class Engine:
-    def __init__(self, task: Task, settings: TrainSettings, ranks: Ranks) -> None:
+    def __init__(self, task: Task, settings: TrainSettings, mesh: Mesh) -> None:
         assert settings.zero != "auto"
-        self.task, self.settings, self.ranks = task, settings, ranks
+        self.task, self.settings, self.mesh = task, settings, mesh
         self.parameters = {name: p for name, p in task.named_parameters() if p.requires_grad}
         self.updates = 0
         own = {id(p) for p in task.student.network.parameters()}
@@ -69,17 +69,17 @@ class Engine:
             fused=True,
         )
         deepspeed = import_deepspeed()
-        if ranks.device.type == "cpu":  # where float16 is only slow, and serves to rehearse a job for older GPUs
+        if mesh.device.type == "cpu":  # where float16 is only slow, and serves to rehearse a job for older GPUs
             deepspeed.get_accelerator().is_fp16_supported = lambda: True
         if settings.zero == 3:
             shard_by_layer(task.student.network)
             for p in task.parameters():  # beside a model that is already partitioned, DeepSpeed casts nothing
                 if not hasattr(p, "ds_id"):
-                    p.data = p.data.to(ranks.device, task.student.dtype)
+                    p.data = p.data.to(mesh.device, task.student.dtype)
         layers = decoder_layers(task.student.network)
         layer = max(sum(whole_shape(p).numel() for p in each.parameters()) for each in layers)
-        config = _deepspeed_config(settings, ranks, trained_values(task), layer)
-        ranks.barrier()  # DeepSpeed's own groups would wait only ten minutes for a rank that is still loading
+        config = _deepspeed_config(settings, mesh, trained_values(task), layer)
+        mesh.barrier()  # DeepSpeed's own groups would wait only ten minutes for a rank that is still loading
         self._engine = deepspeed.initialize(model=task, optimizer=self._adam, config=config)[0]
         self._fragments = deepspeed.utils
 
@@ -92,7 +92,7 @@ class Engine:
 
     def backward(self, loss: torch.Tensor) -> None:
         """Adds this rank's part to the gradient of the sum over ranks."""
-        self._engine.backward(loss * self.ranks.size)  # DeepSpeed takes the mean
+        self._engine.backward(loss * self.mesh.size)  # DeepSpeed takes the mean
 
     def step(self, rate: float) -> float:
         """Updates at this share of the highest learning rates. Returns the gradient's norm before clipping."""
@@ -150,7 +150,7 @@ class Engine:
         else:  # where DeepSpeed's own slicing fails on a tensor that does not divide evenly
             setters = fragments.safe_set_local_fp32_param, fragments.safe_set_local_optimizer_state
             size = parameter.ds_tensor.ds_numel
-            mine = whole.flatten()[self.ranks.rank * size :][:size]
+            mine = whole.flatten()[self.mesh.rank * size :][:size]
             whole = torch.nn.functional.pad(mine, (0, size - len(mine)))
         if kind == WEIGHT:
             setters[0](parameter, whole)

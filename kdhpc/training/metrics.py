@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from kdhpc.files import new_file
-from kdhpc.training.layout import LOGS
+from kdhpc.training.arm import LOGS
 
 Line = dict[str, Any]
 

@@ -5,7 +5,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from kdhpc.spec.train import TrainSettings
+from kdhpc.spec.sections import TrainSettings
 
 
 def _mix(values: np.ndarray) -> np.ndarray:

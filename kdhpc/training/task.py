@@ -8,16 +8,16 @@ from typing import Any
 
 import torch
 
-from kdhpc.data.packs import Pack
+from kdhpc.data.tree import Pack
+from kdhpc.model.mesh import Mesh
 from kdhpc.model.packed import PackedModel
-from kdhpc.model.ranks import Ranks
 from kdhpc.training.budget import LARGEST_PACK
+from kdhpc.training.losses import Targets
 from kdhpc.training.student import Student
-from kdhpc.training.targets import Targets
 
 
 @dataclass
-class Work:
+class MicroBatch:
     """One micro-batch."""
 
     examples: list[Any]  # so that it can be split again, should it not fit
@@ -27,7 +27,7 @@ class Work:
     cost: float = 0  # in time; ranks take their dearest first
 
     @classmethod
-    def of_pack(cls, examples: list[Any], pack: Pack, targets: Targets, student: PackedModel) -> "Work":
+    def of_pack(cls, examples: list[Any], pack: Pack, targets: Targets, student: PackedModel) -> "MicroBatch":
         """Its inputs are the pack and the targets, still on the host."""
         count = len(pack.labels)
         return cls(examples, pack.real_nodes, count, (pack, targets), student.sizes.cost.of_nodes(pack.depth, count))
@@ -40,7 +40,7 @@ class Task(torch.nn.Module, ABC):
     """
 
     student: Student
-    ranks: Ranks
+    ranks: Mesh
     training_examples: int  # how many there are
     typical_tokens: int  # the size of a median example
     # If so, `share` and `split` read no weights and enter no collective, and run ahead in a thread.
@@ -60,15 +60,15 @@ class Task(torch.nn.Module, ABC):
         """This rank's examples for an evaluation."""
 
     @abstractmethod
-    def split(self, examples: list[Any], tokens: int) -> list[Work]:
+    def split(self, examples: list[Any], tokens: int) -> list[MicroBatch]:
         """Micro-batches of at most `tokens`, but for a lone example that is longer."""
 
     @abstractmethod
-    def idle(self) -> Work:
+    def idle(self) -> MicroBatch:
         """The smallest micro-batch that uses every parameter. It is given no weight."""
 
     @abstractmethod
-    def losses(self, work: Work) -> dict[str, torch.Tensor]:
+    def losses(self, work: MicroBatch) -> dict[str, torch.Tensor]:
         """Sums over the micro-batch's targets: `loss`, which is minimised, and any terms to log."""
 
     def verify(self) -> None:

@@ -6,14 +6,13 @@ import numpy as np
 import torch
 import transformers
 
+from kdhpc.cache.plan import CacheSetup
 from kdhpc.cache.reader import Cache
-from kdhpc.cache.setup import CacheSetup
 from kdhpc.data.corpus import EVAL, TRAIN, Entry, write_entries, write_manifest
 from kdhpc.data.tree import Tree
 from kdhpc.files import key_of
-from kdhpc.model.ranks import Ranks
-from kdhpc.spec.cache import Contents
-from kdhpc.spec.models import TeacherSettings
+from kdhpc.model.mesh import Mesh
+from kdhpc.spec.sections import Contents, TeacherSettings
 from kdhpc.stages.finalize import finalize
 from kdhpc.stages.teach import teach
 
@@ -59,7 +58,7 @@ def make_setup(store, teacher, trees, part_tokens=150, settings=None, **contents
 
 
 def build(setup):
-    teach(setup, Ranks())
+    teach(setup, Mesh())
     finalize(setup)
     return Cache(setup.folder)
 

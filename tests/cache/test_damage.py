@@ -6,10 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from kdhpc.cache.format import is_finished, marked
-from kdhpc.cache.missing import missing_parts
+from kdhpc.cache.format import is_finished, marked, verify
+from kdhpc.cache.plan import missing_parts
 from kdhpc.cache.reader import Cache
-from kdhpc.cache.verify import verify
 from kdhpc.errors import KdhpcError
 from kdhpc.stages.finalize import finalize
 from tests.cache.building import assert_equals_plain_pass, build, files_in, flip, make_setup, random_trees

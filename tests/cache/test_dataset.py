@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import kdhpc
-from kdhpc.cache import folder as cache_folder
+from kdhpc.cache import format as cache_folder
 from kdhpc.errors import KdhpcError
 from tests.cache.building import assert_sparse, build, make_setup, plain_pass, random_trees
 

@@ -3,10 +3,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kdhpc.cache import entries
-from kdhpc.cache.tensors import from_int8, to_int8
+from kdhpc.cache import top_k as entries
+from kdhpc.cache.top_k import from_int8, to_int8
 from kdhpc.model.head import Head
-from kdhpc.spec.cache import Contents
+from kdhpc.spec.sections import Contents
 from tests.cache.building import assert_sparse
 
 

@@ -7,13 +7,12 @@ import pytest
 import torch
 
 from kdhpc import collate, open_cache
-from kdhpc.cache import deepspec, importing
-from kdhpc.cache.foreign import export_cache, import_cache
-from kdhpc.cache.format import require_contents
+from kdhpc.cache import importing, other_formats
+from kdhpc.cache.format import require_contents, verify
 from kdhpc.cache.importing import NamedTeacher
-from kdhpc.cache.verify import verify
+from kdhpc.cache.other_formats import export_cache, import_cache
 from kdhpc.errors import KdhpcError
-from kdhpc.spec.cache import Contents
+from kdhpc.spec.sections import Contents
 from tests.cache.building import build, make_setup, plain_pass, random_trees
 from tests.cache.foreign_files import sequences, write_deepspec, write_npz
 
@@ -143,7 +142,7 @@ def test_exported_npz_rows_are_where_their_dialect_has_them(dialect, full_cache,
 
 
 def test_exported_deepspec_holds_the_plain_pass_of_each_path(full_cache, teacher, tmp_path, monkeypatch):
-    monkeypatch.setattr(deepspec, "SHARD_BYTES", 50_000)
+    monkeypatch.setattr(other_formats, "SHARD_BYTES", 50_000)
     count = export_cache(full_cache.folder, tmp_path / "out", "deepspec")
     manifest = json.loads((tmp_path / "out" / "manifest.json").read_text())
     assert manifest["num_samples"] == count and manifest["num_shards"] == len(manifest["shards"]) > 1

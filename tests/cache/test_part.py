@@ -6,7 +6,7 @@ import safetensors.torch
 import torch
 
 from kdhpc.cache.part import DIGEST, LARGE_BYTES, Damaged, Part, write_part
-from kdhpc.cache.tensors import as_array, as_tensor
+from kdhpc.cache.top_k import as_array, as_tensor
 from tests.cache.building import flip
 
 

@@ -10,14 +10,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kdhpc.cache import cutting
-from kdhpc.cache.cost import cache_bytes, gpu_seconds
-from kdhpc.cache.plan import plan_parts
-from kdhpc.cache.prefixes import order_by_prefix
-from kdhpc.data.packs import make_pack
-from kdhpc.data.tree import Tree, common_prefix
+from kdhpc.cache import plan as cutting
+from kdhpc.cache.plan import cache_bytes, gpu_seconds, order_by_prefix, plan_parts
+from kdhpc.data.tree import Tree, common_prefix, make_pack
 from kdhpc.errors import KdhpcError
-from kdhpc.spec.cache import Contents
+from kdhpc.spec.sections import Contents
 from tests.cache.building import make_setup, random_trees
 
 CONTENTS = st.builds(
@@ -137,6 +134,6 @@ def test_a_layer_that_the_teacher_lacks_is_refused(teacher, tmp_path):
 def test_login_nodes_need_no_torch():
     check = (
         "import sys, kdhpc.cli.cache; assert 'numpy' not in sys.modules;"
-        "import kdhpc.stages.finalize, kdhpc.cache.summary; assert 'torch' not in sys.modules"
+        "import kdhpc.stages.finalize, kdhpc.cache.format; assert 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", check], check=True)

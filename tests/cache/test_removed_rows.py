@@ -6,11 +6,10 @@ import shutil
 import numpy as np
 import pytest
 
-from kdhpc.cache.format import is_finished
-from kdhpc.cache.missing import missing_parts
+from kdhpc.cache.format import is_finished, verify
 from kdhpc.cache.part import Part
+from kdhpc.cache.plan import missing_parts
 from kdhpc.cache.reader import Cache
-from kdhpc.cache.verify import verify
 from kdhpc.errors import KdhpcError
 from kdhpc.files import key_of, write_json
 from kdhpc.stages import finalize as stage

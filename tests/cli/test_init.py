@@ -5,7 +5,7 @@ import pytest
 
 from kdhpc.data.corpus import EVAL, TRAIN, Corpus
 from kdhpc.spec.job import Job
-from kdhpc.spec.load import load_settings
+from kdhpc.spec.settings import load_settings
 from kdhpc.spec.site import load_site
 from tests import tiny
 from tests.finished import rows

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from kdhpc.cli.inspect import inspect
-from kdhpc.data import summary
+from kdhpc.data import corpus
 from kdhpc.data.tree import merge_paths
 from tests import tiny
 
@@ -70,10 +70,10 @@ def test_json_has_a_line_a_conversation(kdhpc, job):
 
 
 def test_the_saving_is_that_of_merging_all_paths(monkeypatch):
-    monkeypatch.setattr(summary, "BLOCK", 3)
+    monkeypatch.setattr(corpus, "BLOCK", 3)
     for seed in range(50):
         chance = random.Random(seed)
         paths = [
             np.array(chance.choices([1, 256, 257], [8, 1, 1], k=chance.randint(1, 12)), np.int32) for _ in range(12)
         ]
-        assert summary.shared_tokens(paths) == sum(map(len, paths)) - len(merge_paths(paths)[0])
+        assert corpus.shared_tokens(paths) == sum(map(len, paths)) - len(merge_paths(paths)[0])

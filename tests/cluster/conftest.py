@@ -7,7 +7,7 @@ import shutil
 
 import pytest
 
-from kdhpc.launch import scheduler
+from kdhpc.launch import slurm
 from tests.cluster.sandbox import empty_the_queue, folder
 
 
@@ -21,7 +21,7 @@ def sandbox():
         fcntl.flock(lock, fcntl.LOCK_EX)
         patch.setenv("SLURM_CONF", str(folder() / "slurm/slurm.conf"))
         patch.setenv("KDHPC_DEVICE", "cpu")
-        patch.setattr(scheduler, "SECONDS_BETWEEN_QUESTIONS", 1)
+        patch.setattr(slurm, "SECONDS_BETWEEN_QUESTIONS", 1)
         yield
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import yaml
 
-from kdhpc.spec.load import merged
+from kdhpc.spec.settings import merged
 
 CHECKOUT = Path(__file__).parents[2]
 AWKWARD = """it's a "$HOME" `id`, a:b"""

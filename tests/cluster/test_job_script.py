@@ -10,9 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from kdhpc.launch.batch import Workplace, describe
-from kdhpc.launch.causes import CANCELLED, DISK_FULL, cause_of_job
 from kdhpc.launch.environment import PORTS
+from kdhpc.launch.scripts import Workplace, describe
+from kdhpc.launch.slurm import CANCELLED, DISK_FULL, cause_of_job
 from kdhpc.spec.site import load_site
 from tests.cluster import sandbox
 from tests.cluster.sandbox import CHECKOUT, administer, image, job_field, queue, slurm, wait_for, wait_until, write_site
@@ -248,7 +248,7 @@ def test_the_ranks_of_one_node_meet_on_loopback_whatever_ports_are_taken(tmp_pat
 import os
 from kdhpc.launch.environment import adopt_step
 adopt_step()
-from kdhpc.model.ranks import join_ranks
+from kdhpc.model.mesh import join_ranks
 with join_ranks() as ranks:
     print(os.environ["MASTER_ADDR"], ranks.gather(ranks.rank), flush=True)
 os._exit(0)

@@ -10,14 +10,14 @@ from types import SimpleNamespace
 import pytest
 
 from kdhpc.files import write_json
-from kdhpc.launch import follow, scheduler
-from kdhpc.launch.records import read_submissions
+from kdhpc.launch import submit as follow
+from kdhpc.launch.slurm import SECONDS_BETWEEN_QUESTIONS, read_submissions
 from kdhpc.pipeline.run import Run
 from kdhpc.pipeline.state import state_file
 from kdhpc.progress import StageState
 from tests.cluster.sandbox import CHECKOUT, administer, job_field, queue, slurm, states, wait_for, write_site
 
-USUAL_PAUSE = scheduler.SECONDS_BETWEEN_QUESTIONS
+USUAL_PAUSE = SECONDS_BETWEEN_QUESTIONS
 ARMS = {"sft": {"loss": {"ce": 1}}, "kd": {"loss": {"forward_kl": 1}, "resources": "two-nodes"}}
 
 
@@ -239,7 +239,7 @@ def test_waiting_asks_the_controller_once_a_minute(submit, wrap, monkeypatch):
         if sum(seconds for _, seconds in waited) >= 600:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(scheduler, "SECONDS_BETWEEN_QUESTIONS", USUAL_PAUSE)
+    monkeypatch.setattr(slurm, "SECONDS_BETWEEN_QUESTIONS", USUAL_PAUSE)
     monkeypatch.setattr(follow, "time", SimpleNamespace(sleep=sleep, monotonic=time.monotonic, strftime=time.strftime))
     submit("--wait", code=75)
     assert waited[-1][0] - waited[0][0] == 9

@@ -15,7 +15,7 @@ import transformers
 from kdhpc.data.corpus import Corpus
 from kdhpc.data.layouts import Fields
 from kdhpc.data.tokenise import RowTokeniser
-from kdhpc.spec.data import DataSettings
+from kdhpc.spec.sections import DataSettings
 from kdhpc.stages.prepare import prepare
 from tests import tiny
 

@@ -9,11 +9,10 @@ from pathlib import Path
 import pytest
 import yaml
 
-from kdhpc.data.fields import Fields
 from kdhpc.data.layouts import read_layout
-from kdhpc.data.rows import BadRow, Dropped
+from kdhpc.data.rows import BadRow, Dropped, Fields
 from kdhpc.data.sources import rows_of
-from kdhpc.spec.data import DataSettings, Source
+from kdhpc.spec.sections import DataSettings, Source
 from tests.data import writers
 from tests.data.helpers import TOOLS, dialogue
 from tests.shared_data import SHARED, needs_shared

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import tokenizers
 
-from kdhpc.data.encoder import Encoder, Escaper, load_tokenizer, shared_length
 from kdhpc.data.rows import BadRow
+from kdhpc.data.tokenizer import Encoder, Escaper, load_tokenizer, shared_length
 from tests import tiny
 from tests.data.helpers import PHRASES, save_tokenizer
 

@@ -11,12 +11,11 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from kdhpc.data.fields import Fields
 from kdhpc.data.layouts import read_layout
-from kdhpc.data.rows import BadRow, Dropped
+from kdhpc.data.rows import BadRow, Dropped, Fields
 from kdhpc.data.sources import keyed_settings, passed_over, rows_of, source_files
 from kdhpc.errors import KdhpcError
-from kdhpc.spec.data import DataSettings, Source
+from kdhpc.spec.sections import DataSettings, Source
 from tests import tiny
 from tests.data import writers
 from tests.data.helpers import TOOLS, dialogue, ids_of, row_tokeniser

@@ -21,7 +21,7 @@ SCRIPT = """
 import json, sys
 from kdhpc.data.sources import pin_sources, source_files
 from kdhpc.errors import KdhpcError
-from kdhpc.spec.data import DataSettings
+from kdhpc.spec.sections import DataSettings
 for path in json.loads(sys.argv[1]):
     try:
         pinned = pin_sources(DataSettings(path=path)).model_dump(mode="json", exclude_unset=True)

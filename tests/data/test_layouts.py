@@ -16,19 +16,19 @@ TOOLS = [{"type": "function", "function": FUNCTION}]
 OSLO, ROME = ({"name": "weather", "arguments": {"city": city}} for city in ("Oslo", "Rome"))
 
 
-def say(role, content, **more):
+def log(role, content, **more):
     return {"role": role, "content": content, **more}
 
 
 def openai(calls=None, **system):
     calls = calls or [{"id": id, "type": "function", "function": f} for id, f in (("a", OSLO), ("b", ROME))]
     return [
-        say("system", "Be brief.", **system),
-        say("user", "Weather?"),
-        say("assistant", "Wait.", reasoning_content="Two cities.", tool_calls=calls),
-        say("tool", "cold", tool_call_id="a"),
-        say("tool", '{"warm": true}', tool_call_id="b"),
-        say("assistant", "Mixed."),
+        log("system", "Be brief.", **system),
+        log("user", "Weather?"),
+        log("assistant", "Wait.", reasoning_content="Two cities.", tool_calls=calls),
+        log("tool", "cold", tool_call_id="a"),
+        log("tool", '{"warm": true}', tool_call_id="b"),
+        log("assistant", "Mixed."),
     ]
 
 
@@ -73,8 +73,8 @@ TOOL_LAYOUTS = {
         "system": [{"type": "text", "text": "Be brief."}],
         "tools": [{"name": "weather", "description": "Tells it.", "input_schema": SCHEMA}],
         "messages": [
-            say("user", "Weather?"),
-            say(
+            log("user", "Weather?"),
+            log(
                 "assistant",
                 [
                     {"type": "thinking", "thinking": "Two cities.", "signature": "x"},
@@ -83,14 +83,14 @@ TOOL_LAYOUTS = {
                     {"type": "tool_use", "id": "t2", "name": "weather", "input": ROME["arguments"]},
                 ],
             ),
-            say(
+            log(
                 "user",
                 [
                     {"type": "tool_result", "tool_use_id": "t1", "content": [{"type": "text", "text": "cold"}]},
                     {"type": "tool_result", "tool_use_id": "t2", "content": '{"warm": true}'},
                 ],
             ),
-            say("assistant", [{"type": "text", "text": "Mixed."}]),
+            log("assistant", [{"type": "text", "text": "Mixed."}]),
         ],
     },
     "prompt and completion": {"prompt": openai()[:2], "completion": openai()[2:], "tools": TOOLS},
@@ -129,13 +129,13 @@ def test_one_conversation_gives_the_same_tokens_in_every_layout(convert, layout)
     ],
 )
 def test_a_prompt_and_its_answer(qwen, convert, row, fields):
-    expected = convert({"messages": [say("user", "Add\n\n1 2"), say("assistant", "3")]})
+    expected = convert({"messages": [log("user", "Add\n\n1 2"), log("assistant", "3")]})
     assert same(row_tokeniser(qwen, fields=fields)(row), expected)
 
 
 def test_null_absent_and_empty_content_are_alike(convert):
     first, *others = (
-        convert({"messages": [say("user", "Weather?"), {"role": "assistant", **call, **content}]})
+        convert({"messages": [log("user", "Weather?"), {"role": "assistant", **call, **content}]})
         for content in ({}, {"content": None}, {"content": ""}, {"content": []})
         for call in ({"tool_calls": [OSLO]}, {"function_call": as_text(OSLO)})
     )
@@ -153,15 +153,15 @@ def test_true_nulls_stay(convert):
 
 def test_results_find_their_calls_when_ids_are_reused_or_out_of_order(prepared):
     calls = [{"id": "x", "name": "first"}, {"id": "y", "name": "second"}]
-    exchange = [say("assistant", "", tool_calls=calls), *(say("tool", id, tool_call_id=id) for id in "yx")]
-    messages = prepared([{"messages": [say("user", "Go"), *exchange, *exchange]}]).messages(0)
+    exchange = [log("assistant", "", tool_calls=calls), *(log("tool", id, tool_call_id=id) for id in "yx")]
+    messages = prepared([{"messages": [log("user", "Go"), *exchange, *exchange]}]).messages(0)
     assert [(m["content"], m["name"], m["tool_call_id"][-1]) for m in messages if m["role"] == "tool"] == [
         ("x", "first", "1"), ("y", "second", "2"), ("x", "first", "3"), ("y", "second", "4"),
     ]  # fmt: skip
 
 
 def test_turns_that_are_only_context(convert):
-    turns = [say("user", "a"), say("assistant", "FIRST"), say("user", "b"), say("assistant", "LAST")]
+    turns = [log("user", "a"), log("assistant", "FIRST"), log("user", "b"), log("assistant", "LAST")]
     for row in (
         {"messages": [turns[0], turns[1] | {"weight": 0}, *turns[2:]]},
         {"messages": turns[1:]},
@@ -202,20 +202,20 @@ def test_tokens_with_a_mask_or_labels(convert, more, tokens, targets):
     [
         ({"dialogue": []}, "columns are dialogue.*data.fields"),
         ({"messages": []}, "empty"),
-        ({"messages": [say("user", "a")] * 5001}, "more than 5,000 messages"),
+        ({"messages": [log("user", "a")] * 5001}, "more than 5,000 messages"),
         ({"messages": "[{"}, "not valid JSON"),
         ({"messages": [3]}, "must hold objects"),
-        ({"messages": [say("user", "a"), say("robot", "b")]}, 'message 2: the role "robot"'),
+        ({"messages": [log("user", "a"), log("robot", "b")]}, 'message 2: the role "robot"'),
         ({"messages": [{"role": "user", "message": "a"}]}, "data.fields.content: message"),
-        ({"messages": [say("user", [{"type": "image_url", "image_url": {}}])]}, "image_url"),
-        ({"messages": [say("user", [{"type": "input_audio"}])]}, "input_audio"),
-        ({"messages": [say("tool", [{"type": "image", "source": {}}])]}, "image"),
-        ({"messages": [say("user", "a", images=["x"])]}, "images"),
-        ({"messages": [say("user", "<image>")], "images": ["a.png"]}, "images"),
+        ({"messages": [log("user", [{"type": "image_url", "image_url": {}}])]}, "image_url"),
+        ({"messages": [log("user", [{"type": "input_audio"}])]}, "input_audio"),
+        ({"messages": [log("tool", [{"type": "image", "source": {}}])]}, "image"),
+        ({"messages": [log("user", "a", images=["x"])]}, "images"),
+        ({"messages": [log("user", "<image>")], "images": ["a.png"]}, "images"),
         ({"messages": openai([{"name": "weather", "arguments": "{city"}])}, "call to weather is not valid JSON"),
         ({"messages": openai([{"name": "weather", "arguments": [1]}])}, "must be an object"),
         ({"messages": openai([{"arguments": {}}])}, "no name"),
-        ({"messages": [say("user", "a"), say("assistant", "b", weight=0.5)]}, "weight"),
+        ({"messages": [log("user", "a"), log("assistant", "b", weight=0.5)]}, "weight"),
         ({"prompt": "a", "completion": ["b", "c"]}, "several"),
         ({"input_ids": [1, 10**6]}, "outside the tokenizer"),
         ({"input_ids": [[1, 2]]}, "flat list"),

@@ -9,7 +9,7 @@ import pytest
 from kdhpc.data.corpus import EVAL, TRAIN, Corpus
 from kdhpc.data.leaks import Beginnings
 from kdhpc.errors import KdhpcError
-from kdhpc.spec.data import DataSettings
+from kdhpc.spec.sections import DataSettings
 from kdhpc.stages.prepare import prepare
 from tests import tiny
 from tests.data.helpers import ids_of

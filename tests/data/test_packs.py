@@ -3,11 +3,16 @@ from itertools import chain
 import numpy as np
 import pytest
 
-from kdhpc.data.cost import CostModel
-from kdhpc.data.dividing import share_by_cost, share_trees, split_into_packs
-from kdhpc.data.packs import make_pack
-from kdhpc.data.rounds import level_packs, plan_step, step_cost
-from kdhpc.data.tree import Tree
+from kdhpc.data.packing import (
+    CostModel,
+    level_packs,
+    plan_step,
+    share_by_cost,
+    share_trees,
+    split_into_packs,
+    step_cost,
+)
+from kdhpc.data.tree import Tree, make_pack
 
 
 def random_trees(seed, most=8):

@@ -7,14 +7,14 @@ import re
 
 import pytest
 
-from kdhpc.data import encoder
+from kdhpc.data import tokenizer as encoder
 from kdhpc.data.rows import BadRow, Dropped
 from kdhpc.data.template import ChatTemplate
 from kdhpc.data.tokenise import BRANCHED
 from kdhpc.data.tree import PROSE, TOOL_CALL
 from kdhpc.errors import KdhpcError
-from kdhpc.tasks.on_policy.calls import Call, CallFormat
-from kdhpc.tasks.on_policy.prompts import Prompts
+from kdhpc.generation.calls import Call, CallFormat
+from kdhpc.generation.episode import Prompts
 from tests.data.helpers import (
     CHATML,
     STOPS,

@@ -11,7 +11,7 @@ from kdhpc.data import readers
 from kdhpc.data.rows import MAX_ROW_CHARACTERS
 from kdhpc.data.sources import keyed_settings, source_files
 from kdhpc.errors import KdhpcError
-from kdhpc.spec.data import DataSettings
+from kdhpc.spec.sections import DataSettings
 from tests import tiny
 from tests.data.helpers import TOOLS, dialogue, ids_of
 

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from kdhpc.data.vocabulary import require_same_vocabulary
+from kdhpc.data.tokenizer import require_same_vocabulary
 from kdhpc.errors import KdhpcError
 from tests import tiny
 

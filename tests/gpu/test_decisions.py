@@ -5,11 +5,10 @@ import copy
 import pytest
 import torch
 
+from kdhpc.model.mesh import Mesh
 from kdhpc.model.packed import PackedModel
-from kdhpc.model.ranks import Ranks
 from kdhpc.spec.decision import ThinkSettings
-from kdhpc.tasks.decision.additions import Additions
-from kdhpc.tasks.decision.decider import Decider, widths_of
+from kdhpc.tasks.decision.decider import Additions, Decider, widths_of
 from tests.tasks.decision.building import backbone, decisions
 from tests.tasks.decision.test_decider import gradients, prompts_of
 
@@ -22,7 +21,7 @@ def test_margins_and_gradients_are_those_of_float32_on_the_cpu(family, checkpoin
     model, tokenizer = backbone(family, hidden_size=256, initializer_range=0.04)
     found = []
     for device, dtype in (torch.device("cpu"), torch.float32), (GPU, torch.bfloat16):
-        packed = PackedModel(copy.deepcopy(model).to(device, dtype), Ranks(device=device))
+        packed = PackedModel(copy.deepcopy(model).to(device, dtype), Mesh(device=device))
         packed.verify()
         packed.set_checkpointing(checkpointing)
         additions = Additions(ThinkSettings(gate=0.02), False, *widths_of(packed)).to(device, dtype)

@@ -5,18 +5,18 @@ from dataclasses import replace
 import pytest
 import torch
 
-from kdhpc.model.features import Call
+from kdhpc.model.attention import Call
 from kdhpc.model.forest import Reach
-from kdhpc.model.kernels.trial import kernel_fault
+from kdhpc.model.mesh import Mesh
 from kdhpc.model.packed import PackedModel
-from kdhpc.model.ranks import Ranks
+from kdhpc.model.self_check import kernel_fault
 from kdhpc.model.teacher import load_teacher
-from kdhpc.spec.models import TeacherSettings
+from kdhpc.spec.sections import TeacherSettings
 from tests.model import families
 from tests.model.families import error, gradients, plain_logits
 from tests.ranks import run_ranks
 
-GPU = Ranks(device=torch.device("cuda"))
+GPU = Mesh(device=torch.device("cuda"))
 WIDE = dict(hidden_size=256, intermediate_size=512, head_dim=64, initializer_range=0.04)
 
 

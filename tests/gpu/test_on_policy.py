@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from kdhpc.model.ranks import Ranks
-from kdhpc.tasks.on_policy.rollout import roll_out
-from kdhpc.tasks.on_policy.sampling import policy
-from kdhpc.tasks.on_policy.sampling.replay import capture
+from kdhpc.generation import sampler
+from kdhpc.generation.decoder import capture
+from kdhpc.generation.sampler import roll_out
+from kdhpc.model.mesh import Mesh
 from tests import tiny
 from tests.tasks.on_policy.stage import ROOM, Echo, agreement, episodes, packed
 
@@ -23,9 +23,9 @@ FAMILIES = {
 @torch.no_grad()
 def test_samples_are_those_of_the_plain_forward_pass_and_repeat(family, dtype, least, monkeypatch):
     replays = []
-    monkeypatch.setattr(policy, "capture", lambda *arguments: replays.append(capture(*arguments)) or replays[-1])
+    monkeypatch.setattr(sampler, "capture", lambda *arguments: replays.append(capture(*arguments)) or replays[-1])
     network = tiny.model(family, **SIZES, **FAMILIES[family]).to("cuda", dtype)
-    model, runs = packed(network, Ranks(device=torch.device("cuda"))), [episodes(20), episodes(20)]
+    model, runs = packed(network, Mesh(device=torch.device("cuda"))), [episodes(20), episodes(20)]
     for played in runs:
         roll_out(model, Echo(longest_result=300), played, 1.0, ROOM)
     assert [episode.tokens for episode in runs[0]] == [episode.tokens for episode in runs[1]]

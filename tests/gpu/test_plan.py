@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from kdhpc.model.memory import peak_bytes
-from kdhpc.pipeline.estimate import Estimate
 from kdhpc.pipeline.run import Run
+from kdhpc.planning.estimate import Estimate
 from kdhpc.spec.site import Site
 from kdhpc.stages.teach import teach
 from tests import tiny
@@ -21,9 +21,9 @@ QWEN3_600M = dict(
 )  # fmt: skip
 
 
-def peak_of_teaching(ranks, job):
-    teach(Run.open(job).outputs.cache_setup(), ranks)
-    return peak_bytes(ranks.device)
+def peak_of_teaching(mesh, job):
+    teach(Run.open(job).outputs.cache_setup(), mesh)
+    return peak_bytes(mesh.device)
 
 
 def test_the_memory_of_teaching_and_training_is_within_a_fifth(tmp_path, tiny_job, kdhpc):

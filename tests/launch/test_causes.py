@@ -4,9 +4,9 @@ import pytest
 
 from kdhpc import stopping
 from kdhpc.errors import KdhpcError
-from kdhpc.launch import trial
-from kdhpc.launch.causes import CANCELLED, OUT_OF_MEMORY, cause_of_end
 from kdhpc.launch.rank import idle_requeues
+from kdhpc.launch.slurm import CANCELLED, OUT_OF_MEMORY, cause_of_end
+from kdhpc.planning import doctor
 
 BEGAN = "kdhpc: attempt 1 began on n[1-2] at 2026-01-01 00:00:00\n"
 ENDED = "kdhpc: ended with exit code 1\n"
@@ -51,8 +51,8 @@ def test_only_requeues_without_progress_count(tmp_path):
 
 
 def test_doctor_reports_a_time_warning_that_does_not_arrive(tmp_path, monkeypatch):
-    monkeypatch.setattr(trial, "SECONDS_TO_BE_WARNED", 0)
+    monkeypatch.setattr(doctor, "SECONDS_TO_BE_WARNED", 0)
     monkeypatch.setattr(stopping, "_requested", False)
     monkeypatch.setenv("KDHPC_STOP_FILE", str(tmp_path / "stop"))
     with pytest.raises(KdhpcError, match="did not arrive"):
-        trial.check_warning(tmp_path / "found/ready")
+        doctor.check_warning(tmp_path / "found/ready")

@@ -1,6 +1,6 @@
 import shutil
 
-from kdhpc.launch.checkup import check_folder, examine
+from kdhpc.planning.doctor import check_folder, examine
 
 
 def test_an_output_that_cannot_be_made_fails(tmp_path):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from kdhpc.launch.container import binds_for, plugin_binds, python_command
+from kdhpc.launch.scripts import binds_for, plugin_binds, python_command
 from kdhpc.spec.site import Site
 
 CHECKOUT = Path(__file__).parents[2]

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from kdhpc.errors import KdhpcError
-from kdhpc.launch.batch import sbatch_options
+from kdhpc.launch.scripts import sbatch_options
 from kdhpc.spec.site import CPU_STAGES, GPU_STAGES, load_site, minutes_of
 
 SHIPPED = sorted((Path(__file__).parents[2] / "slurm").glob("*.yaml"))

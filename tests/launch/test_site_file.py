@@ -2,8 +2,8 @@
 
 import pytest
 
-from kdhpc.cli import site_file
 from kdhpc.errors import KdhpcError
+from kdhpc.launch import site_file
 from kdhpc.spec.site import load_site
 
 SINFO = """\

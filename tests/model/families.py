@@ -3,10 +3,9 @@
 import numpy as np
 import torch
 
-from kdhpc.data.packs import make_pack
-from kdhpc.data.tree import Tree
+from kdhpc.data.tree import Tree, make_pack
+from kdhpc.model.mesh import Mesh
 from kdhpc.model.packed import PackedModel
-from kdhpc.model.ranks import Ranks
 from tests import tiny
 
 EXPERTS = dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=16)
@@ -63,7 +62,7 @@ def save(folder, family, **overrides):
 
 
 def verified(plain):
-    packed = PackedModel(plain, Ranks())
+    packed = PackedModel(plain, Mesh())
     packed.verify()
     return packed
 

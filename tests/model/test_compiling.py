@@ -9,18 +9,16 @@ from functorch.compile import make_boxed_func
 from torch._dynamo.backends.common import aot_autograd
 
 from kdhpc import progress
-from kdhpc.cache import entries
+from kdhpc.cache import top_k
+from kdhpc.model import kernels
 from kdhpc.model.attention import attend, make_mask
 from kdhpc.model.compiling import traced_graphs
 from kdhpc.model.forest import Forest, Reach
 from kdhpc.model.head import Head
-from kdhpc.model.kernels import flex
+from kdhpc.model.self_check import find_method
 from kdhpc.model.sizes import EXPERT_TOKENS
-from kdhpc.model.verification import find_method
-from kdhpc.spec.cache import Contents
-from kdhpc.spec.losses import LossTerm
-from kdhpc.training.losses import HeadLoss
-from kdhpc.training.targets import SparseTargets, Targets
+from kdhpc.spec.sections import Contents, LossTerm
+from kdhpc.training.losses import HeadLoss, SparseTargets, Targets
 from tests.model import families
 from tests.model.families import error, gradients, packed_logits, plain_logits, verified
 from tests.model.test_packed import path_of
@@ -33,8 +31,8 @@ def fresh():
     torch._dynamo.reset()
     yield
     torch._dynamo.reset()
-    flex.faults.clear()
-    entries._tail_sums.cache_clear()
+    kernels.faults.clear()
+    top_k._tail_sums.cache_clear()
 
 
 def as_it_is(graph, _):
@@ -159,8 +157,10 @@ def test_the_start_up_of_a_gpu_keeps_the_kernels_that_work(monkeypatch, capsys):
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
 def test_flex_that_is_wrong_only_inside_a_compiled_layer_is_left_out(monkeypatch):
-    real, packed = flex._attend, verified(families.model("llama", head_dim=16)).requires_grad_(False)
-    monkeypatch.setattr(flex, "_attend", lambda *inputs: real(*inputs) * (0.9 if torch.compiler.is_compiling() else 1))
+    real, packed = kernels._attend, verified(families.model("llama", head_dim=16)).requires_grad_(False)
+    monkeypatch.setattr(
+        kernels, "_attend", lambda *inputs: real(*inputs) * (0.9 if torch.compiler.is_compiling() else 1)
+    )
     use_backend("eager", monkeypatch)
     with torch.no_grad():
         method = find_method(packed, on_gpu=True)
@@ -226,8 +226,8 @@ def test_a_compiler_that_is_turned_off_is_told_of(monkeypatch):
 
 
 def test_flex_never_runs_uncompiled_on_a_long_pack(monkeypatch):
-    monkeypatch.setattr(flex, "MOST_UNCOMPILED", 256)
-    monkeypatch.setattr(flex, "flex_attention", lambda *_, **__: pytest.fail("It would hold all scores."))
+    monkeypatch.setattr(kernels, "MOST_UNCOMPILED", 256)
+    monkeypatch.setattr(kernels, "flex_attention", lambda *_, **__: pytest.fail("It would hold all scores."))
     forest, states = Forest(path_of(512).depth), torch.randn(3, 1, 2, 512, 16)
     with torch.compiler.set_stance("force_eager"):
         output, _ = attend(None, *states, make_mask("flex", forest, Reach(), CPU))
@@ -272,8 +272,8 @@ def test_the_compiled_loss_is_one_graph_and_a_broken_one_is_left(fault, monkeypa
 def test_wrong_compiled_sums_of_the_remaining_mass_reach_no_cache(monkeypatch):
     hidden, head, contents = torch.randn(20, 8), Head(torch.randn(50, 8)), Contents(top_k=4, min_p=0)
     use_backend(aot_autograd(fw_compiler=scaling(1.1)), monkeypatch)
-    entries._tail_sums.cache_clear()
-    tails = entries.entries_of_states(hidden, head, contents, 50)["tails"][:, 0]
+    top_k._tail_sums.cache_clear()
+    tails = top_k.entries_of_states(hidden, head, contents, 50)["tails"][:, 0]
     torch.testing.assert_close(tails, head.logits(hidden).log_softmax(1).sort(1).values[:, :-4].logsumexp(1))
     assert "remaining mass run uncompiled" in progress.fallbacks()[0]
 

@@ -7,16 +7,14 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
-from kdhpc.data.cost import CostModel
-from kdhpc.data.packs import make_pack
-from kdhpc.data.tree import Tree
-from kdhpc.model.attention import attend, make_mask
-from kdhpc.model.features import Call
+from kdhpc.data.packing import CostModel
+from kdhpc.data.tree import Tree, make_pack
+from kdhpc.model import forest as chunks
+from kdhpc.model import kernels
+from kdhpc.model.attention import Call, Method, attend, make_mask
 from kdhpc.model.forest import Forest, Reach
 from kdhpc.model.head import Head
-from kdhpc.model.kernels import chunks, flash, flex, runs
-from kdhpc.model.kernels.trial import kernel_fault
-from kdhpc.model.method import Method
+from kdhpc.model.self_check import kernel_fault
 from tests.model import families
 from tests.model.families import error
 
@@ -72,7 +70,7 @@ def test_runs(seed):
 
 @pytest.mark.parametrize(("amx", "least"), [(True, 1), (False, 1), (False, 10**6)])
 def test_runs_in_bfloat16_err_by_rounding_alone_also_with_large_scores(amx, least, monkeypatch):
-    monkeypatch.setattr(flash, "LEAST_FOR_ONEDNN", least)
+    monkeypatch.setattr(kernels, "LEAST_FOR_ONEDNN", least)
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True, "amx_bf16": amx})
     torch.manual_seed(0)
     forest, precision = forest_of(0, scale=12), torch.backends.mkldnn.matmul.fp32_precision
@@ -107,7 +105,7 @@ def test_flex_skips_no_visible_block_and_unmasks_no_other(reach):
         return torch.zeros_like(listed).scatter(1, indices[0, 0].long(), listed)
 
     for forest in [Forest(np.arange(1024)), *(forest_of(seed, scale=12, multiple=256) for seed in range(2))]:
-        mask = flex.block_mask(forest, reach, CPU)
+        mask = kernels.block_mask(forest, reach, CPU)
         blocks = visible(forest.depth, reach).unfold(0, 128, 128).unfold(1, 128, 128).flatten(2)
         partial, full = table(mask.kv_num_blocks, mask.kv_indices), table(mask.full_kv_num_blocks, mask.full_kv_indices)
         assert torch.equal(full, blocks.all(-1)) and not (partial & full).any()
@@ -119,17 +117,17 @@ def test_flex_skips_no_visible_block_and_unmasks_no_other(reach):
 def test_the_cudnn_calls_fit_their_signatures():
     with FakeTensorMode():
         query, key = (torch.empty(1, heads, 256, 64, dtype=torch.bfloat16, device="cuda") for heads in (4, 2))
-        output, lse = runs._call(query, key, key, True, 0.1)
-        gradients = runs._call_backward((output, query, key, key, output), lse, True, 0.1)
+        output, lse = kernels._call(query, key, key, True, 0.1)
+        gradients = kernels._call_backward((output, query, key, key, output), lse, True, 0.1)
     assert lse.shape == (1, 4, 256, 1) and [each.shape for each in gradients] == [query.shape, key.shape, key.shape]
 
 
 def test_the_trial_passes_a_right_kernel_and_names_the_fault_of_a_wrong_one(monkeypatch):
-    calls, real = [Call(4, 2, 16, 16, torch.bfloat16, None, True, Reach(window=9))], runs._call
+    calls, real = [Call(4, 2, 16, 16, torch.bfloat16, None, True, Reach(window=9))], kernels._call
     assert kernel_fault("runs", calls, CPU, backward=True) is None
-    monkeypatch.setattr(runs, "_call", lambda *arguments: real(*arguments[:-1], 16**-0.5))
+    monkeypatch.setattr(kernels, "_call", lambda *arguments: real(*arguments[:-1], 16**-0.5))
     assert "wrong numbers" in kernel_fault("runs", calls, CPU, backward=False)
-    monkeypatch.setattr(runs, "_call", lambda *_: torch.ones(2) @ torch.ones(3))
+    monkeypatch.setattr(kernels, "_call", lambda *_: torch.ones(2) @ torch.ones(3))
     assert "RuntimeError" in kernel_fault("runs", calls, CPU, backward=False)
 
 

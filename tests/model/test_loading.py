@@ -6,17 +6,17 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from kdhpc.errors import KdhpcError
-from kdhpc.model.checkpoint import Checkpoint
 from kdhpc.model.loading import load_model
-from kdhpc.model.ranks import Ranks
+from kdhpc.model.mesh import Mesh
 from kdhpc.model.sizes import model_sizes
-from kdhpc.spec.models import ModelSettings
+from kdhpc.model.weights import Checkpoint
+from kdhpc.spec.sections import ModelSettings
 from tests.model import families
 from tests.ranks import run_ranks
 
 
 def load(folder, ranks=None, partitioned=False, **settings):
-    return load_model(folder, ModelSettings(model="-", **settings), torch.float32, ranks or Ranks(), partitioned)
+    return load_model(folder, ModelSettings(model="-", **settings), torch.float32, ranks or Mesh(), partitioned)
 
 
 def rewrite(folder, change=None, **config):

@@ -9,8 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from kdhpc.data.tree import Tree
 from kdhpc.errors import KdhpcError
-from kdhpc.model.kernels import runs
-from kdhpc.model.kernels.chunks import masked_attention
+from kdhpc.model import kernels
+from kdhpc.model.forest import masked_attention
 from tests import tiny
 from tests.model import families
 from tests.model.families import error, gradients, packed_logits, plain_logits, verified
@@ -64,7 +64,7 @@ def test_the_last_layer_skips_what_nothing_reads():
 
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
 def test_nothing_grows_with_the_square_of_a_long_row(family, monkeypatch):
-    monkeypatch.setattr("kdhpc.model.kernels.chunks.MOST_SCORES", {"cpu": 2**18})
+    monkeypatch.setattr("kdhpc.model.forest.MOST_SCORES", {"cpu": 2**18})
 
     class Largest(TorchDispatchMode):
         values = 0
@@ -179,8 +179,8 @@ def test_an_unknown_attention_argument_means_the_models_own_attention(capsys):
 
 
 def test_a_wrong_kernel_is_left_out(monkeypatch, capsys):
-    real, model, forest = runs._call, families.model("llama"), families.trees()
-    monkeypatch.setattr(runs, "_call", lambda query, key, value, _, scale: real(query, key, value, False, scale))
+    real, model, forest = kernels._call, families.model("llama"), families.trees()
+    monkeypatch.setattr(kernels, "_call", lambda query, key, value, _, scale: real(query, key, value, False, scale))
     assert error(packed_logits(verified(model), forest), plain_logits(model, forest)) < 2e-5
     assert "does without fused attention" in capsys.readouterr().out
 

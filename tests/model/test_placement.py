@@ -8,9 +8,8 @@ import transformers
 
 from kdhpc.errors import KdhpcError
 from kdhpc.model.memory import free_bytes, is_out_of_memory, total_bytes
-from kdhpc.model.placement import place_teacher
-from kdhpc.model.sizes import model_sizes, sizes_of
-from kdhpc.spec.models import TeacherSettings
+from kdhpc.model.sizes import model_sizes, place_teacher, sizes_of
+from kdhpc.spec.sections import TeacherSettings
 from tests.model import families
 
 H100, H200 = 79 * 2**30, 139 * 2**30
@@ -72,7 +71,7 @@ def test_settings_come_before_estimates():
 
 def test_planning_needs_no_torch(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(QWEN_8B))
-    script = "import sys, pathlib, kdhpc.model.placement, kdhpc.model.sizes as s\n"
+    script = "import sys, pathlib, kdhpc.model.sizes, kdhpc.model.sizes as s\n"
     script += "print(s.model_sizes(pathlib.Path(sys.argv[1])).layers, 'torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", script, tmp_path], text=True) == "36 False\n"
 

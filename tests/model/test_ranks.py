@@ -10,7 +10,7 @@ import torch
 
 from kdhpc.errors import KdhpcError
 from kdhpc.launch.local import LocalRanks
-from kdhpc.model.ranks import join_ranks
+from kdhpc.model.mesh import join_mesh
 from kdhpc.model.watchdog import beat, patient, watched
 
 LIMIT = 4
@@ -27,11 +27,11 @@ def work_for(seconds):
 
 
 def stall(how):
-    with join_ranks() as ranks, watched("testing", alone=how == "alone"):
-        ranks.barrier()  # or the first rank could freeze while the second still connects
-        if ranks.rank == 0 and how == "frozen":  # the store's host
+    with join_mesh() as mesh, watched("testing", alone=how == "alone"):
+        mesh.barrier()  # or the first rank could freeze while the second still connects
+        if mesh.rank == 0 and how == "frozen":  # the store's host
             os.kill(os.getpid(), signal.SIGSTOP)
-        elif ranks.rank == 0:
+        elif mesh.rank == 0:
             sleep_for_ever()
         elif how == "alone":
             work_for(600)
@@ -54,12 +54,12 @@ def test_a_stalled_rank_ends_all_with_their_stack_traces(how, tmp_path, monkeypa
 
 
 def be_slow():
-    with join_ranks() as ranks, watched("testing"):
-        if ranks.is_first:
+    with join_mesh() as mesh, watched("testing"):
+        if mesh.is_first:
             work_for(LIMIT + 1)
             with patient():
                 time.sleep(LIMIT + 1)
-        ranks.barrier()
+        mesh.barrier()
     return 0
 
 
@@ -71,7 +71,7 @@ def test_waiting_for_a_rank_that_works_or_loads_is_no_stall(tmp_path, monkeypatc
 def join_on(port):
     os.environ["MASTER_PORT"] = str(port)
     try:
-        with join_ranks():
+        with join_mesh():
             return 0
     except KdhpcError as error:
         print(error)

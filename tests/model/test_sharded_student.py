@@ -8,9 +8,9 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from kdhpc.model.loading import load_model, shard_by_layer
+from kdhpc.model.mesh import import_deepspeed
 from kdhpc.model.packed import PackedModel
-from kdhpc.model.ranks import import_deepspeed
-from kdhpc.spec.models import ModelSettings
+from kdhpc.spec.sections import ModelSettings
 from tests.model import families
 from tests.ranks import run_ranks
 
@@ -43,7 +43,7 @@ def loss_of(logits):
     return logits.logsumexp(-1).sum()
 
 
-def train(ranks, root):
+def train(mesh, root):
     deepspeed, results = import_deepspeed(), {}
     torch.compile = functools.partial(torch.compile, backend="aot_eager")
     config = {
@@ -60,10 +60,10 @@ def train(ranks, root):
         },
     }
     for family, lora in CASES:
-        model = load_model(root / family, ModelSettings(model="-"), torch.float32, ranks, partitioned=True)
+        model = load_model(root / family, ModelSettings(model="-"), torch.float32, mesh, partitioned=True)
         if lora:
             adapt(model)
-        packed = PackedModel(model, ranks).train()
+        packed = PackedModel(model, mesh).train()
         shard_by_layer(model)
         trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         optimizer = torch.optim.AdamW(trained.values())
@@ -76,11 +76,11 @@ def train(ranks, root):
         model.model.layers[0].register_forward_pre_hook(
             lambda *_, weight=watched, gathered=gathered: gathered.append(StorageWeakRef(weight.untyped_storage()))
         )
-        for turn, forest in enumerate(work_of(ranks.rank)):
+        for turn, forest in enumerate(work_of(mesh.rank)):
             packed.set_checkpointing(turn == 1)
             loss = engine(lambda packed=packed, forest=forest: loss_of(families.packed_logits(packed, forest)))
             kept.append(not gathered[-1].expired())
-            engine.backward(loss * ranks.size)
+            engine.backward(loss * mesh.size)
         gradients = {name: deepspeed.utils.safe_get_full_grad(weight) for name, weight in trained.items()}
         results[family] = gradients, kept
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1

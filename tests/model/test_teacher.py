@@ -5,9 +5,9 @@ import torch
 
 from kdhpc.errors import KdhpcError
 from kdhpc.model import loading
-from kdhpc.model.ranks import Ranks
+from kdhpc.model.mesh import Mesh
 from kdhpc.model.teacher import load_teacher
-from kdhpc.spec.models import TeacherSettings
+from kdhpc.spec.sections import TeacherSettings
 from tests.model import families
 from tests.model.families import error, plain_logits
 from tests.ranks import run_ranks
@@ -41,15 +41,15 @@ def failing(layer):
     return layer.mlp.register_forward_pre_hook(lambda *_: torch.empty(2**60, dtype=torch.uint8))
 
 
-def teach(ranks, root):
+def teach(mesh, root):
     results = {}
     for family, sharding in FORMS:
         loading.LARGE_LAYER = 0 if family == "qwen3_moe" else 2**28  # gathered as a giant is
-        teacher = load_teacher(root / family, TeacherSettings(model="-", dtype="float32", sharding=sharding), ranks)
+        teacher = load_teacher(root / family, TeacherSettings(model="-", dtype="float32", sharding=sharding), mesh)
         work = work_of(teacher.share)
         logits = [logits_of(teacher, forest) for forest in work]
 
-        hook = failing(teacher.packed.layers.modules[0]) if ranks.rank == 1 else None
+        hook = failing(teacher.packed.layers.modules[0]) if mesh.rank == 1 else None
         try:
             during = logits_of(teacher, work[0])
         except RuntimeError as failure:
@@ -67,8 +67,8 @@ def teach(ranks, root):
         )
     for sharding in FP8_FORMS:
         settings = TeacherSettings(model="-", sharding=sharding)
-        exact = load_teacher(root / "qwen3", settings, ranks)
-        rounded = load_teacher(root / "qwen3", settings.model_copy(update={"precision": "fp8"}), ranks)
+        exact = load_teacher(root / "qwen3", settings, mesh)
+        rounded = load_teacher(root / "qwen3", settings.model_copy(update={"precision": "fp8"}), mesh)
         forest = work_of(exact.share)[0]
         reported = exact.fp8_kl(forest), rounded.fp8_kl(forest)
         results["fp8", sharding] = reported, logits_of(exact, forest), logits_of(rounded, forest)
@@ -120,4 +120,4 @@ def test_fp8_reports_its_kl_to_the_exact_teacher(results, sharding):
 
 def test_fp8_needs_bfloat16(tmp_path):
     with pytest.raises(KdhpcError, match="bfloat16"):
-        load_teacher(tmp_path, TeacherSettings(model="-", precision="fp8", dtype="float32"), Ranks())
+        load_teacher(tmp_path, TeacherSettings(model="-", precision="fp8", dtype="float32"), Mesh())

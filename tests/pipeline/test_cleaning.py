@@ -6,10 +6,10 @@ from dataclasses import asdict
 import pytest
 
 from kdhpc.files import temporary_beside, write_json
-from kdhpc.launch.records import record_text, write_record
-from kdhpc.pipeline import cleaning
+from kdhpc.launch.slurm import record_text, write_record
 from kdhpc.pipeline.run import Run
 from kdhpc.pipeline.state import state_file
+from kdhpc.planning import clean
 from kdhpc.progress import StageState
 from tests import tiny
 from tests.finished import ARMS, change, finished_job, rows
@@ -56,8 +56,8 @@ def test_nothing_goes_until_it_is_told(job, kdhpc):
 
 def test_a_dropped_arm_goes_and_the_job_stays_done(job, kdhpc):
     old, run = without_sft(job), Run.open(job)
-    items = [item for item in cleaning.removables(run, ()) if item.group == cleaning.SUPERSEDED]
-    promised, before = sum(cleaning.bytes_freed(items)), size(job)
+    items = [item for item in clean.removables(run, ()) if item.group == clean.SUPERSEDED]
+    promised, before = sum(clean.bytes_freed(items)), size(job)
     kdhpc("clean", job, "--yes")
     assert before - size(job) == promised > 0
     assert not old.outputs.arm_folder("sft").exists()

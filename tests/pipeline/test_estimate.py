@@ -4,14 +4,15 @@ import shutil
 import pytest
 import yaml
 
-from kdhpc.cache.cost import GPU_FLOPS
 from kdhpc.cache.part import Part
+from kdhpc.cache.plan import GPU_FLOPS
 from kdhpc.data.corpus import Corpus
 from kdhpc.errors import KdhpcError
-from kdhpc.pipeline import estimate, estimate_data, inputs
+from kdhpc.pipeline import inputs
 from kdhpc.pipeline.checks import check
-from kdhpc.pipeline.estimate import Estimate
 from kdhpc.pipeline.run import Run
+from kdhpc.planning import estimate, workload
+from kdhpc.planning.estimate import Estimate
 from kdhpc.spec.site import Site
 from tests import tiny
 from tests.finished import finished_job, rows
@@ -61,7 +62,7 @@ def test_a_sample_predicts_the_corpus(job, monkeypatch):
     assert (whole.prepared, whole.rows, whole.longest) == (False, len(corpus), corpus["longest"].max())
     assert (whole.tokens, whole.targets) == (corpus["nodes"].sum(), corpus["targets"].sum())
 
-    monkeypatch.setattr(estimate_data, "SAMPLED_ROWS", 16)
+    monkeypatch.setattr(workload, "SAMPLED_ROWS", 16)
     part = estimated(job, f"output={job.parent / 'new'}").work
     assert (part.rows, part.longest, len(part.sample)) == (whole.rows, whole.longest, 16)
     assert part.targets == pytest.approx(whole.targets, rel=0.25)
@@ -148,7 +149,7 @@ def test_the_longest_row_decides(large_job):
 
 
 def test_rows_that_were_not_searched_are_a_doubt(large_job, monkeypatch):
-    monkeypatch.setattr(estimate_data, "SAMPLED_CHARACTERS", 100)
+    monkeypatch.setattr(workload, "SAMPLED_CHARACTERS", 100)
     assert estimated(large_job, gpus=8).problems == []
     [problem] = estimated(large_job, "data.max_tokens=50000", gpus=8).problems
     assert not problem.is_sure and "kdhpc prepare" in problem.message

@@ -14,9 +14,9 @@ from kdhpc.cache.plan import plan_parts
 from kdhpc.data.corpus import EVAL, TRAIN, Corpus
 from kdhpc.errors import KdhpcError
 from kdhpc.files import write_json
-from kdhpc.model.ranks import Ranks
+from kdhpc.model.mesh import Mesh
+from kdhpc.pipeline.execute import unchanged_inputs
 from kdhpc.pipeline.run import Run
-from kdhpc.pipeline.unchanged import unchanged_inputs
 from kdhpc.plugins import plugin_modules
 from kdhpc.stages.teach import teach
 from tests import tiny
@@ -134,7 +134,7 @@ def test_a_teacher_that_is_replaced_once_teach_has_begun_leaves_no_part(tmp_path
     plan_parts(setup)
     with unchanged_inputs(run, run.stage("teach")), pytest.raises(KdhpcError, match="queued: weights of"):
         tiny.model(seed=9, hidden_size=48, num_hidden_layers=3, vocab_size=272).save_pretrained(teacher)
-        teach(setup, Ranks())
+        teach(setup, Mesh())
     assert not list(setup.pool.glob("*.safetensors"))
 
 

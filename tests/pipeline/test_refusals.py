@@ -7,12 +7,11 @@ import pytest
 import torch
 
 from kdhpc.errors import KdhpcError
-from kdhpc.model.loading import load_model
-from kdhpc.model.overrides import require_overrides_fit
-from kdhpc.model.ranks import Ranks
+from kdhpc.model.loading import load_model, require_overrides_fit
+from kdhpc.model.mesh import Mesh
 from kdhpc.pipeline.checks import check
 from kdhpc.pipeline.run import Run
-from kdhpc.spec.models import ModelSettings
+from kdhpc.spec.sections import ModelSettings
 from tests.model import families
 
 COMMANDS = [["plan"], ["run", "--rehearse"], ["run"], ["teach"]]
@@ -82,7 +81,7 @@ def test_overrides_are_refused_exactly_where_loading_fails(family, tmp_path):
     for config in OVERRIDES:
         settings = ModelSettings(model=str(folder), config=config)
         try:
-            load_model(folder, settings, torch.float32, Ranks(), partitioned=False)
+            load_model(folder, settings, torch.float32, Mesh(), partitioned=False)
         except Exception:
             with pytest.raises(KdhpcError, match=r"^student\.config"):
                 require_overrides_fit(folder, settings, {}, "student")

@@ -6,9 +6,8 @@ import transformers
 
 from kdhpc.errors import KdhpcError
 from kdhpc.model.sizes import model_sizes
-from kdhpc.pipeline.miniature import shrunk
-from kdhpc.pipeline.rehearsal import rehearsal
 from kdhpc.pipeline.run import Run
+from kdhpc.planning.rehearsal import rehearsal, shrunk
 from tests import tiny
 
 

@@ -7,8 +7,8 @@ import shutil
 import pytest
 
 from kdhpc.errors import KdhpcError
-from kdhpc.pipeline.graph import stages_for
 from kdhpc.pipeline.run import Run
+from kdhpc.pipeline.stage import stages_for
 from tests.finished import finished_job
 from tests.results import arm_folder, report
 

@@ -10,7 +10,7 @@ import transformers
 
 from kdhpc import open_cache
 from kdhpc.pipeline.run import Run
-from kdhpc.training.layout import ArmFolder
+from kdhpc.training.arm import ArmFolder
 from tests.results import column
 
 RELEASES = pytest.mark.parametrize(

@@ -4,10 +4,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kdhpc.progress import StageState
-from kdhpc.reporting import background, charts
-from kdhpc.reporting.facts import StageFacts
+from kdhpc.reporting import page as charts
+from kdhpc.reporting import sections
+from kdhpc.reporting.blocks import Lines, Section, Table, Text, Transcript
 from kdhpc.reporting.page import render
-from kdhpc.reporting.parts import Lines, Section, Table, Text, Transcript
+from kdhpc.reporting.sections import StageFacts
 from kdhpc.reporting.verdict import Place, Verdict
 from tests.reporting.pages import Page
 
@@ -36,7 +37,7 @@ def test_a_fall_back_is_shown_once_with_its_stages_before_the_sections():
     slow, other = "Layers run uncompiled: no compiler.", "Flex is off: it differs."
     attempts = {"teach": [[slow], [slow, other]], "train-kd": [[], [slow]], "evaluate": [[]]}
     stages = [StageFacts(n, True, [StageState(fallbacks=one) for one in lines], None) for n, lines in attempts.items()]
-    found = background.fallbacks(stages)
+    found = sections.fallbacks(stages)
     assert found == {"teach": [other, slow], "train-kd": [slow]}
     verdict = Verdict("headline", [], "kl", False, None, None, None, False, 0, [])
     text = Page(render("run", verdict, [Section("Results", [Text("")])], {}, found)).text

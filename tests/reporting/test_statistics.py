@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from kdhpc.reporting.statistics import Comparison, Sample, t_quantile
+from kdhpc.reporting.verdict import Comparison, Sample, t_quantile
 
 
 def sample(values, counts=None, groups=None):

@@ -2,11 +2,10 @@ import numpy as np
 import pytest
 
 from kdhpc.errors import KdhpcError
-from kdhpc.reporting import statistics
-from kdhpc.reporting.statistics import Sample
-from kdhpc.reporting.verdict import decide
-from kdhpc.spec.load import validate
+from kdhpc.reporting import verdict as statistics
+from kdhpc.reporting.verdict import Sample, decide
 from kdhpc.spec.report import ReportSettings
+from kdhpc.spec.settings import validate
 
 
 def measured(groups=30, seed=0, **means):

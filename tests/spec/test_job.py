@@ -4,9 +4,9 @@ import sys
 import pytest
 
 from kdhpc.errors import KdhpcError
-from kdhpc.pipeline.graph import stages_of
+from kdhpc.pipeline.stage import stages_of
 from kdhpc.spec.job import Job
-from kdhpc.spec.load import load_settings
+from kdhpc.spec.settings import load_settings
 
 JOB = """\
 output: out

@@ -6,9 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kdhpc.errors import KdhpcError
-from kdhpc.spec import load
 from kdhpc.spec.job import MAX_ARMS, MAX_CHAIN, Job
-from kdhpc.spec.load import MAX_NESTING, load_settings, read_settings
+from kdhpc.spec.settings import FROZEN, MAX_NESTING, load_settings, read_settings
 from kdhpc.spec.site import Site
 from tests.spec.test_job import JOB
 
@@ -100,9 +99,9 @@ def test_a_chain_of_arms_has_a_limit(file):
 
 
 def test_what_kdhpc_adds_to_a_job_does_not_take_it_past_a_limit(file, monkeypatch):
-    monkeypatch.setattr(load, "MAX_VALUES", 100)
+    monkeypatch.setattr("kdhpc.spec.settings.MAX_VALUES", 100)
     files = list(map(str, range(90)))
-    assert read_settings(file(yaml.safe_dump({"data": files, load.FROZEN: {"pins": [files] * 3}})))["data"] == files
+    assert read_settings(file(yaml.safe_dump({"data": files, FROZEN: {"pins": [files] * 3}})))["data"] == files
 
 
 @settings(max_examples=300)

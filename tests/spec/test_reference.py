@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from kdhpc.spec.job import Job
-from kdhpc.spec.load import load_settings, merged, read_settings, validate
 from kdhpc.spec.reference import references
+from kdhpc.spec.settings import load_settings, merged, read_settings, validate
 from kdhpc.spec.site import Site
 
 ROOT = Path(__file__).parents[2]

@@ -10,11 +10,12 @@ import pytest
 import transformers
 
 from kdhpc import stopping
-from kdhpc.data import encoder, intake, ledger, sample
+from kdhpc.data import build, filtering
+from kdhpc.data import tokenizer as encoder
 from kdhpc.data.corpus import EVAL, TRAIN
-from kdhpc.data.workers import TASKS_AHEAD, ordered_map
+from kdhpc.data.filtering import TASKS_AHEAD, ordered_map
 from kdhpc.errors import KdhpcError
-from kdhpc.spec.data import DataSettings
+from kdhpc.spec.sections import DataSettings
 from kdhpc.stages.prepare import converter_for
 from tests import tiny
 from tests.data.helpers import TOOLS, corpus_of, dialogue, ids_of, save_tokenizer
@@ -53,7 +54,7 @@ def test_the_corpus_carries_its_tokenizer_template_tools_and_columns(prepared):
 
 
 def test_any_number_of_workers_gives_the_same_files(prepared, tmp_path, monkeypatch):
-    monkeypatch.setattr(intake, "TASK_CHARACTERS", 2000)
+    monkeypatch.setattr(filtering, "TASK_CHARACTERS", 2000)
     data = tiny.write_jsonl(tmp_path / "data.jsonl", tiny.dialogues(80) + tiny.dialogues(9) + [{}])
     one, three = (prepared(data, workers=workers, skip_bad_rows=0.1, max_tokens=120) for workers in (1, 3))
     for file in [*one.folder.glob("*.bin"), *one.folder.glob("*.jsonl")]:
@@ -208,10 +209,10 @@ def test_a_sample_estimates_the_corpus(tmp_path, tokenizer_folder, monkeypatch):
     settings = DataSettings(path=str(tiny.write_jsonl(tmp_path / "data.jsonl", rows)), where={"ok": 1})
     converter = converter_for(settings, tokenizer_folder)
     for budget in (10**9, 900_000):
-        monkeypatch.setattr(sample, "SAMPLED_CHARACTERS", budget)
-        entries, total, longest = sample.sample_corpus(settings, converter, 200)
+        monkeypatch.setattr(build, "SAMPLED_CHARACTERS", budget)
+        entries, total, longest = build.sample_corpus(settings, converter, 200)
         assert 70 < len(entries) < 130 and 230 < total < 370 and longest.record["id"] == "d51"
-    assert sample.sample_corpus(settings.model_copy(update={"limit": 40}), converter, 200)[1] == 40
+    assert build.sample_corpus(settings.model_copy(update={"limit": 40}), converter, 200)[1] == 40
 
 
 def test_unread_columns_and_files_are_told_by_prepare_and_by_a_sample(prepared, tokenizer_folder, tmp_path, capsys):
@@ -220,8 +221,8 @@ def test_unread_columns_and_files_are_told_by_prepare_and_by_a_sample(prepared, 
     tiny.write_jsonl(data / "rows.jsonl", rows)
     (data / "more.xlsx").write_text("x")
     counts, printed = prepared(data).manifest["statistics"], capsys.readouterr().out
-    assert len(counts["notes"]) == ledger.MOST_NOTES + 1 and "more.xlsx" in counts["passed_over"][0]
+    assert len(counts["notes"]) == filtering.MOST_NOTES + 1 and "more.xlsx" in counts["passed_over"][0]
     assert re.search(r"`hint` is not read.*\(60 rows, first at .*rows.jsonl:1\)", printed) and "more.xlsx" in printed
     settings, notes = DataSettings(path=str(data)), []
-    sample.sample_corpus(settings, converter_for(settings, tokenizer_folder), 20, notes)
+    build.sample_corpus(settings, converter_for(settings, tokenizer_folder), 20, notes)
     assert "`hint`" in notes[0] and "20 of 20 sampled rows" in notes[0] and "more.xlsx" in notes[-1]

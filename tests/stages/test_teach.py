@@ -11,15 +11,13 @@ import torch
 
 from kdhpc import files, stopping
 from kdhpc.cache import writer
-from kdhpc.cache.cost import cache_bytes
-from kdhpc.cache.missing import describe_work, missing_parts, written_parts
-from kdhpc.cache.plan import plan_parts
+from kdhpc.cache.plan import cache_bytes, describe_work, missing_parts, plan_parts, written_parts
 from kdhpc.cache.reader import Cache
-from kdhpc.cache.targets import TokenTargets
+from kdhpc.cache.writer import TokenTargets
 from kdhpc.data.tree import Tree
 from kdhpc.errors import KdhpcError
 from kdhpc.launch.local import LocalRanks
-from kdhpc.model.ranks import Ranks
+from kdhpc.model.mesh import Mesh
 from kdhpc.stages import teach as stage
 from kdhpc.stages.finalize import finalize
 from kdhpc.stages.teach import teach
@@ -85,7 +83,7 @@ def test_the_cache_is_the_same_for_one_task_and_for_three(teacher, tmp_path):
     alone, shared = (make_setup(tmp_path / name, teacher, random_trees(14), **STATES) for name in "ab")
     build(alone)
     for task in (2, 0):
-        teach(shared, Ranks(), task, 3)
+        teach(shared, Mesh(), task, 3)
     absent = missing_parts(shared)
     assert absent == missing_parts(shared, 1, 3) and written_parts(shared, 1, 3) == 0 < written_parts(shared, 0, 3)
     with pytest.raises(KdhpcError, match=f"{len(absent)} of .*{absent[0].name}.*Run `kdhpc teach job.yaml`"):
@@ -94,7 +92,7 @@ def test_the_cache_is_the_same_for_one_task_and_for_three(teacher, tmp_path):
 
     before = files_in(shared.pool)
     for task in range(2):  # another number of tasks redoes nothing
-        teach(shared, Ranks(), task, 2)
+        teach(shared, Mesh(), task, 2)
     finalize(shared)
     assert before.items() < files_in(shared.pool).items() and part_bytes(shared) == part_bytes(alone)
     assert (shared.folder / "index.bin").read_bytes() == (alone.folder / "index.bin").read_bytes()
@@ -177,7 +175,7 @@ def test_a_writer_that_cannot_write_fails_the_task_and_the_next_run_goes_on(teac
     setup = make_setup(tmp_path, teacher, random_trees(12), **STATES)
     whole = make_setup(tmp_path / "whole", teacher, random_trees(12), **STATES)
     build(whole)
-    teach(setup, Ranks(), 0, 3)
+    teach(setup, Mesh(), 0, 3)
     before, limits = files_in(setup.pool), resource.getrlimit(resource.RLIMIT_FSIZE)
     (message,) = run_ranks(teach_on_a_full_disk, 1, setup, limits[1])
     assert "Cannot write" in message and "finished parts are kept" in message
@@ -197,7 +195,7 @@ def teach_until_killed(setup):
         flush(path)
 
     files.flush = killing
-    teach(setup, Ranks())
+    teach(setup, Mesh())
 
 
 def test_a_kill_in_the_middle_of_a_write_loses_that_part_alone(teacher, tmp_path):
@@ -226,7 +224,7 @@ def test_a_cache_that_the_disk_cannot_hold_is_refused_before_the_teacher_loads(t
     build(make_setup(tmp_path, teacher, random_trees(8)))
     monkeypatch.setattr(stage, "load_teacher", lambda *_, **__: pytest.fail("the teacher was loaded"))
     with pytest.raises(KdhpcError, match=r"needs at least [\d.]+ kB more.*50\.0 kB free"):
-        teach(make_setup(tmp_path, teacher, random_trees(8), positions="all", **STATES), Ranks())
+        teach(make_setup(tmp_path, teacher, random_trees(8), positions="all", **STATES), Mesh())
 
 
 def test_a_teacher_that_overflows_leaves_no_part(tmp_path):
@@ -235,7 +233,7 @@ def test_a_teacher_that_overflows_leaves_no_part(tmp_path):
     model.save_pretrained(tmp_path / "broken")
     setup = make_setup(tmp_path, tmp_path / "broken", random_trees(1))
     with pytest.raises(KdhpcError, match="not finite"):
-        teach(setup, Ranks())
+        teach(setup, Mesh())
     assert not files_in(setup.pool)
 
 
@@ -265,19 +263,19 @@ def test_another_kind_of_targets_needs_only_its_two_steps(teacher, tmp_path):
             return [{"norms": own} for own in np.split(computed["norms"], np.cumsum(pack.target_counts)[:-1])]
 
     setup = make_setup(tmp_path / "a", teacher, random_trees(5))
-    teach(setup, Ranks(), targets=Norms())
+    teach(setup, Mesh(), targets=Norms())
     finalize(setup)
     usual = build(make_setup(tmp_path / "b", teacher, random_trees(5), last_hidden=True))
     for row in range(5):
         torch.testing.assert_close(Cache(setup.folder).arrays(row), {"norms": usual.last_hidden(row).norm(dim=1)})
 
 
-def teach_all(ranks, setups, memory_limit=None):
+def teach_all(mesh, setups, memory_limit=None):
     for patch in fail_on_large_packs(memory_limit, rank=1) if memory_limit else ():
         setattr(*patch)
     for setup in setups:
-        teach(setup, ranks)
-        ranks.barrier()
+        teach(setup, mesh)
+        mesh.barrier()
 
 
 @pytest.fixture(scope="module")
@@ -310,14 +308,14 @@ def test_one_sharded_rank_out_of_memory_leaves_no_rank_hanging(teacher, tmp_path
         assert_equals_plain_pass(Cache(setup.folder), teacher)
 
 
-def stop_in_the_second_pack(ranks, setups):
+def stop_in_the_second_pack(mesh, setups):
     """Only one rank gets the signal."""
     compute, packs = TokenTargets.compute, []
 
     def counted(self, packed, pack):
         packs.append(pack)
         if len(packs) == 2:
-            if ranks.rank == 1:
+            if mesh.rank == 1:
                 signal.raise_signal(signal.SIGUSR1)
             elif setup.teacher.sharding == "replicate":  # it would finish before the other begins
                 while not list(setup.folder.glob(".stop-*")):
@@ -329,7 +327,7 @@ def stop_in_the_second_pack(ranks, setups):
         packs.clear()
         stopping._requested = False
         with pytest.raises(stopping.Interrupted):
-            teach(setup, ranks)
+            teach(setup, mesh)
 
 
 def test_ranks_stop_together_and_keep_their_finished_parts(teacher, tmp_path):

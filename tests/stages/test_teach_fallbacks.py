@@ -8,10 +8,11 @@ import torch
 from kdhpc import progress
 from kdhpc.cache.reader import Cache
 from kdhpc.launch.local import LocalRanks
-from kdhpc.model import dtypes, fp8
-from kdhpc.model.ranks import join_ranks
-from kdhpc.spec.models import TeacherSettings
-from kdhpc.stages import teach as stage
+from kdhpc.model import mesh as dtypes
+from kdhpc.model import teacher as fp8
+from kdhpc.model.mesh import join_mesh
+from kdhpc.spec.sections import TeacherSettings
+from kdhpc.stages import teach
 from kdhpc.stages.finalize import finalize
 from kdhpc.stopping import EXIT_INTERRUPTED, Interrupted
 from tests.cache.building import assert_sparse, build, make_setup, plain_targets, random_trees
@@ -32,14 +33,14 @@ def teach_with_no_room_to_gather(setup, limit):
 
     def load(*arguments):
         loaded = load_teacher(*arguments)
-        if not ranks.is_first:
+        if not mesh.is_first:
             loaded.packed.layers.modules[1].register_forward_pre_hook(short_of_memory, prepend=True)
         return loaded
 
-    load_teacher, stage.load_teacher = stage.load_teacher, load
+    load_teacher, teach.load_teacher = teach.load_teacher, load
     try:
-        with join_ranks() as ranks:
-            stage.teach(setup, ranks)
+        with join_mesh() as mesh:
+            teach.teach(setup, mesh)
     except Interrupted as reason:
         print(reason)
         return EXIT_INTERRUPTED

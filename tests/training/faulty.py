@@ -22,11 +22,11 @@ def exhaust_memory(*_):
 class FaultyTask(CachedTask):
     looks_ahead = False  # so that `step` is the one being trained
 
-    def __init__(self, setup, ranks):
-        super().__init__(setup, ranks)
+    def __init__(self, setup, mesh):
+        super().__init__(setup, mesh)
         self.folder = setup.folder
         fault, _, number = os.environ.get("KDHPC_TEST_FAULT", "none:0").partition(":")
-        self.fault, self.number, self.step = fault if ranks.rank == ranks.size - 1 else "none", int(number), 0
+        self.fault, self.number, self.step = fault if mesh.rank == mesh.size - 1 else "none", int(number), 0
 
     def share(self, step, numbers):
         self.step = step

@@ -8,25 +8,24 @@ import torch
 
 from kdhpc.data.tree import CONTEXT, PROSE, Tree
 from kdhpc.model.packed import PackedModel
-from kdhpc.spec.models import StudentSettings
-from kdhpc.spec.train import TrainSettings
+from kdhpc.spec.sections import StudentSettings, TrainSettings
 from kdhpc.training import checkpoints
+from kdhpc.training.arm import LOGS, ArmFolder
 from kdhpc.training.engine import Engine
-from kdhpc.training.layout import LOGS, ArmFolder
 from tests import tiny
 from tests.ranks import run_ranks
 
 
 class Bare(torch.nn.Module):
-    def __init__(self, ranks):
+    def __init__(self, mesh):
         super().__init__()
-        self.packed = PackedModel(tiny.model("qwen3", head_dim=8, tie_word_embeddings=True), ranks)
+        self.packed = PackedModel(tiny.model("qwen3", head_dim=8, tie_word_embeddings=True), mesh)
         self.student = SimpleNamespace(
             network=self.packed.model, dtype=torch.float32, settings=StudentSettings(model="-")
         )
         self.packed.verify()
         kinds = np.where(np.arange(40) < 20, CONTEXT, PROSE).astype(np.uint8)
-        self.tree = Tree(np.arange(40, dtype=np.int32) + ranks.rank, kinds, np.arange(40, dtype=np.int32))
+        self.tree = Tree(np.arange(40, dtype=np.int32) + mesh.rank, kinds, np.arange(40, dtype=np.int32))
 
     def forward(self, function):
         return function()
@@ -49,11 +48,11 @@ def state_of(engine):
     return torch.cat([tensor.flatten() for _, _, tensor in engine.whole(("exp_avg", "exp_avg_sq"))])
 
 
-def with_and_without_a_compiled_rank(ranks):
+def with_and_without_a_compiled_rank(mesh):
     torch.compile = partial(torch.compile, backend="aot_eager")
-    mixed = Bare(ranks)
-    mixed.packed.method = replace(mixed.packed.method, compiled=ranks.is_first)
-    return [state_of(after_a_step(task, ranks)) for task in (Bare(ranks), mixed)]
+    mixed = Bare(mesh)
+    mixed.packed.method = replace(mixed.packed.method, compiled=mesh.is_first)
+    return [state_of(after_a_step(task, mesh)) for task in (Bare(mesh), mixed)]
 
 
 def test_ranks_that_run_different_graphs_of_a_layer_still_add_like_to_like():

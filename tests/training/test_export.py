@@ -16,15 +16,14 @@ from kdhpc.data.corpus import Corpus
 from kdhpc.errors import KdhpcError
 from kdhpc.model.config import read_config, saved_dtype, stored_shapes
 from kdhpc.model.loading import load_model
-from kdhpc.model.ranks import Ranks
+from kdhpc.model.mesh import Mesh
 from kdhpc.spec.arm import Arm
-from kdhpc.spec.data import DataSettings
-from kdhpc.spec.models import ModelSettings
+from kdhpc.spec.sections import DataSettings, ModelSettings
 from kdhpc.stages.prepare import prepare
-from kdhpc.training import checkpoints, students
+from kdhpc.training import checkpoints, export
+from kdhpc.training.arm import LOGS, ArmFolder
 from kdhpc.training.engine import Engine
-from kdhpc.training.export_check import ExportCheck
-from kdhpc.training.layout import LOGS, ArmFolder
+from kdhpc.training.export import ExportCheck
 from kdhpc.training.student import Student
 from kdhpc.training.task import Task
 from tests import tiny
@@ -78,7 +77,7 @@ def arm_of(dtype="float32", zero=2, **student):
 
 
 def changed_student(root, source, dtype="float32", by=0.05, **settings):
-    student = Student(source, arm_of(dtype, **settings), Corpus(root / "corpus"), Ranks())
+    student = Student(source, arm_of(dtype, **settings), Corpus(root / "corpus"), Mesh())
     torch.manual_seed(0)
     for weight in student.parameters():
         if weight.requires_grad:
@@ -187,19 +186,19 @@ def train_sharded(ranks, root, destination):
     found = []
     for family, settings in SHARDED:
         engine = engine_of(ranks, root, root / family, 2, **settings)
-        students.save_candidate(ArmFolder(destination / family), 2, engine)
+        export.save_candidate(ArmFolder(destination / family), 2, engine)
         found.append(logits_in(engine))
     return found
 
 
-def fail_and_go_on(ranks, root, folder):
+def fail_and_go_on(mesh, root, folder):
     source, arm = folder / "source", ArmFolder(folder)
-    engine = engine_of(ranks, root, source, 2, lora={"modules": ["q_proj"]})
-    if ranks.is_first:
+    engine = engine_of(mesh, root, source, 2, lora={"modules": ["q_proj"]})
+    if mesh.is_first:
         families.save(source, "gpt_oss", seed=5)
     with pytest.raises(KdhpcError, match=r"checkpoint is whole.*differ from the trained"):
-        students.save_candidate(arm, 2, engine)
-    wider = engine_of(ranks, root, root / "gpt_oss", 0, lora={})
+        export.save_candidate(arm, 2, engine)
+    wider = engine_of(mesh, root, root / "gpt_oss", 0, lora={})
     checkpoints.restore(arm.checkpoint(2), wider)
     return logits_in(engine), logits_in(wider)
 
@@ -340,7 +339,7 @@ ADAPTERS = {
 
 
 def load(folder, ranks=None, dtype=torch.float32):
-    return load_model(folder, ModelSettings(model="-"), dtype, ranks or Ranks(), partitioned=ranks is not None)
+    return load_model(folder, ModelSettings(model="-"), dtype, ranks or Mesh(), partitioned=ranks is not None)
 
 
 def slices(ranks, root):

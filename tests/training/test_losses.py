@@ -7,11 +7,9 @@ import torch
 
 from kdhpc.errors import KdhpcError
 from kdhpc.model.head import Head
-from kdhpc.spec.losses import LossTerm
-from kdhpc.training import hidden_loss
-from kdhpc.training.hidden_loss import HiddenLoss
-from kdhpc.training.losses import HeadLoss
-from kdhpc.training.targets import SMALLEST_TAIL, SparseTargets, Targets
+from kdhpc.spec.sections import LossTerm
+from kdhpc.training import losses
+from kdhpc.training.losses import SMALLEST_TAIL, HeadLoss, HiddenLoss, SparseTargets, Targets
 
 ROWS, VOCABULARY, CPU = 23, 40, torch.device("cpu")
 KINDS = ["forward_kl", "reverse_kl", "jsd"]
@@ -199,7 +197,7 @@ def test_jsd_of_nearly_equal_bfloat16_models_is_not_negative():
 @pytest.mark.parametrize("teacher_width", [8, 12])
 @pytest.mark.parametrize("distance", ["l1", "mse", "cosine"])
 def test_hidden_distances(distance, teacher_width, monkeypatch):
-    monkeypatch.setattr(hidden_loss, "HIDDEN_ROWS", 7)
+    monkeypatch.setattr(losses, "HIDDEN_ROWS", 7)
     loss = HiddenLoss(LossTerm(kind="hidden", layers={0: 1, 1: 3}, distance=distance), 8, teacher_width)
     student = {layer: torch.randn(ROWS, 8, requires_grad=True) for layer in (0, 1)}
     teacher = {layer: torch.randn(ROWS, teacher_width).bfloat16() for layer in (1, 3)}

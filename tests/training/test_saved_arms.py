@@ -10,7 +10,7 @@ import transformers
 
 from kdhpc.files import key_of
 from kdhpc.spec.arm import Arm
-from kdhpc.training.end_tokens import initial_rows
+from kdhpc.training.student import initial_rows
 from tests import tiny
 from tests.model import families
 from tests.model.test_loading import rewrite

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kdhpc.spec.train import TrainSettings
+from kdhpc.spec.sections import TrainSettings
 from kdhpc.training.schedule import Schedule
 
 

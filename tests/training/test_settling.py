@@ -8,17 +8,18 @@ import pytest
 import torch
 from torch._dynamo.backends.common import aot_autograd
 
-from kdhpc.model import dtypes
+from kdhpc.model import mesh as dtypes
 from kdhpc.model.compiling import generated_graphs
-from kdhpc.model.ranks import Ranks
+from kdhpc.model.mesh import Mesh
 from kdhpc.model.sizes import sizes_of
 from kdhpc.pipeline.run import Run
 from kdhpc.spec.arm import Arm
-from kdhpc.spec.train import TrainSettings
+from kdhpc.spec.sections import TrainSettings
 from kdhpc.tasks.cached.task import CachedTask
-from kdhpc.tasks.settling import with_types
-from kdhpc.training import engine, stepping
+from kdhpc.training import engine
+from kdhpc.training import trainer as stepping
 from kdhpc.training.budget import with_zero_stage
+from kdhpc.training.trainer import with_types
 from tests.model.test_compiling import BROKEN, as_it_is
 from tests.ranks import run_ranks
 from tests.results import arm_folder, column, report
@@ -53,7 +54,7 @@ def test_a_device_without_bfloat16_chooses_only_where_the_job_does_not(named, ta
     monkeypatch.setattr(dtypes, "native_dtype", lambda _: "float16")
     job = tiny_job(tmp_path)
     job.write_text(job.read_text().replace("  dtype: float32\n", f"  dtype: {named}\n" if named else ""))
-    assert with_types(Run.open(job).outputs.arm_setup("kd"), Ranks()).arm.train.dtype == taken
+    assert with_types(Run.open(job).outputs.arm_setup("kd"), Mesh()).arm.train.dtype == taken
 
 
 def states_of_the_next_layer(ranks):
@@ -81,12 +82,12 @@ def test_stage_3_fetches_the_whole_next_layer_ahead():
 class TroubledTask(CachedTask):
     """With the trouble that KDHPC_TEST_FAULT names, on the last rank."""
 
-    def __init__(self, setup, ranks):
-        self.fault = os.environ.get("KDHPC_TEST_FAULT") if ranks.rank == 1 else None
+    def __init__(self, setup, mesh):
+        self.fault = os.environ.get("KDHPC_TEST_FAULT") if mesh.rank == 1 else None
         self.zero, self.backend = setup.arm.train.zero, aot_autograd(fw_compiler=as_it_is)
         torch.compile = partial(torch.compile, backend=lambda *graph: self.backend(*graph))
         stepping.total_bytes = lambda _: 40 << 20  # so that the size of packs depends on compiling
-        super().__init__(setup, ranks)
+        super().__init__(setup, mesh)
 
     def losses(self, work):
         if self.fault == "zeros" and self.step == 2:

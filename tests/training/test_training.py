@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from kdhpc.data.corpus import TRAIN, Corpus
-from kdhpc.spec.train import TrainSettings
+from kdhpc.spec.sections import TrainSettings
 from kdhpc.training.schedule import Schedule
 from tests import tiny
 from tests.results import arm_folder, assert_identical, column, lines, report, weights

@@ -8,32 +8,32 @@ import torch
 
 from kdhpc.data.corpus import EVAL, TRAIN
 from kdhpc.errors import KdhpcError
-from kdhpc.model.ranks import Ranks
-from kdhpc.progress import say
-from kdhpc.tasks.cached.lessons import Lessons
-from kdhpc.tasks.setup import ArmSetup
-from kdhpc.training.objective import Objective
+from kdhpc.model.mesh import Mesh
+from kdhpc.progress import log
+from kdhpc.training.arm import ArmSetup
+from kdhpc.training.dataset import Lessons
+from kdhpc.training.losses import Objective
 from kdhpc.training.student import Student
-from kdhpc.training.task import Task, Work
+from kdhpc.training.task import MicroBatch, Task
 
 
 class CachedTask(Task):
-    def __init__(self, setup: ArmSetup, ranks: Ranks) -> None:
+    def __init__(self, setup: ArmSetup, mesh: Mesh) -> None:
         super().__init__()
-        arm, self.ranks = setup.arm, ranks
+        arm, self.ranks = setup.arm, mesh
         cache = setup.cache if arm.reads_cache else None
         self.lessons = Lessons(setup.corpus, cache, setup.needs, arm.temperatures, arm.train.max_tokens)
         corpus = self.lessons.corpus
         self._rows = corpus.supervised_rows(TRAIN)
         if not len(self._rows):
             raise KdhpcError("The corpus has no training conversation with an answer to learn from.")
-        if arm.train.max_tokens and ranks.is_first:
+        if arm.train.max_tokens and mesh.is_first:
             self._count_cuts(arm.train.max_tokens)
         self.training_examples = len(self._rows)
         self.typical_tokens = int(min(np.median(corpus.rows["nodes"][self._rows]), arm.train.max_tokens or np.inf))
-        self.student = Student(setup.student_folder, arm, corpus, ranks)
-        self.objective = Objective(arm.loss, (self.student.sizes.hidden, self.lessons.teacher_width), ranks.device)
-        self._teacher_head = self.lessons.teacher_head(ranks.device)
+        self.student = Student(setup.student_folder, arm, corpus, mesh)
+        self.objective = Objective(arm.loss, (self.student.sizes.hidden, self.lessons.teacher_width), mesh.device)
+        self._teacher_head = self.lessons.teacher_head(mesh.device)
         self.reserved_bytes = self._teacher_head.weight.nbytes if self._teacher_head else 0
 
     def _count_cuts(self, max_tokens: int) -> None:
@@ -43,7 +43,7 @@ class CachedTask(Task):
         if len(emptied) == len(self._rows):
             raise KdhpcError(f"train.max_tokens: no conversation has a supervised token within {max_tokens} tokens.")
         first = f", the first at {corpus.record(emptied[0]).get('source')}" if emptied else ""
-        say(f"train.max_tokens cuts {len(long)} conversations, and leaves {len(emptied)} with no target{first}.")
+        log(f"train.max_tokens cuts {len(long)} conversations, and leaves {len(emptied)} with no target{first}.")
 
     def share(self, step: int, numbers: Sequence[int]) -> list[Any]:
         rows = self._rows[list(numbers)].tolist()
@@ -53,13 +53,13 @@ class CachedTask(Task):
         rows = self.lessons.corpus.supervised_rows(EVAL).tolist()
         return self.lessons.share(rows, self.ranks, self.student.sizes.cost)
 
-    def split(self, examples: list[Any], tokens: int) -> list[Work]:
+    def split(self, examples: list[Any], tokens: int) -> list[MicroBatch]:
         groups = self.lessons.groups(examples, self.student.packed, tokens)
         return [self.lessons.work(group, self.student.packed) for group in groups]
 
-    def idle(self) -> Work:
+    def idle(self) -> MicroBatch:
         return self.lessons.idle(self.student.packed)
 
-    def losses(self, work: Work) -> dict[str, torch.Tensor]:
+    def losses(self, work: MicroBatch) -> dict[str, torch.Tensor]:
         pack, targets = work.inputs
         return self.objective(self.student.packed, pack, targets.to(self.ranks.device), self._teacher_head)

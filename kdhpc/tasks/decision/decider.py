@@ -1,33 +1,153 @@
-"""A backbone and its additions, from prompts to the logits of their options. Training, teaching and use share it."""
+"""What a decision model has beside its backbone, and the file that holds it.
 
+Which decisions share a forward pass.
+
+A backbone and its additions, from prompts to the logits of their options. Training, teaching and use share it.
+"""
+
+import json
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutput
 
-from kdhpc.data.encoder import load_tokenizer
+from kdhpc.data.tokenizer import load_tokenizer
 from kdhpc.errors import KdhpcError
 from kdhpc.model.compiling import first_line
 from kdhpc.model.head import Head
 from kdhpc.model.layers import replaced_forward
 from kdhpc.model.memory import to_device
+from kdhpc.model.mesh import Mesh
 from kdhpc.model.packed import PackedModel
-from kdhpc.model.ranks import Ranks
 from kdhpc.model.structure import is_partitioned
-from kdhpc.progress import say
-from kdhpc.spec.models import ModelSettings
-from kdhpc.tasks.decision.additions import Additions
-from kdhpc.tasks.decision.batches import Size, split_by_length
+from kdhpc.progress import log
+from kdhpc.spec.decision import ThinkSettings
+from kdhpc.spec.sections import ModelSettings
 from kdhpc.tasks.decision.passes import PackedPasses, PaddedPasses, Passes
-from kdhpc.tasks.decision.prompts import Prompt, Prompter
-from kdhpc.tasks.decision.questions import FALSE_TRUE, YES_NO, Question
-from kdhpc.training.divergence import LOG_ZERO
+from kdhpc.tasks.decision.questions import FALSE_TRUE, YES_NO, Prompt, Prompter, Question
+from kdhpc.training.losses import LOG_ZERO
+
+FILE = "decision.safetensors"
+FORMAT, FORMAT_VERSION = "kdhpc decision model", "1"
+
+
+class Feedback(nn.Module):
+    """gate * W(feedback). W is kept as its difference from the identity, where 16 bits resolve small changes and
+    weight decay pulls toward the identity."""
+
+    def __init__(self, width: int, embedding_width: int, gate: float | str) -> None:
+        super().__init__()
+        self.change = nn.Parameter(torch.zeros(embedding_width, width))
+        self.gate = nn.Parameter(torch.zeros(1)) if isinstance(gate, str) else gate
+        self.width = width
+
+    def forward(self, fed: Tensor) -> tuple[Tensor, Tensor]:
+        """Also [gate, W's distance from the identity], which under ZeRO-3 can be read only here."""
+        mapped = F.pad(fed, (0, len(self.change) - self.width)) + F.linear(fed, self.change)
+        with torch.no_grad():
+            distance = torch.linalg.vector_norm(self.change, dtype=torch.float32).view(1)
+            figures = torch.cat([self.gate * torch.ones_like(distance), distance])
+        return self.gate * mapped, figures
+
+
+class Additions(nn.Module):
+    def __init__(self, think: ThinkSettings | None, residual_head: bool, width: int, embedding_width: int) -> None:
+        super().__init__()
+        self.think, self._widths = think, (width, embedding_width)
+        self.feedback = self.readout = None
+        if think:
+            self.feedback = Feedback(
+                embedding_width if think.feedback == "soft" else width, embedding_width, think.gate
+            )
+        if residual_head:
+            self.readout = nn.Linear(width, 1)
+            for parameter in self.readout.parameters():
+                nn.init.zeros_(parameter)
+
+    @property
+    def slots(self) -> int:
+        return self.think.slots if self.think else 0
+
+    @property
+    def passes(self) -> int:
+        """The K that gives its answers."""
+        return max(self.think.passes) if self.think else 1
+
+    def save(self, folder: Path, weights: dict[str, Tensor]) -> None:
+        think = json.dumps(self.think and self.think.model_dump(mode="json", exclude={"eval_passes"}))
+        save_file(weights, folder / FILE, {"format": FORMAT, "format_version": FORMAT_VERSION, "think": think})
+        loaded = self.load(folder, *self._widths).state_dict()
+        if not all(torch.equal(loaded[name], weight.float()) for name, weight in weights.items()):
+            raise KdhpcError(f"Loaded afresh, {FILE} does not give the trained weights.")
+
+    @classmethod
+    def load(cls, folder: Path, width: int, embedding_width: int) -> "Additions":
+        """Those that are saved in `folder`. A plain language model has none."""
+        if not (folder / FILE).exists():
+            return cls(None, False, width, embedding_width)
+        try:
+            with safe_open(folder / FILE, "pt") as file:
+                facts, weights = file.metadata() or {}, {name: file.get_tensor(name) for name in file.offset_keys()}
+        except SafetensorError as error:
+            raise KdhpcError(f"{folder / FILE} is damaged: {error}") from None
+        if (facts.get("format"), facts.get("format_version")) != (FORMAT, FORMAT_VERSION):
+            raise KdhpcError(f"{folder / FILE} is no {FORMAT} of format version {FORMAT_VERSION}. Upgrade kdhpc.")
+        think = json.loads(facts["think"])
+        additions = cls(think and ThinkSettings(**think), "readout.weight" in weights, width, embedding_width)
+        additions.load_state_dict(weights)
+        return additions
+
+    def start_from(self, other: "Additions") -> None:
+        """Takes over those of a trained model's weights that mean the same here."""
+        if self.readout and other.readout:
+            self.readout.load_state_dict(other.readout.state_dict())
+        if self.think and other.think and self.think.feedback == other.think.feedback:
+            assert self.feedback and other.feedback
+            weights = {"change": other.feedback.change, "gate": other.feedback.gate * torch.ones(1)}
+            self.feedback.load_state_dict(weights, strict=False)  # a fixed gate stays as it is set
+
+
+CALL_TOKENS = {"cuda": 4096, "cpu": 128}  # one more padded batch costs about as much as this many tokens
+
+
+class Size(NamedTuple):
+    """Of one decision in one pass."""
+
+    length: int
+    rows: int = 1  # of that length
+    extra: int = 0  # other memory, in tokens
+
+
+def split_by_length(
+    sizes: Sequence[Size], budget: int, padded: bool, device_type: str, border: int | None = None
+) -> list[tuple[list[int], int]]:
+    """Each batch's members and tokens, longest first. Only a decision that is alone may exceed `budget`.
+
+    No `padded` batch has lengths on both sides of `border`, or padding that costs more than another batch.
+    """
+    members: list[list[int]] = []
+    tokens: list[int] = []
+    longest = 0
+    for done, number in enumerate(sorted(range(len(sizes)), key=lambda number: -sizes[number].length)):
+        length, rows, extra = sizes[number]
+        wasteful = 8 * length < 7 * longest and (longest - length) * (len(sizes) - done) > CALL_TOKENS[device_type]
+        apart = padded and (wasteful or length <= (border or 0) < longest)
+        if not members or apart or tokens[-1] + rows * (longest if padded else length) + extra > budget:
+            members.append([])
+            tokens.append(0)
+            longest = length
+        members[-1].append(number)
+        tokens[-1] += rows * (longest if padded else length) + extra
+    return list(zip(members, tokens, strict=True))
+
 
 INFERENCE_TOKENS = {"cuda": 32768, "cpu": 4096}
 SOFT_BYTES = 10  # kept for each slot and each token of the vocabulary
@@ -73,7 +193,7 @@ class Decider:
         self._think = np.full(
             additions.slots, tokenizer.mask_token_id if self.masked else self.prompter.filler, np.int32
         )
-        self._no_yes = torch.tensor([self.prompter.no, self.prompter.yes], device=packed.ranks.device)
+        self._no_yes = torch.tensor([self.prompter.no, self.prompter.yes], device=packed.mesh.device)
         self.idle_prompt = self.prompter(Question(YES_NO, "", "?", FALSE_TRUE, ["", ""]))
         self.takes_packs = False  # until `verify` finds that it can
 
@@ -81,14 +201,14 @@ class Decider:
     def around(cls, packed: PackedModel, folder: Path, settings: ModelSettings) -> "Decider":
         """For a model that was loaded from `folder`, with whatever additions are saved there."""
         additions = Additions.load(folder, *widths_of(packed))
-        additions.to(packed.ranks.device, packed.model.get_input_embeddings().weight.dtype)
+        additions.to(packed.mesh.device, packed.model.get_input_embeddings().weight.dtype)
         decider = cls(packed, additions, load_tokenizer(folder, settings.trust_remote_code))
         decider.verify()
         return decider
 
     @classmethod
-    def load(cls, folder: Path, settings: ModelSettings, dtype: torch.dtype, ranks: Ranks) -> "Decider":
-        return cls.around(PackedModel.load(folder, settings, dtype, ranks), folder, settings)
+    def load(cls, folder: Path, settings: ModelSettings, dtype: torch.dtype, mesh: Mesh) -> "Decider":
+        return cls.around(PackedModel.load(folder, settings, dtype, mesh), folder, settings)
 
     @torch.no_grad()
     def verify(self) -> None:
@@ -99,8 +219,8 @@ class Decider:
             raise KdhpcError(f"{name} is not supported: its head cannot run on the slots alone ({fault}).")
         if self.takes_packs and self.additions.think and (fault := self._fault(self._slots_alone)):
             self.takes_packs = False
-            if self.packed.ranks.is_first:
-                say(f"{name} thinks in whole passes: it cannot run on the slots alone ({fault}).")
+            if self.packed.mesh.is_first:
+                log(f"{name} thinks in whole passes: it cannot run on the slots alone ({fault}).")
 
     def _fault(self, trial: Callable[[], tuple[Tensor, Tensor]]) -> str | None:
         try:
@@ -110,11 +230,11 @@ class Decider:
         except (RuntimeError, AttributeError, TypeError, ValueError) as failure:
             fault = f"a trial raised {first_line(failure)}"
         # Replicas need not agree, and a teacher's come here at different times, or never.
-        faults = self.packed.ranks.gather(fault) if is_partitioned(self.packed.model) else [fault]
+        faults = self.packed.mesh.gather(fault) if is_partitioned(self.packed.model) else [fault]
         return next(filter(None, faults), None)
 
     def _head_alone(self) -> tuple[Tensor, Tensor]:
-        tokens = to_device(self.idle_prompt.tokens, self.packed.ranks.device).long()[None]
+        tokens = to_device(self.idle_prompt.tokens, self.packed.mesh.device).long()[None]
         last = self.packed.layers.decoder(input_ids=tokens)[0][0]
         return self._with_head(last, lambda hidden, head: head.logits(hidden)), self.packed.model(tokens).logits[0]
 
@@ -136,7 +256,7 @@ class Decider:
                 return Size(prompt.length(thinking), 1, soft * (thinking + answers))
             return Size(len(prompt.tokens) + thinking + 1, answers, soft * (thinking + 1) * answers)
 
-        device, border = self.packed.ranks.device.type, self.packed.method.rope_switch
+        device, border = self.packed.mesh.device.type, self.packed.method.rope_switch
         return split_by_length(list(map(size, prompts)), tokens, not self.takes_packs, device, border)
 
     def batch(self, prompts: Sequence[Prompt]) -> Batch:
@@ -177,7 +297,7 @@ class Decider:
     def log_probabilities(self, prompts: Sequence[Prompt], reads: Collection[int]) -> list[dict[int, Tensor]]:
         """For each prompt and each K, of each option."""
         found: list[dict[int, Tensor]] = [{} for _ in prompts]
-        for members, _ in self.split(prompts, INFERENCE_TOKENS[self.packed.ranks.device.type]):
+        for members, _ in self.split(prompts, INFERENCE_TOKENS[self.packed.mesh.device.type]):
             batch = self.batch([prompts[member] for member in members])
             for passes, margins in self(batch, reads).margins.items():
                 rows = option_logits(require_finite(margins.cpu()).double(), batch.slot_counts).log_softmax(-1)

@@ -13,13 +13,11 @@ from kdhpc.data.readers import RawRow
 from kdhpc.data.rows import BadRow, shown
 from kdhpc.errors import KdhpcError
 from kdhpc.model.config import saved_dtype
-from kdhpc.model.ranks import Ranks
+from kdhpc.model.mesh import Mesh
 from kdhpc.spec.decision import MOST_PASSES
-from kdhpc.spec.models import ModelSettings
-from kdhpc.tasks.decision.additions import FILE
-from kdhpc.tasks.decision.decider import Decider
-from kdhpc.tasks.decision.prompts import Prompt
-from kdhpc.tasks.decision.questions import read_id, read_question
+from kdhpc.spec.sections import ModelSettings
+from kdhpc.tasks.decision.decider import FILE, Decider
+from kdhpc.tasks.decision.questions import Prompt, read_id, read_question
 
 ROWS_AT_ONCE = 1024
 Answer = dict[str, Any]
@@ -85,6 +83,6 @@ def open_decider(
         raise KdhpcError(f"{folder} is no saved decision arm: it has no {FILE}. Those are in OUTPUT/arms/NAME/model.")
     if (dtype := dtype or saved_dtype(folder)) not in ("bfloat16", "float16", "float32"):
         raise KdhpcError(f"The type must be bfloat16, float16 or float32, not '{dtype}'.")
-    ranks = Ranks(device=torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu")))
+    mesh = Mesh(device=torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu")))
     settings = ModelSettings(model=str(folder), trust_remote_code=trust_remote_code)
-    return SavedDecider(Decider.load(folder, settings, getattr(torch, str(dtype)), ranks))
+    return SavedDecider(Decider.load(folder, settings, getattr(torch, str(dtype)), mesh))

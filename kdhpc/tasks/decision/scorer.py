@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from kdhpc.data.corpus import EVAL
-from kdhpc.model.ranks import Ranks
+from kdhpc.evaluations.evaluation import Scores
+from kdhpc.model.mesh import Mesh
+from kdhpc.tasks.decision.corpus import Decisions, Example
 from kdhpc.tasks.decision.decider import Decider
-from kdhpc.tasks.decision.examples import Decisions, Example
-from kdhpc.tasks.decision.measures import calibration, cross_entropy, ranked_probability_score
 from kdhpc.tasks.decision.questions import CHOICE, SCORE, YES_NO
 from kdhpc.tasks.decision.section import BY_TYPE, METRICS
-from kdhpc.tasks.scores import Scores
-from kdhpc.tasks.setup import Scoring
+from kdhpc.tasks.decision.task import calibration, cross_entropy, ranked_probability_score
+from kdhpc.training.arm import Scoring
 
 TYPE_NAMES = {YES_NO: "yes_no", CHOICE: "choice", SCORE: "score"}
 
@@ -35,17 +35,17 @@ def measure(example: Example, log_probabilities: Tensor) -> dict[str, float]:
     return {name: float(value) for name, value in values.items()}
 
 
-def score(scoring: Scoring, ranks: Ranks) -> Scores:
+def score(scoring: Scoring, mesh: Mesh) -> Scores:
     arm, corpus = scoring.setup.arm, Decisions(scoring.setup.corpus)
-    decider = Decider.load(scoring.model_folder, scoring.model, getattr(torch, scoring.dtype), ranks)
+    decider = Decider.load(scoring.model_folder, scoring.model, getattr(torch, scoring.dtype), mesh)
     think, answering = decider.additions.think, decider.additions.passes
     reads = sorted({1, *think.passes, *(arm.think.eval_passes if arm.think else ())}) if think else [1]
     rows = corpus.in_split(EVAL).tolist()
-    examples = [corpus.example(row, decider.prompter) for row in corpus.share(rows, ranks)]
+    examples = [corpus.example(row, decider.prompter) for row in corpus.share(rows, mesh)]
     examples = [one for one in examples if decider.fits(one.prompt)]
     found = zip(examples, decider.log_probabilities([one.prompt for one in examples], reads), strict=True)
     mine = {one.row: (one.type, {k: measure(one, logs) for k, logs in by_k.items()}) for one, by_k in found}
-    results = {row: result for some in ranks.gather(mine) for row, result in some.items()}
+    results = {row: result for some in mesh.gather(mine) for row, result in some.items()}
 
     curves: dict[str, Any] = {}
     for passes in reads:

@@ -1,7 +1,7 @@
 """The report's section on decisions. Importable without torch."""
 
-from kdhpc.reporting.parts import Block, Lines, Section, Table, Text
-from kdhpc.tasks.scores import Scores
+from kdhpc.evaluations.evaluation import Scores
+from kdhpc.reporting.blocks import Block, Lines, Section, Table, Text
 
 METRICS = {
     "accuracy": "accuracy",

@@ -1,7 +1,12 @@
-"""Trains a decision model on gold answers and, where a row has a rationale, on what the teacher made of it."""
+"""How good a distribution over options is. Tensors are [decisions, options], and unused places have probability 0.
+
+What the teacher leaves for a decision that it has read with its rationale.
+
+Trains a decision model on gold answers and, where a row has a rationale, on what the teacher made of it.
+"""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,28 +16,97 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from kdhpc.cache.part import Arrays
+from kdhpc.cache.plan import CacheSetup
 from kdhpc.cache.reader import Cache
+from kdhpc.cache.writer import stored_layers
 from kdhpc.data.corpus import EVAL, TRAIN
-from kdhpc.data.encoder import load_tokenizer
-from kdhpc.data.ledger import LISTING
+from kdhpc.data.filtering import LISTING
+from kdhpc.data.tokenizer import load_tokenizer
+from kdhpc.data.tree import Pack
 from kdhpc.errors import KdhpcError
 from kdhpc.files import key_of, new_file
-from kdhpc.model.memory import to_device
-from kdhpc.model.ranks import Ranks
-from kdhpc.model.structure import trained_values
-from kdhpc.progress import say
+from kdhpc.model.memory import is_out_of_memory, to_device
+from kdhpc.model.mesh import Mesh
+from kdhpc.model.packed import PackedModel
+from kdhpc.model.structure import is_partitioned, trained_values
+from kdhpc.model.teacher import OutOfStep
+from kdhpc.progress import log
 from kdhpc.spec.decision import DecisionSettings, ThinkSettings
-from kdhpc.tasks.decision.additions import Additions
-from kdhpc.tasks.decision.decider import Batch, Decider, option_logits, widths_of
-from kdhpc.tasks.decision.examples import Decisions, Example
-from kdhpc.tasks.decision.measures import cross_entropy, ranked_probability_score
-from kdhpc.tasks.decision.questions import SCORE, YES_NO
-from kdhpc.tasks.decision.teach import MARGINS
-from kdhpc.tasks.setup import ArmSetup
-from kdhpc.training.divergence import divergence
-from kdhpc.training.hidden_loss import HiddenLoss
+from kdhpc.tasks.decision.corpus import Decisions, Example
+from kdhpc.tasks.decision.decider import Additions, Batch, Decider, option_logits, require_finite, widths_of
+from kdhpc.tasks.decision.questions import SCORE, YES_NO, Prompt
+from kdhpc.training.arm import ArmSetup
+from kdhpc.training.losses import HiddenLoss, divergence
 from kdhpc.training.student import Student
-from kdhpc.training.task import Task, Work
+from kdhpc.training.task import MicroBatch, Task
+
+BINS = 10
+
+
+def cross_entropy(log_probabilities: Tensor, target: Tensor) -> Tensor:
+    return -(target * log_probabilities).sum(-1)
+
+
+def ranked_probability_score(probabilities: Tensor, target: Tensor, levels: Tensor | int) -> Tensor:
+    """The mean over all levels but the last of the squared gap between the cumulative distributions."""
+    return (probabilities - target).cumsum(-1).square().sum(-1) / (levels - 1)  # from the last level on, the gap is 0
+
+
+def calibration(confidence: np.ndarray, outcome: np.ndarray) -> tuple[np.ndarray, list[tuple[float, float, int]]]:
+    """Each decision's part of the expected calibration error, which is their mean; and the reliability curve.
+
+    The curve has the mean confidence, the mean outcome and the number of decisions of each bin that holds any.
+    """
+    bins = np.minimum(confidence * BINS, BINS - 1).astype(int)
+    sizes, stated, found = (np.bincount(bins, weights, BINS) for weights in (None, confidence, outcome))
+    curve = [(float(stated[b] / sizes[b]), float(found[b] / sizes[b]), int(sizes[b])) for b in np.flatnonzero(sizes)]
+    return np.sign(found - stated)[bins] * (outcome - confidence), curve
+
+
+MARGINS = "margins"  # z(Yes) - z(No) at each answer slot, which give the options' distribution at any temperature
+
+
+class DecisionTargets:
+    def __init__(self, setup: CacheSetup) -> None:
+        self._setup = setup
+        self._decider: Decider | None = None
+
+    def compute(self, packed: PackedModel, pack: Pack) -> dict[str, Tensor]:
+        if self._decider is None:  # a teacher that is a trained arm thinks as it learnt to
+            self._decider = Decider.around(packed, self._setup.teacher_folder, self._setup.teacher)
+        decider, sharded = self._decider, is_partitioned(packed.model)
+        pairs = zip(pack.nodes_of, pack.target_counts, strict=True)
+        prompts = [Prompt.of_labelled(pack.tokens[nodes], slots) for nodes, slots in pairs] or [decider.idle_prompt]
+        if decider.takes_packs and decider.additions.passes == 1:
+            return self._read(decider, prompts)
+
+        batches = [members for members, _ in decider.split(prompts, len(pack))]
+        idle = max(packed.mesh.gather(len(batches))) - len(batches) if sharded else 0
+        try:
+            found = [self._read(decider, [prompts[member] for member in members]) for members in batches]
+            for _ in range(idle):
+                self._read(decider, [decider.idle_prompt])
+        except (RuntimeError, MemoryError) as error:
+            if sharded and is_out_of_memory(error):  # the other ranks are in the middle of their passes
+                raise OutOfStep(error) from None
+            raise
+        owners = np.concatenate([np.full(len(prompts[n].slots), n) for members in batches for n in members])
+        order = to_device(np.argsort(owners, kind="stable"), packed.mesh.device)
+        return {name: torch.cat([each[name] for each in found])[order] for name in found[0]}
+
+    def _read(self, decider: Decider, prompts: list[Prompt]) -> dict[str, Tensor]:
+        passes, contents = decider.additions.passes, self._setup.contents
+        reading = decider(decider.batch(prompts), [passes], contents.layers)
+        return {MARGINS: reading.margins[passes]} | stored_layers(reading.layers, contents)
+
+    def split(self, computed: Mapping[str, np.ndarray], pack: Pack) -> list[Arrays]:
+        require_finite(computed[MARGINS])
+        ends = np.cumsum(pack.target_counts)
+        return [
+            {name: array[end - slots : end].copy() for name, array in computed.items()}
+            for end, slots in zip(ends, pack.target_counts, strict=True)
+        ]
 
 
 def passes_at(think: ThinkSettings | None, seed: int, step: int) -> int:
@@ -52,9 +126,9 @@ class Inputs:
 
 
 class DecisionTask(Task):
-    def __init__(self, setup: ArmSetup, ranks: Ranks) -> None:
+    def __init__(self, setup: ArmSetup, mesh: Mesh) -> None:
         super().__init__()
-        self.arm, self.ranks = setup.arm, ranks
+        self.arm, self.ranks = setup.arm, mesh
         arm, self.settings = setup.arm, setup.arm.decision or DecisionSettings()
         self.corpus = Decisions(setup.corpus)
         self.cache = Cache(setup.cache) if setup.cache and arm.reads_cache else None
@@ -63,7 +137,7 @@ class DecisionTask(Task):
                 f"Arm '{setup.name}' learns from the teacher, and no training row has a rationale. "
                 "Name its column in `data.fields`, such as {rationale: facts}."
             )
-        self.student = Student(setup.student_folder, arm, self.corpus, ranks)
+        self.student = Student(setup.student_folder, arm, self.corpus, mesh)
         widths = widths_of(self.student.packed)
         self.additions = Additions(arm.think, self.settings.residual_head, *widths)
         self.additions.start_from(Additions.load(setup.student_folder, *widths))
@@ -101,7 +175,7 @@ class DecisionTask(Task):
             lines = [json.dumps({"source": self.corpus.record(row)["source"], "reason": reason}) for row in rows]
             with new_file(setup.folder / LISTING) as listing:
                 listing.write_text("\n".join(lines) + "\n", encoding="utf-8")
-            say(f"Left out: {len(rows):,} decisions, each {reason}. arms/{setup.name}/{LISTING} lists them.")
+            log(f"Left out: {len(rows):,} decisions, each {reason}. arms/{setup.name}/{LISTING} lists them.")
         return rows
 
     def verify(self) -> None:
@@ -125,16 +199,16 @@ class DecisionTask(Task):
     def tokens_in(self, examples: list[Any]) -> int:
         return sum(len(one.prompt.tokens) + self.additions.slots + len(one.prompt.slots) for one in examples)
 
-    def split(self, examples: list[Any], tokens: int) -> list[Work]:
+    def split(self, examples: list[Any], tokens: int) -> list[MicroBatch]:
         passes = examples[0].passes
         batches = self.decider.split([one.prompt for one in examples], tokens // passes)
         chosen = [([examples[member] for member in members], size * passes) for members, size in batches]
-        return [Work(some, size, len(some), self._inputs(some)) for some, size in chosen]
+        return [MicroBatch(some, size, len(some), self._inputs(some)) for some, size in chosen]
 
-    def idle(self) -> Work:
+    def idle(self) -> MicroBatch:
         passes = passes_at(self.arm.think, self.arm.train.seed, self.step) if self.training else self.additions.passes
         example = Example(None, YES_NO, self.decider.idle_prompt, [0.5, 0.5], passes)
-        return Work([], self.tokens_in([example]) * passes, 0, self._inputs([example]))
+        return MicroBatch([], self.tokens_in([example]) * passes, 0, self._inputs([example]))
 
     def _inputs(self, examples: list[Example]) -> Inputs:
         taught = [one.row is not None and bool(self.cache and self.corpus.rows["targets"][one.row]) for one in examples]
@@ -158,7 +232,7 @@ class DecisionTask(Task):
             },
         )
 
-    def losses(self, work: Work) -> dict[str, Tensor]:
+    def losses(self, work: MicroBatch) -> dict[str, Tensor]:
         inputs: Inputs = work.inputs
         slots, device = inputs.batch.slot_counts, self.ranks.device
         reading = self.decider(inputs.batch, [inputs.passes], self._layers)

@@ -2,10 +2,9 @@
 
 from dataclasses import dataclass, replace
 
-from kdhpc.model.placement import Placement, place_teacher
-from kdhpc.model.sizes import ModelSizes
+from kdhpc.model.sizes import ModelSizes, Placement, place_teacher
 from kdhpc.spec.arm import Arm
-from kdhpc.spec.models import TeacherSettings
+from kdhpc.spec.sections import TeacherSettings
 from kdhpc.training.budget import USABLE_SHARE, state_bytes
 
 WORKING_SHARE = 0.1  # of the memory: the teacher is sharded before it leaves the student less to work in

@@ -9,25 +9,23 @@ from typing import Any
 import torch
 
 from kdhpc.data.corpus import Corpus
+from kdhpc.evaluations.evaluation import Scores
+from kdhpc.generation.environment import Environment
+from kdhpc.generation.episode import Episode, spread
+from kdhpc.generation.sampler import roll_out
+from kdhpc.generation.tools import FAILURES
 from kdhpc.model.memory import release_memory, total_bytes
+from kdhpc.model.mesh import Mesh
 from kdhpc.model.packed import PackedModel
-from kdhpc.model.ranks import Ranks
 from kdhpc.model.sizes import model_sizes
 from kdhpc.model.teacher import Teacher
 from kdhpc.spec.arm import TEACHER
-from kdhpc.spec.models import TeacherSettings
-from kdhpc.tasks.on_policy.episode import Episode
+from kdhpc.spec.sections import TeacherSettings
 from kdhpc.tasks.on_policy.memory import share_with_teacher
-from kdhpc.tasks.on_policy.prompts import spread
-from kdhpc.tasks.on_policy.rollout import roll_out
 from kdhpc.tasks.on_policy.teaching import pack_of, teach, teacher_within
-from kdhpc.tasks.on_policy.tools.outcomes import FAILURES
-from kdhpc.tasks.on_policy.world import World
-from kdhpc.tasks.scores import Scores
-from kdhpc.tasks.setup import Scoring
+from kdhpc.training.arm import Scoring
 from kdhpc.training.budget import EVALUATION_PACK
-from kdhpc.training.divergence import divergence
-from kdhpc.training.targets import Chunk, measure_targets
+from kdhpc.training.losses import Chunk, divergence, measure_targets
 
 SHOWN_TRANSCRIPTS, PROMPT_TOKENS = 3, 60
 # Each metric's sum and count, in an episode's tally.
@@ -42,7 +40,7 @@ METRICS = {
 _teachers: dict[tuple[Path, str], Teacher] = {}  # at most one, which serves all the models of an evaluation
 
 
-def score(scoring: Scoring, ranks: Ranks) -> Scores:
+def score(scoring: Scoring, mesh: Mesh) -> Scores:
     release_memory()  # the model of the scoring before
     setup, evaluate = scoring.setup, scoring.evaluate
     arm, corpus, is_teacher = setup.arm, Corpus(setup.corpus), scoring.row == TEACHER
@@ -53,53 +51,53 @@ def score(scoring: Scoring, ranks: Ranks) -> Scores:
     max_tokens = min(filter(None, (arm.data.max_tokens, sizes.context, teacher_sizes.context)))
     temperature = arm.on_policy.temperature if evaluate.temperature is None else evaluate.temperature
 
-    with World(arm.on_policy, corpus, max_tokens, arm.teacher.trust_remote_code) as world:
-        rows = spread(world.prompts.held_out, evaluate.prompts)
+    with Environment(arm.on_policy, corpus, max_tokens, arm.teacher.trust_remote_code) as environment:
+        rows = spread(environment.prompts.held_out, evaluate.prompts)
         if not rows:
             return Scores()
-        episodes, left_out = world.prompts.episodes(rows, evaluate.samples, "evaluate", ranks)
+        episodes, left_out = environment.prompts.episodes(rows, evaluate.samples, "evaluate", mesh)
         held = 0 if is_teacher else sizes.parameters * dtype.itemsize
-        teacher, room = _teacher_beside(held, setup.teacher_folder, arm.teacher, ranks)
-        act = partial(roll_out, world=world, episodes=episodes, temperature=temperature, room=room)
+        teacher, room = _teacher_beside(held, setup.teacher_folder, arm.teacher, mesh)
+        act = partial(roll_out, environment=environment, episodes=episodes, temperature=temperature, room=room)
         if is_teacher:
             teacher.run(act)
             compared: list[dict[str, float]] = [{} for _ in episodes]
         else:
-            student = PackedModel.load(scoring.model_folder, scoring.model, dtype, ranks)
+            student = PackedModel.load(scoring.model_folder, scoring.model, dtype, mesh)
             act(student)
-            compared = _compare(student, teacher, episodes, ranks)
+            compared = _compare(student, teacher, episodes, mesh)
 
     first = {episode.prompt.row: episode for episode in reversed(episodes)}
     shown = {
-        row: first[row].transcript(world.tokenizer, PROMPT_TOKENS) for row in rows[:SHOWN_TRANSCRIPTS] if row in first
+        row: first[row].transcript(environment.tokenizer, PROMPT_TOKENS)
+        for row in rows[:SHOWN_TRANSCRIPTS]
+        if row in first
     }
     tallies = [
         (episode.prompt.row, {**episode.tally(), **more}) for episode, more in zip(episodes, compared, strict=True)
     ]
-    return _scores(corpus, rows, ranks.gather((tallies, shown, left_out)))
+    return _scores(corpus, rows, mesh.gather((tallies, shown, left_out)))
 
 
-def _teacher_beside(held: int, folder: Path, settings: TeacherSettings, ranks: Ranks) -> tuple[Teacher, int]:
+def _teacher_beside(held: int, folder: Path, settings: TeacherSettings, mesh: Mesh) -> tuple[Teacher, int]:
     """The teacher, beside a model of `held` bytes, and the room that the two leave."""
-    key, memory = (folder, settings.model_dump_json()), min(ranks.gather(total_bytes(ranks.device)))
+    key, memory = (folder, settings.model_dump_json()), min(mesh.gather(total_bytes(mesh.device)))
     if key in _teachers and _teachers[key].lockstep:  # DeepSpeed would not let go of its weights
         settings = settings.model_copy(update={"sharding": _teachers[key].sharding})
     sizes = model_sizes(folder, settings.config)
-    shares = share_with_teacher(settings, sizes, held, ranks.size, memory, ranks.device.type == "cuda")
+    shares = share_with_teacher(settings, sizes, held, mesh.size, memory, mesh.device.type == "cuda")
     if key not in _teachers or _teachers[key].sharding != shares.teacher_sharding:
         _teachers.clear()
         release_memory()
-        _teachers[key] = teacher_within(shares, folder, settings, ranks)
+        _teachers[key] = teacher_within(shares, folder, settings, mesh)
     return _teachers[key], shares.room
 
 
-def _compare(
-    student: PackedModel, teacher: Teacher, episodes: Sequence[Episode], ranks: Ranks
-) -> list[dict[str, float]]:
-    taught, found = teach(teacher, [episode.tree() for episode in episodes], ranks), {}
+def _compare(student: PackedModel, teacher: Teacher, episodes: Sequence[Episode], mesh: Mesh) -> list[dict[str, float]]:
+    taught, found = teach(teacher, [episode.tree() for episode in episodes], mesh), {}
     for group in student.split([one.tree for one in taught], EVALUATION_PACK) if taught else ():
         pack, targets = pack_of([taught[index] for index in group], student)
-        of_states = partial(measure_targets, _reverse_kl, targets.to(ranks.device), teacher.head())
+        of_states = partial(measure_targets, _reverse_kl, targets.to(mesh.device), teacher.head())
         values = student.with_head(student(pack).last, of_states)
         for index, own in zip(group, values.cpu().split(pack.target_counts), strict=True):
             found[index] = {"kl": own.double().sum().item(), "compared_tokens": len(own)}

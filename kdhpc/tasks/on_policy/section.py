@@ -1,7 +1,7 @@
 """The report's section on roll-outs. Importable without torch."""
 
-from kdhpc.reporting.parts import Block, Section, Table, Text, Transcript
-from kdhpc.tasks.scores import Scores
+from kdhpc.evaluations.evaluation import Scores
+from kdhpc.reporting.blocks import Block, Section, Table, Text, Transcript
 
 EPISODES = {
     "success": "success",

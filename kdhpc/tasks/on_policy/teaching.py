@@ -6,16 +6,15 @@ from pathlib import Path
 
 import torch
 
-from kdhpc.data.packs import Pack
-from kdhpc.data.tree import Tree
+from kdhpc.data.tree import Pack, Tree
 from kdhpc.errors import KdhpcError
 from kdhpc.model.memory import release_memory
+from kdhpc.model.mesh import Mesh
 from kdhpc.model.packed import PackedModel
-from kdhpc.model.ranks import Ranks
 from kdhpc.model.teacher import OutOfStep, Teacher, load_teacher
-from kdhpc.spec.models import TeacherSettings
+from kdhpc.spec.sections import TeacherSettings
 from kdhpc.tasks.on_policy.memory import MemoryShares
-from kdhpc.training.targets import Targets
+from kdhpc.training.losses import Targets
 
 
 @dataclass(frozen=True)
@@ -28,19 +27,19 @@ class Taught:
 
 
 def teacher_within(
-    shares: MemoryShares, folder: Path, settings: TeacherSettings, ranks: Ranks, notes: Path | None = None
+    shares: MemoryShares, folder: Path, settings: TeacherSettings, mesh: Mesh, notes: Path | None = None
 ) -> Teacher:
     placed = {"sharding": shares.teacher.sharding, "pack_tokens": shares.teacher.pack_tokens}
-    return load_teacher(folder, settings.model_copy(update=placed), ranks, notes=notes)
+    return load_teacher(folder, settings.model_copy(update=placed), mesh, notes=notes)
 
 
-def teach(teacher: Teacher, trees: Sequence[Tree], ranks: Ranks) -> list[Taught]:
+def teach(teacher: Teacher, trees: Sequence[Tree], mesh: Mesh) -> list[Taught]:
     """All ranks call it together, each with its own trees or with none."""
     groups = teacher.packed.split(trees, teacher.learnt_tokens or teacher.pack_tokens) if trees else []
     if teacher.fp8_is_unchecked:
         teacher.fp8_kl([trees[index] for index in groups[-1][:4]] if groups else [])
     states: dict[int, torch.Tensor] = {}
-    while ranks.any(bool(groups)) if teacher.lockstep else groups:
+    while mesh.any(bool(groups)) if teacher.lockstep else groups:
         group = groups.pop() if groups else []
         pack = teacher.packed.pack([trees[index] for index in group])
         if (last := _last_states(teacher, pack)) is not None:

@@ -4,11 +4,10 @@ import torch
 
 from kdhpc.data.layouts import Fields
 from kdhpc.errors import KdhpcError
+from kdhpc.model.mesh import Mesh
 from kdhpc.model.packed import PackedModel
-from kdhpc.model.ranks import Ranks
 from kdhpc.spec.decision import ThinkSettings
-from kdhpc.tasks.decision.additions import FILE, Additions
-from kdhpc.tasks.decision.decider import Decider, option_logits, widths_of
+from kdhpc.tasks.decision.decider import FILE, Additions, Decider, option_logits, widths_of
 from kdhpc.tasks.decision.questions import read_question
 from tests.tasks.decision.building import backbone, decisions, plain_reading
 
@@ -32,7 +31,7 @@ FAMILIES = {
 
 def make(family="llama", trained=True, residual_head=True, **think):
     model, tokenizer = backbone(family, **FAMILIES[family])
-    packed = PackedModel(model, Ranks())
+    packed = PackedModel(model, Mesh())
     packed.verify()
     additions = Additions(ThinkSettings(**think), residual_head, *widths_of(packed))
     for parameter in additions.parameters() if trained else ():

@@ -15,11 +15,10 @@ from kdhpc.data.corpus import EVAL, TRAIN
 from kdhpc.data.layouts import Fields
 from kdhpc.errors import KdhpcError
 from kdhpc.pipeline.run import Run
-from kdhpc.spec.load import merged
-from kdhpc.tasks.decision.additions import Additions
-from kdhpc.tasks.decision.examples import Decisions
-from kdhpc.tasks.decision.prompts import Prompter
-from kdhpc.tasks.decision.questions import read_question, read_target
+from kdhpc.spec.settings import merged
+from kdhpc.tasks.decision.corpus import Decisions
+from kdhpc.tasks.decision.decider import Additions
+from kdhpc.tasks.decision.questions import Prompter, read_question, read_target
 from kdhpc.tasks.decision.task import passes_at
 from kdhpc.training.metrics import read_lines
 from kdhpc.training.schedule import Schedule

@@ -7,13 +7,11 @@ from kdhpc.data.corpus import TRAIN
 from kdhpc.data.layouts import Fields
 from kdhpc.data.rows import BadRow
 from kdhpc.errors import KdhpcError
-from kdhpc.spec.data import DataSettings
-from kdhpc.spec.load import read_settings
+from kdhpc.spec.sections import DataSettings
+from kdhpc.spec.settings import read_settings
 from kdhpc.stages.prepare import prepare
-from kdhpc.tasks.decision.examples import Decisions
-from kdhpc.tasks.decision.prepare import RATIONALE_LEFT_OUT, TOO_LONG
-from kdhpc.tasks.decision.prompts import Prompter
-from kdhpc.tasks.decision.questions import read_question, read_target
+from kdhpc.tasks.decision.corpus import RATIONALE_LEFT_OUT, TOO_LONG, Decisions
+from kdhpc.tasks.decision.questions import Prompter, read_question, read_target
 from tests import tiny
 from tests.shared_data import SHARED, needs_shared
 from tests.tasks.decision.building import decisions, masked_tokenizer

@@ -4,10 +4,10 @@ import random
 
 import torch
 
+from kdhpc.generation.decoder import draw
+from kdhpc.generation.episode import ANSWERED, Episode, Prompt
+from kdhpc.model.mesh import Mesh
 from kdhpc.model.packed import PackedModel
-from kdhpc.model.ranks import Ranks
-from kdhpc.tasks.on_policy.episode import ANSWERED, Episode, Prompt
-from kdhpc.tasks.on_policy.sampling.draw import draw
 
 VOCABULARY, ROOM = 259, 2**28
 
@@ -20,8 +20,8 @@ class Echo:
     def __init__(self, longest_result=12, turns=3):
         self.longest_result, self.turns = longest_result, turns
 
-    def hear(self, episode, token):
-        episode.say(token)
+    def append(self, episode, token):
+        episode.append(token)
         return token % 6 != 0 and len(episode) - episode.turn_start < 12
 
     def answer(self, episode):
@@ -48,7 +48,7 @@ def episodes(count, shared=9):
 
 
 def packed(model, ranks=None):
-    ready = PackedModel(model, ranks or Ranks()).eval()
+    ready = PackedModel(model, ranks or Mesh()).eval()
     ready.verify()
     return ready
 

@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kdhpc.tasks.on_policy.tools import built_in
-from kdhpc.tasks.on_policy.tools.answers import is_right
-from kdhpc.tasks.on_policy.tools.built_in import calculator
-from kdhpc.tasks.on_policy.tools.generator import tasks
+from kdhpc.generation import built_in_tools
+from kdhpc.generation.built_in_tools import calculator
+from kdhpc.generation.environment import is_right
+from kdhpc.generation.tool_problems import tasks
 from tests.shared_data import SHARED, needs_shared
 
 expressions = st.recursive(
@@ -40,7 +40,7 @@ def test_the_calculator_agrees_with_python(expression):
     ],
 )
 def test_results(tool, arguments, result):
-    assert getattr(built_in, tool)(*arguments) == result
+    assert getattr(built_in_tools, tool)(*arguments) == result
 
 
 @pytest.mark.parametrize(
@@ -70,7 +70,7 @@ def test_the_calculator_refuses(expression):
 )
 def test_unknown_input_is_an_error(tool, arguments, cause):
     with pytest.raises(ValueError, match=cause):
-        getattr(built_in, tool)(*arguments)
+        getattr(built_in_tools, tool)(*arguments)
 
 
 @pytest.mark.parametrize(

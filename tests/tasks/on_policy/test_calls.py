@@ -7,7 +7,7 @@ from kdhpc.data.layouts import Conversation
 from kdhpc.data.messages import canonical_messages
 from kdhpc.data.template import ChatTemplate, template_text
 from kdhpc.errors import KdhpcError
-from kdhpc.tasks.on_policy.calls import Call, CallFormat
+from kdhpc.generation.calls import Call, CallFormat
 from tests import tiny
 
 TEMPLATES = Path(find_spec("trl").origin).parent / "chat_templates"

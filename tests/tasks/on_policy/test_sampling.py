@@ -4,14 +4,10 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from kdhpc import progress
 from kdhpc.errors import KdhpcError
-from kdhpc.tasks.on_policy import rollout
-from kdhpc.tasks.on_policy.rollout import roll_out
-from kdhpc.tasks.on_policy.sampling import cache, shared
-from kdhpc.tasks.on_policy.sampling.decoder import Policy
-from kdhpc.tasks.on_policy.sampling.draw import draw
-from kdhpc.tasks.on_policy.sampling.policy import decoder_for
-from kdhpc.tasks.on_policy.sampling.shared import SharedDecoder
-from kdhpc.tasks.on_policy.sampling.stock import StockDecoder
+from kdhpc.generation import sampler, shared_decoder
+from kdhpc.generation.decoder import Policy, StockDecoder, draw
+from kdhpc.generation.sampler import decoder_for, roll_out
+from kdhpc.generation.shared_decoder import SharedDecoder
 from tests import tiny
 from tests.tasks.on_policy.stage import ROOM, VOCABULARY, Echo, agreement, episodes, packed
 
@@ -55,8 +51,8 @@ def decoder_of(model):
     return decoder_for(Policy(model, model.model, VOCABULARY, 1.0, ROOM), 2000)
 
 
-def play(model, played, world=None, room=ROOM, temperature=1.0):
-    roll_out(model, world or Echo(), played, temperature, room)
+def play(model, played, environment=None, room=ROOM, temperature=1.0):
+    roll_out(model, environment or Echo(), played, temperature, room)
     return [episode.tokens for episode in played]
 
 
@@ -119,13 +115,13 @@ def test_no_token_is_read_twice_and_no_ended_episode_at_all(llama):
 
 
 def test_long_results_grow_the_cache_and_then_split_the_batch(llama):
-    world = Echo(longest_result=700)
+    environment = Echo(longest_result=700)
     played = episodes(6)
-    roomy = play(llama, played, world)
+    roomy = play(llama, played, environment)
     assert agreement(llama.model, played) == 1
     sizes, hook = passes(llama)
     with hook:
-        assert play(llama, episodes(6), world, room=600_000) == roomy
+        assert play(llama, episodes(6), environment, room=600_000) == roomy
     assert sum(sizes) > sum(map(len, roomy))  # some were read again
 
 
@@ -152,17 +148,19 @@ def test_head_padding_is_never_sampled():
 def test_a_traced_step_on_the_gpus_attention_samples_the_same(monkeypatch):
     """A trace, like a CUDA graph, repeats the same operations on the same memory, and knows no Python value."""
     model = packed(tiny.model("mistral", sliding_window=20))
-    world, shapes = Echo(longest_result=40), []
-    expected = play(model, episodes(10), world)
+    environment, shapes = Echo(longest_result=40), []
+    expected = play(model, episodes(10), environment)
 
     def trace(step, inputs):
         shapes.append(inputs.shape[1])
         return make_fx(lambda inputs: step(inputs))(inputs)
 
-    monkeypatch.setattr(cache, "_attention", cache._by_products)
-    monkeypatch.setattr(shared, "BLOCK", 32)
+    monkeypatch.setattr(shared_decoder, "_attention", shared_decoder._by_products)
+    monkeypatch.setattr(shared_decoder, "BLOCK", 32)
     played = episodes(10)
-    assert rollout._play(SharedDecoder(Policy(model, model.model, VOCABULARY, 1.0, ROOM, trace), played), world, False)
+    assert sampler._play(
+        SharedDecoder(Policy(model, model.model, VOCABULARY, 1.0, ROOM, trace), played), environment, False
+    )
     assert [episode.tokens for episode in played] == expected
     assert set(shapes) == {8, 10} and len(shapes) > 2  # again after the cache has grown
 
@@ -173,8 +171,10 @@ def test_rounding_in_bfloat16_is_not_taken_for_a_wrong_decoder(family):
 
 
 def test_a_wrong_shared_decoder_gives_way_to_the_model_s_own(monkeypatch):
-    real, model, played = cache._attention, packed(tiny.model()), episodes(4)
-    monkeypatch.setattr(cache, "_attention", lambda q, k, v, bias, scale, cap: real(q, k, v, bias, 2 * scale, cap))
+    real, model, played = shared_decoder._attention, packed(tiny.model()), episodes(4)
+    monkeypatch.setattr(
+        shared_decoder, "_attention", lambda q, k, v, bias, scale, cap: real(q, k, v, bias, 2 * scale, cap)
+    )
     play(model, played)
     assert agreement(model.model, played) == 1
     assert "decodes on its own cache, and shares no prefixes: a trial differs" in progress.fallbacks()[0]
@@ -192,7 +192,7 @@ def stale_capture(step, inputs):
 @pytest.mark.parametrize(("capture", "cause"), [(failing_capture, "not permitted"), (stale_capture, "tokens wrongly")])
 def test_a_graph_that_fails_or_is_wrong_costs_only_speed(llama, capture, cause):
     model, played = packed(llama.model), episodes(10)
-    assert rollout._play(
+    assert sampler._play(
         SharedDecoder(Policy(model, model.model, VOCABULARY, 1.0, ROOM, capture), played), Echo(), False
     )
     assert [episode.tokens for episode in played] == play(llama, episodes(10))

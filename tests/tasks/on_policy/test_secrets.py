@@ -4,9 +4,9 @@ import pytest
 from pydantic import ValidationError
 
 from kdhpc.errors import KdhpcError
+from kdhpc.generation.environment import Toolbox
+from kdhpc.generation.tools import without_secrets
 from kdhpc.spec.on_policy import OnPolicySettings
-from kdhpc.tasks.on_policy.tools.environment import without_secrets
-from kdhpc.tasks.on_policy.tools.toolbox import Toolbox
 
 SECRET_NAMES = """
     HF_TOKEN HUGGING_FACE_HUB_TOKEN APPTAINERENV_HF_TOKEN WANDB_API_KEY OPENAI_KEY AWS_ACCESS_KEY_ID

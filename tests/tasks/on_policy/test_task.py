@@ -9,14 +9,14 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
+from kdhpc.generation.sampler import roll_out
 from kdhpc.model.teacher import load_teacher
 from kdhpc.pipeline.run import Run
-from kdhpc.spec.models import TeacherSettings
-from kdhpc.tasks.on_policy.rollout import roll_out
+from kdhpc.spec.sections import TeacherSettings
 from kdhpc.tasks.on_policy.task import OnPolicyTask, samples_at
-from kdhpc.tasks.settling import settled
 from kdhpc.training.engine import Engine
 from kdhpc.training.metrics import read_lines
+from kdhpc.training.trainer import settled
 from tests import tiny
 from tests.ranks import run_ranks
 from tests.tasks.on_policy import stage
@@ -163,11 +163,11 @@ def test_losses_are_exact_over_the_whole_vocabulary(job_in, kdhpc, tmp_path):
     assert packed_tokens < tokens / 2
 
 
-def _in_lockstep(ranks, folder):
-    teacher = load_teacher(folder, TeacherSettings(model=str(folder), dtype="float32", sharding="zero3"), ranks)
+def _in_lockstep(mesh, folder):
+    teacher = load_teacher(folder, TeacherSettings(model=str(folder), dtype="float32", sharding="zero3"), mesh)
     played = []
     for counts in ([3, 1], [0, 2]):
-        mine = stage.episodes(counts[ranks.rank])
+        mine = stage.episodes(counts[mesh.rank])
         teacher.run(lambda packed: roll_out(packed, stage.Echo(), mine, 1.0, room=100_000))  # noqa: B023
         played += mine
     with torch.no_grad():

@@ -10,14 +10,13 @@ import pytest
 
 from kdhpc.data.corpus import Corpus
 from kdhpc.errors import KdhpcError
-from kdhpc.model.ranks import Ranks
-from kdhpc.spec.data import DataSettings
+from kdhpc.generation.environment import Environment
+from kdhpc.generation.episode import Episode, LeftOut
+from kdhpc.generation.tools import Definitions
+from kdhpc.model.mesh import Mesh
 from kdhpc.spec.on_policy import OnPolicySettings
+from kdhpc.spec.sections import DataSettings
 from kdhpc.stages.prepare import prepare
-from kdhpc.tasks.on_policy.episode import Episode
-from kdhpc.tasks.on_policy.prompts import LeftOut
-from kdhpc.tasks.on_policy.tools.definitions import Definitions
-from kdhpc.tasks.on_policy.world import World
 from tests import tiny
 from tests.shared_data import SHARED, needs_shared
 
@@ -52,11 +51,11 @@ def corpus(tmp_path_factory, tiny_models):
 
 def world_of(corpus, *tools, max_tokens=9000, **settings):
     names = [name if name == "calculator" else f"{OWN}:{name}" for name in tools]
-    return World(OnPolicySettings(tools=names, **{"max_new_tokens": 2000} | settings), corpus, max_tokens, False)
+    return Environment(OnPolicySettings(tools=names, **{"max_new_tokens": 2000} | settings), corpus, max_tokens, False)
 
 
 @pytest.fixture(scope="module")
-def world(corpus):
+def environment(corpus):
     names = "add", "echo", "dice", "meet", "misbehave"
     with world_of(corpus, *names, tool_seconds=1.5, tool_characters=200, expected="goal") as made:
         yield made
@@ -66,20 +65,20 @@ def call(name, /, **arguments):
     return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
 
 
-def speak(world, episode, text):
-    for token in world.tokenizer.encode(text + "<|im_end|>"):
-        if not world.hear(episode, token):
+def speak(environment, episode, text):
+    for token in environment.tokenizer.encode(text + "<|im_end|>"):
+        if not environment.append(episode, token):
             break
 
 
-def play(world, *turns, row=0, seed=0):
+def play(environment, *turns, row=0, seed=0):
     """The episode, and the results that it read."""
-    episode = Episode(world.prompts.prompt(row), seed)
+    episode = Episode(environment.prompts.prompt(row), seed)
     for text in turns:
-        speak(world, episode, text)
-        world.answer(episode)
-    world.settle()
-    said = world.tokenizer.decode(episode.tokens[len(episode.prompt.tokens) :])
+        speak(environment, episode, text)
+        environment.answer(episode)
+    environment.settle()
+    said = environment.tokenizer.decode(episode.tokens[len(episode.prompt.tokens) :])
     return episode, [piece.partition("<|im_end|>")[0] for piece in said.split("<|im_start|>tool\n")[1:]]
 
 
@@ -131,20 +130,20 @@ def test_a_tool_that_is_not_there_is_refused(corpus):
         OnPolicySettings(tools=["calculater"])
 
 
-def test_only_sampled_tokens_are_supervised(world):
+def test_only_sampled_tokens_are_supervised(environment):
     turns = [f"Well. {call('add', a=2)}{call('echo', schema='é', times=2)}", "It is 3"]
-    episode, results = play(world, *turns)
+    episode, results = play(environment, *turns)
     assert results == ["3", "éé"]
     tree = episode.tree()
-    assert world.tokenizer.decode(tree.tokens[tree.targets]) == "".join(f"{turn}<|im_end|>" for turn in turns)
+    assert environment.tokenizer.decode(tree.tokens[tree.targets]) == "".join(f"{turn}<|im_end|>" for turn in turns)
     assert (episode.ending, episode.turns, episode.success) == ("answered", 2, 1)
-    assert play(world, "It is 4")[0].success == 0
+    assert play(environment, "It is 4")[0].success == 0
 
 
-def test_every_failure_is_read_and_counted(world):
+def test_every_failure_is_read_and_counted(environment):
     bad = ["<tool_call>{</tool_call>", call("nope"), call("add", a="x"), call("add", a=1, c=2)]
     bad += [call("misbehave", how=how) for how in ("raise", "exit", "crash")]
-    episode, results = play(world, "".join([*bad, call("echo", schema="ab", times=5000)]), "Sorry")
+    episode, results = play(environment, "".join([*bad, call("echo", schema="ab", times=5000)]), "Sorry")
     causes = "cannot be parsed", 'no tool "nope"', "valid integer", "c: Extra", "KeyError", "SystemExit", "has ended"
     assert all(text.startswith("Error: ") and cause in text for text, cause in zip(results, causes, strict=False))
     assert results[-1] == "ab" * 100 + " [9,800 more characters]"
@@ -152,9 +151,11 @@ def test_every_failure_is_read_and_counted(world):
     assert (counts | {"calls": 8}).items() <= episode.tally().items()
 
 
-def test_tools_that_hang_are_ended_with_their_children(world, tmp_path):
+def test_tools_that_hang_are_ended_with_their_children(environment, tmp_path):
     hows = "sleep", "spin", "hold"
-    episode, results = play(world, "".join(call("misbehave", how=how, note=str(tmp_path / how)) for how in hows), "Oh")
+    episode, results = play(
+        environment, "".join(call("misbehave", how=how, note=str(tmp_path / how)) for how in hows), "Oh"
+    )
     assert results == ["Error: no result within 1.5 s"] * 3
     assert episode.tally()["tool_timeouts"] == 3
     assert all(have_ended(tmp_path / how) for how in hows)
@@ -164,7 +165,7 @@ def test_a_hanging_tool_does_not_outlive_a_killed_rank(tmp_path):
     script = f"""
 import os, threading, time
 from kdhpc.spec.on_policy import OnPolicySettings
-from kdhpc.tasks.on_policy.tools.toolbox import Toolbox
+from kdhpc.generation.environment import Toolbox
 session = Toolbox(OnPolicySettings(tools=["{OWN}:misbehave"])).session(0)
 threading.Thread(target=session.ask, args=("call", "misbehave", dict(how="hold", note="{tmp_path}/note"))).start()
 while not (os.path.exists("{tmp_path}/note") and os.path.getsize("{tmp_path}/note")):
@@ -175,93 +176,101 @@ os.kill(os.getpid(), 9)
     assert have_ended(tmp_path / "note")
 
 
-def test_calls_run_together_within_a_turn_and_across_episodes(world, tmp_path):
-    played = [Episode(world.prompts.prompt(0), seed) for seed in range(2)]
+def test_calls_run_together_within_a_turn_and_across_episodes(environment, tmp_path):
+    played = [Episode(environment.prompts.prompt(0), seed) for seed in range(2)]
     for number, episode in enumerate(played):
-        speak(world, episode, "".join(call("meet", folder=str(tmp_path), name=f"{number}{n}", others=3) for n in "ab"))
-    assert all(world.answer(episode) and episode.calls == {"done": 2} for episode in played)
+        speak(
+            environment,
+            episode,
+            "".join(call("meet", folder=str(tmp_path), name=f"{number}{n}", others=3) for n in "ab"),
+        )
+    assert all(environment.answer(episode) and episode.calls == {"done": 2} for episode in played)
 
 
-def test_a_tools_chance_follows_the_episode(world):
-    first, again, other = (play(world, call("dice") * 2, "Done", seed=seed)[1] for seed in (1, 1, 2))
+def test_a_tools_chance_follows_the_episode(environment):
+    first, again, other = (play(environment, call("dice") * 2, "Done", seed=seed)[1] for seed in (1, 1, 2))
     assert first == again and len({*first, *other}) == 4
 
 
-def test_a_rows_own_schemas_come_first_and_limit_what_runs(world):
-    _, results = play(world, call("add", a=1) + call("dice") + call("unbuilt"), "Done", row=2)
+def test_a_rows_own_schemas_come_first_and_limit_what_runs(environment):
+    _, results = play(environment, call("add", a=1) + call("dice") + call("unbuilt"), "Done", row=2)
     assert results == ["2", 'Error: no tool "dice". Tools: add', 'Error: no tool "unbuilt". Tools: add']
-    own, bare = (world.tokenizer.decode(world.prompts.prompt(row).tokens) for row in (2, 0))
+    own, bare = (environment.tokenizer.decode(environment.prompts.prompt(row).tokens) for row in (2, 0))
     assert "The row's own words." in own and "dice" not in own
     assert "Adds two numbers." in bare and "dice" in bare
 
 
-def test_limits(world, monkeypatch):
-    episode, results = play(world, *[call("add", a=1)] * 3)
+def test_limits(environment, monkeypatch):
+    episode, results = play(environment, *[call("add", a=1)] * 3)
     assert (episode.ending, len(results), episode.calls.total(), episode.success) == ("max_turns", 2, 3, 0)
-    episode, _ = play(world, call("add", a=1) + "3" * 2000)
+    episode, _ = play(environment, call("add", a=1) + "3" * 2000)
     assert (episode.ending, episode.tally()["sampled_tokens"], episode.calls.total()) == ("max_new_tokens", 2000, 0)
-    monkeypatch.setattr(world, "max_tokens", len(episode.prompt.tokens) + 100)
+    monkeypatch.setattr(environment, "max_tokens", len(episode.prompt.tokens) + 100)
     for turn in ("3" * 200, call("echo", schema="a", times=5000)):
-        episode, results = play(world, turn)
-        assert episode.ending == "max_tokens" and not results and len(episode) <= world.max_tokens
+        episode, results = play(environment, turn)
+        assert episode.ending == "max_tokens" and not results and len(episode) <= environment.max_tokens
         assert episode.kinds[-1] and episode.tally()["truncated"]
 
 
 def test_each_episode_has_its_own_state(corpus):
-    with world_of(corpus, "Counter", "calculator", tool_seconds=0.5) as world:
-        played = [Episode(world.prompts.prompt(0), seed) for seed in range(2)]
+    with world_of(corpus, "Counter", "calculator", tool_seconds=0.5) as environment:
+        played = [Episode(environment.prompts.prompt(0), seed) for seed in range(2)]
         scripts = [call("bump", by=1) + call("nap") + call("bump", by=2), call("bump", by=7)], ["Done"] * 2
         for turn in scripts:
             for episode, text in zip(played, turn, strict=True):
-                speak(world, episode, text)
+                speak(environment, episode, text)
             for episode in played:
-                world.answer(episode)
-        world.settle()
+                environment.answer(episode)
+        environment.settle()
         assert [episode.success for episode in played] == [1, 0]
         assert played[0].calls == {"done": 2, "tool_timeouts": 1}
         assert sorted((corpus.folder.parent / "closed").read_text().split()) == ["3", "7"]
-        assert world.tokenizer.decode(world.prompts.prompt(1).tokens).endswith("q1<|im_end|>\n<|im_start|>assistant\n")
+        assert environment.tokenizer.decode(environment.prompts.prompt(1).tokens).endswith(
+            "q1<|im_end|>\n<|im_start|>assistant\n"
+        )
 
-        assert play(world, "Done", row=2)[0].check_failed
-        world.prompts.train = world.prompts.train[2:]
+        assert play(environment, "Done", row=2)[0].check_failed
+        environment.prompts.train = environment.prompts.train[2:]
         with pytest.raises(KdhpcError, match=r"reset\(\) failed for .*rows.jsonl:3: ValueError: no such goal"):
-            world.require_working()
+            environment.require_working()
 
 
 def test_prompts_and_episodes_without_tools(corpus):
-    with world_of(corpus, max_tokens=300, check=f"{OWN}:ends_in_digit") as world:
-        texts = [world.tokenizer.decode(world.prompts.prompt(row).tokens) for row in (0, 1)]
+    with world_of(corpus, max_tokens=300, check=f"{OWN}:ends_in_digit") as environment:
+        texts = [environment.tokenizer.decode(environment.prompts.prompt(row).tokens) for row in (0, 1)]
         for text, messages in zip(texts, (chat("bare"), chat("q1", "a1", "q2")), strict=True):
-            assert text == world.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
-        assert world.prompts.prompt(3).tokens == [5, 6, 7, 8, 9]
-        assert isinstance(world.prompts.prompt(4), LeftOut)
-        world.require_working()
+            assert text == environment.tokenizer.apply_chat_template(
+                messages, tokenize=False, add_generation_prompt=True
+            )
+        assert environment.prompts.prompt(3).tokens == [5, 6, 7, 8, 9]
+        assert isinstance(environment.prompts.prompt(4), LeftOut)
+        environment.require_working()
 
-        episode, results = play(world, call("add", a=1), row=2)
+        episode, results = play(environment, call("add", a=1), row=2)
         assert (episode.ending, results, episode.tally()["valid_calls"]) == ("called", [], 1)
-        assert [play(world, text)[0].success for text in ("It is 3", "No idea")] == [1, 0]
-        assert play(world, "It is 3", row=1)[0].check_failed
+        assert [play(environment, text)[0].success for text in ("It is 3", "No idea")] == [1, 0]
+        assert play(environment, "It is 3", row=1)[0].check_failed
 
         def seeds(size, stream="a"):
-            shares = [world.prompts.episodes(range(5), 2, stream, Ranks(rank, size))[0] for rank in range(size)]
+            shares = [environment.prompts.episodes(range(5), 2, stream, Mesh(rank, size))[0] for rank in range(size)]
             return sorted(episode.seed for share in shares for episode in share)
 
         assert seeds(1) == seeds(3) == seeds(12) and len({*seeds(1), *seeds(1, "b")}) == 16
 
     with (
-        world_of(corpus, max_tokens=40) as world,
+        world_of(corpus, max_tokens=40) as environment,
         pytest.raises(KdhpcError, match=r"Most prompts \(60%\).*start: first"),
     ):
-        world.require_working()
+        environment.require_working()
 
 
 @needs_shared
 def test_gsm8k_with_the_calculator(tiny_models, tmp_path):
     settings = DataSettings(path=str(SHARED / "gsm8k-test.jsonl"), keep=["answer"], limit=4)
     prepare(settings, tiny_models[0], tmp_path / "corpus", workers=1)
-    with world_of(Corpus(tmp_path / "corpus"), "calculator", expected="answer") as world:
-        episode, results = play(world, call("calculator", expression="(16 - 3 - 4) * 2"), "She makes $18.")
-        prompt = world.tokenizer.decode(episode.prompt.tokens)
+    with world_of(Corpus(tmp_path / "corpus"), "calculator", expected="answer") as environment:
+        episode, results = play(environment, call("calculator", expression="(16 - 3 - 4) * 2"), "She makes $18.")
+        prompt = environment.tokenizer.decode(episode.prompt.tokens)
         assert "ducks lay 16 eggs" in prompt and '"calculator"' in prompt and "####" not in prompt
         assert (results, episode.success) == (["18"], 1)
-        assert play(world, "She makes $18.", row=1)[0].success == 0
+        assert play(environment, "She makes $18.", row=1)[0].success == 0

@@ -1,0 +1,319 @@
+"""Folders of top-k `.npz` files, one for each trajectory, in two dialects.
+
+In `logits`, row t holds raw logits for token t + 1. In `logprobs`, row t holds log-probabilities for token t.
+
+DeepSpec's target cache, version 2: chosen layers and the last state at every token, for draft models.
+
+Import from other tools' formats, and export to them. The destination appears whole or not at all.
+"""
+
+import re
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from kdhpc.cache import top_k
+from kdhpc.cache.format import LAST, layer_name
+from kdhpc.cache.importing import Imported, NamedTeacher, Source, write_imported
+from kdhpc.cache.part import BFLOAT16, Arrays
+from kdhpc.cache.reader import CacheDataset, open_cache
+from kdhpc.cache.top_k import as_array, as_tensor
+from kdhpc.data.tree import Tree
+from kdhpc.errors import KdhpcError
+from kdhpc.files import MANIFEST, new_folder, read_json, write_json
+from kdhpc.model.head import Head
+from kdhpc.progress import Progress, log
+from kdhpc.spec.sections import Contents
+
+DIALECTS = ("logprobs", "logits")
+KEYS = ("values", "indices", "input_ids", "loss_mask", "prompt_boundary", "format")
+
+
+def npz_files(folder: Path) -> list[Path]:
+    def number_order(path: Path) -> list[int | str]:
+        return [int(word) if word.isdecimal() else word for word in re.split(r"(\d+)", path.name)]
+
+    return sorted(folder.glob("[!.]*.npz"), key=number_order)
+
+
+class NpzSource(Source):
+    def __init__(self, folder: Path, teacher: NamedTeacher | None) -> None:
+        super().__init__(folder, teacher)
+        self.files = npz_files(self.folder)
+        self.count = len(self.files)
+
+    def samples(self) -> Iterator[Imported]:
+        for path in self.files:
+            stored = _load(path)
+            dialect = str(stored["format"].astype(str).item()) if "format" in stored else "logprobs"
+            if dialect not in DIALECTS:
+                raise KdhpcError(f"{path} has the format '{dialect}'. Known: {', '.join(DIALECTS)}.")
+            if self.facts.setdefault("normalised", dialect == "logprobs") != (dialect == "logprobs"):
+                raise KdhpcError(f"{path} holds {dialect}, unlike {self.files[0].name}. Import each dialect by itself.")
+            if sample := self._sample(path, stored, dialect):
+                yield sample
+
+    def _sample(self, path: Path, stored: dict[str, np.ndarray], dialect: str) -> Imported | None:
+        tokens, values, ids = stored["input_ids"].reshape(-1), stored["values"], stored["indices"]
+        mask = np.ones(len(tokens), bool)
+        if "loss_mask" in stored:
+            given = stored["loss_mask"].reshape(-1)[: len(tokens)]
+            mask[: len(given)], mask[len(given) :] = given != 0, False
+        mask[:1] = False
+        targets = np.flatnonzero(mask)
+        rows = targets - (dialect == "logits")
+        values, ids = values[rows].astype(np.float32), ids[rows].astype(np.int64)
+        if np.isnan(values).any() or np.isposinf(values).any():
+            raise KdhpcError(f"{path} has values that are not finite.")
+        used = ((values != 0) | (ids != 0)) & (ids >= 0) & np.isfinite(values)
+        used[:, 0] |= (values[:, 0] == 0) & (ids[:, 0] == 0) & (used.any(1) | (tokens[targets] == 0))
+        used &= ids < (self.vocabulary or 1 << 31)  # the head's padding belongs to the tail
+        known = used.any(1)
+        if not known.all():
+            self.notes["tokens whose row is empty are not supervised"] += 1
+            mask[targets[~known]] = False
+        if (tree := self.path_of(tokens, mask, str(path))) is None:
+            return None
+
+        contents = Contents(top_k=values.shape[1], min_p=0)
+        arrays = _entries(np.where(used, values, -np.inf)[known], ids[known], contents, dialect, path)
+        record: dict[str, object] = {"id": path.stem, "source": str(path)}
+        if "prompt_boundary" in stored:
+            record["prompt_boundary"] = int(np.clip(stored["prompt_boundary"].item(), 0, len(tokens)))
+        return Imported(tree, record, arrays, contents)
+
+
+def _load(path: Path) -> dict[str, np.ndarray]:
+    try:
+        with np.load(path, allow_pickle=False) as file:
+            stored = {key: file[key] for key in KEYS if key in file}
+    except (ValueError, TypeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise KdhpcError(f"{path} is damaged, or holds pickled objects, which are never loaded: {error}") from None
+    if absent := [key for key in KEYS[:3] if key not in stored]:
+        raise KdhpcError(f"{path} is not a top-k file: it has no '{absent[0]}'.")
+    shapes = {key: array.shape for key, array in stored.items()}
+    length, single = stored["input_ids"].size, all(stored[key].size == 1 for key in KEYS[4:] if key in stored)
+    width = stored["values"].shape[-1] if stored["values"].ndim else 0
+    whole = all(stored[key].dtype.kind in "iu" for key in ("indices", "input_ids"))
+    if not (single and whole and shapes["values"] == shapes["indices"] == (length, width) and 0 < width < 1 << 15):
+        raise KdhpcError(f"{path} should have `values` and integer `indices` of [tokens, K]. Its shapes are {shapes}.")
+    return stored
+
+
+def _entries(values: np.ndarray, ids: np.ndarray, contents: Contents, dialect: str, path: Path) -> Arrays:
+    # vLLM puts the token that was there first, and lists it again where it is among the likeliest.
+    values[:, 1:][(ids[:, 1:] == ids[:, :1]) & np.isfinite(values[:, :1])] = -np.inf
+    ordered, order = torch.from_numpy(values).sort(descending=True, stable=True)
+    peaks = ordered[:, :1]
+    rests = torch.full_like(peaks, -torch.inf)
+    if dialect == "logprobs":
+        mass = ordered.double().exp().sum(1, keepdim=True)
+        if mass.max() > 1.05:
+            raise KdhpcError(
+                f"{path} holds no log-probabilities: a row sums to {mass.max():.3g}. Is its format 'logits'?"
+            )
+        # Rounded entries may sum to more than 1. The least of them then gives the tail's order of magnitude.
+        least = ordered.nan_to_num(neginf=0).amin(1, keepdim=True).clamp(max=-10)
+        rests = torch.where(mass < 1, (1 - mass).log().float(), least) - peaks
+    dense = top_k.entries_of_gaps(torch.from_numpy(ids).gather(1, order), ordered - peaks, rests, contents)
+    return top_k.ragged({name: tensor.numpy() for name, tensor in dense.items()}, slice(None), int(ids.max()) + 1)
+
+
+def export_npz(dataset: CacheDataset, folder: Path, dialect: str | None) -> None:
+    cache = dataset.cache
+    cache.require_temperature(1.0)
+    dialect = dialect or ("logprobs" if cache.normalised else "logits")
+    if dialect == "logprobs" and not cache.normalised:
+        raise KdhpcError(f"The cache in {cache.folder} has no normaliser. Export it with --dialect logits.")
+    progress = Progress(len(dataset), "samples")
+    for number, sample in enumerate(dataset):
+        shape, width = (len(sample.input_ids), cache.contents.top_k), sample.top_ids.shape[1]
+        values, indices = np.zeros(shape, np.float16), np.zeros(shape, np.int32)
+        rows = np.flatnonzero(sample.loss_mask) - (dialect == "logits")
+        values[rows, :width] = sample.top_logprobs.nan_to_num(neginf=0)  # log-probabilities are logits too
+        indices[rows, :width] = sample.top_ids
+        np.savez_compressed(
+            folder / f"trajectory_{number:06d}.npz",
+            values=values,
+            indices=indices,
+            input_ids=sample.input_ids.int().numpy()[None],
+            loss_mask=sample.loss_mask.numpy().astype(np.uint8),
+            prompt_boundary=np.array([sample.prompt_end], np.int32),
+            format=np.array([dialect]),
+        )
+        progress.advance()
+
+
+INDEX_FILE = "samples.idx"
+RECORD = np.dtype([("id", "<u8"), ("shard", "<u4"), ("length", "<u4"), ("offsets", "<u8", 5)])
+FIXED = {
+    "version": 2,
+    "hidden_dtype": "bfloat16",
+    "token_dtype": "int32",
+    "mask_dtype": "uint8",
+    "index_record_size": RECORD.itemsize,
+}
+SHARD_BYTES = 1 << 34
+
+
+class DeepSpecSource(Source):
+    """With a teacher's head, the last states also give sparse targets."""
+
+    def __init__(self, folder: Path, teacher: NamedTeacher | None) -> None:
+        super().__init__(folder, teacher)
+        path = self.folder / MANIFEST
+        try:
+            manifest = read_json(path)
+            if wrong := [key for key, value in FIXED.items() if manifest[key] != value]:
+                raise KdhpcError(f"{path}: {wrong[0]} is {manifest[wrong[0]]!r}, and only {FIXED[wrong[0]]!r} is read.")
+            self.model, self.count = str(manifest["target_model_name_or_path"]), int(manifest["num_samples"])
+            self.shards = {shard["shard_id"]: self.folder / shard["file_name"] for shard in manifest["shards"]}
+            self.layers, self.width = list(manifest["target_layer_ids"]), int(manifest["hidden_size"])
+            self.contents = Contents(layers=tuple(self.layers), last_hidden=True, positions="all")
+        except (ValueError, KeyError, TypeError) as error:
+            raise KdhpcError(f"{path} is not a DeepSpec manifest: {type(error).__name__} {error}") from None
+        if (size := (self.folder / INDEX_FILE).stat().st_size) != self.count * RECORD.itemsize:
+            raise KdhpcError(f"{self.folder / INDEX_FILE} has {size:,} bytes, which is not {self.count:,} records.")
+        if self.teacher is None and (Path(self.model) / "config.json").is_file():
+            self.teacher = NamedTeacher(self.model, Path(self.model))
+        self.facts = {"hidden_size": self.width}
+
+    def samples(self) -> Iterator[Imported]:
+        if self.teacher:
+            self.head = _head_of(self.teacher, self.width)
+        else:
+            log(f"Without a head, only `ce` and `hidden` can train from it. For the rest, add --teacher {self.model}.")
+        for record in np.fromfile(self.folder / INDEX_FILE, RECORD):
+            tokens, attended, mask, layers, last = self._read(record)
+            kept, where = attended[:, 0] != 0, f"Sample {record['id']} of {self.folder}"
+            if (tree := self.path_of(tokens[kept, 0], mask[kept, 0] != 0, where)) is None:
+                continue
+            by_layer = layers.reshape(len(layers), len(self.layers), self.width)
+            arrays = {layer_name(layer): by_layer[kept, place] for place, layer in enumerate(self.layers)}
+            arrays[LAST] = last[kept]
+            arrays |= self._entries(tree, arrays[LAST], where)
+            source = f"{self.shards[record['shard']]}:{record['id']}"
+            yield Imported(tree, {"id": str(record["id"]), "source": source}, arrays, self.contents)
+
+    def _read(self, record: np.void) -> list[np.ndarray]:
+        length, path = int(record["length"]), self.shards.get(int(record["shard"]))
+        if path is None:
+            raise KdhpcError(f"Sample {record['id']} of {self.folder} is in a shard that the manifest does not list.")
+        kinds: list[tuple[Any, int]] = [("<i4", 1), ("u1", 1), ("u1", 1)]
+        kinds += [(BFLOAT16, len(self.layers) * self.width), (BFLOAT16, self.width)]
+        arrays, size = [], path.stat().st_size
+        for offset, (dtype, width) in zip(record["offsets"].tolist(), kinds, strict=True):
+            if offset + length * width * np.dtype(dtype).itemsize > size:
+                raise KdhpcError(f"{path} is cut short: sample {record['id']} lies past its end.")
+            arrays.append(np.fromfile(path, dtype, length * width, offset=offset).reshape(length, width))
+        return arrays
+
+    def _entries(self, tree: Tree, last: np.ndarray, where: str) -> Arrays:
+        if self.head is None or self.vocabulary is None:
+            return {}
+        hidden = as_tensor(last[tree.targets - 1]).to(self.head.weight.device)
+        dense = top_k.entries_of_states(hidden, self.head, self.contents, self.vocabulary)
+        if not dense["normalisers"].isfinite().all():
+            raise KdhpcError(f"{where} has states that are not finite.")
+        return top_k.ragged({n: tensor.cpu().numpy() for n, tensor in dense.items()}, slice(None), self.vocabulary)
+
+
+def _head_of(named: NamedTeacher, width: int) -> Head:
+    """The whole model is loaded, because what it does to its logits is measured and not read from a list."""
+    from kdhpc.model.mesh import Mesh
+    from kdhpc.model.sizes import model_sizes
+    from kdhpc.model.teacher import load_teacher
+    from kdhpc.spec.sections import TeacherSettings
+
+    if (hidden := model_sizes(named.folder).hidden) != width:
+        raise KdhpcError(f"{named.name} is not the teacher of these states: its hidden size is {hidden}, not {width}.")
+    settings = TeacherSettings(model=named.name, sharding="replicate", trust_remote_code=named.trust_remote_code)
+    mesh = Mesh(device=torch.device("cuda", 0)) if torch.cuda.is_available() else Mesh()
+    return load_teacher(named.folder, settings, mesh).head()
+
+
+def export_deepspec(dataset: CacheDataset, folder: Path, model: str | None) -> None:
+    cache, contents = dataset.cache, dataset.cache.contents
+    if not (contents.layers and contents.last_hidden and contents.positions == "all"):
+        raise KdhpcError(
+            f"DeepSpec needs layers and the last hidden state at every token, and {cache.folder} does not hold them. "
+            "Make it with `cache: {layers: [...], last_hidden: true, positions: all}`."
+        )
+    names: list[str] = []
+    progress = Progress(len(dataset), "samples")
+    with (folder / INDEX_FILE).open("wb") as index, ExitStack() as shards:
+        shard = None
+        for number, sample in enumerate(dataset):
+            if shard is None or shard.tell() >= SHARD_BYTES:
+                shards.close()
+                names.append(f"shard-{len(names):05d}.bin")
+                shard = shards.enter_context((folder / names[-1]).open("wb"))
+            mask, offsets = sample.loss_mask.to(torch.uint8), []
+            layers = torch.cat([sample.hidden[layer] for layer in contents.layers], 1)
+            for tensor in (sample.input_ids.int(), torch.ones_like(mask), mask, layers, sample.hidden[LAST].bfloat16()):
+                offsets.append(shard.tell())
+                shard.write(as_array(tensor).reshape(-1).view(np.uint8).data)
+            index.write(np.array((number, len(names) - 1, len(mask), offsets), RECORD).tobytes())
+            progress.advance()
+    described = {
+        "num_samples": len(dataset),
+        "num_shards": len(names),
+        "target_layer_ids": contents.layers,
+        "hidden_size": cache.manifest["hidden_size"],
+        "shards": [{"shard_id": number, "file_name": name} for number, name in enumerate(names)],
+        "target_model_name_or_path": model or cache.manifest["origin"]["model"],
+    }
+    write_json(folder / MANIFEST, FIXED | described)
+
+
+def import_cache(
+    source: Path, destination: Path, teacher: NamedTeacher | None = None, eval_fraction: float = 0.05
+) -> None:
+    _require_new(destination)
+    if (source / INDEX_FILE).exists():
+        write_imported(DeepSpecSource(source, teacher), "deepspec", destination, eval_fraction)
+    elif npz_files(source):
+        write_imported(NpzSource(source, teacher), "npz", destination, eval_fraction)
+    else:
+        raise KdhpcError(f"{source} is not a folder of .npz files, nor one with DeepSpec's {INDEX_FILE}.")
+
+
+def export_cache(
+    source: Path,
+    destination: Path,
+    kind: str,
+    split: str | None = None,
+    dialect: str | None = None,
+    model: str | None = None,
+) -> int:
+    """The number of samples: one for each path."""
+    dataset = open_cache(source, split, hidden=kind == "deepspec")
+    _require_new(destination)
+    with new_folder(destination) as folder:
+        if kind == "deepspec":
+            export_deepspec(dataset, folder, model)
+        else:
+            export_npz(dataset, folder, dialect)
+    return len(dataset)
+
+
+def _require_new(destination: Path) -> None:
+    # The finished folder takes the destination's place by a rename.
+    if destination.resolve() == Path.cwd():
+        raise KdhpcError(
+            f"'{destination}' is the working directory. Name a new folder, such as {destination / 'cache'}."
+        )
+    if destination.is_symlink() or destination.is_mount():
+        raise KdhpcError(
+            f"{destination} is a link or a mount point. Name a new folder, such as {destination / 'cache'}."
+        )
+    if blocking := next((path for path in destination.parents if path.exists() and not path.is_dir()), None):
+        raise KdhpcError(f"{destination} cannot be made, because {blocking} is a file.")
+    if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
+        raise KdhpcError(f"{destination} exists, and nothing is overwritten. Name a new folder.")

@@ -1,0 +1,56 @@
+"""Arguments that many commands take.
+
+Tables in the terminal, and report.json as one of them.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kdhpc.errors import printable
+from kdhpc.files import read_json
+from kdhpc.reporting.blocks import figure
+
+JobFile = Annotated[Path, typer.Argument(metavar="JOB", help="The job file.", show_default=False)]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[KEY.PATH=VALUE]...", help="Settings that override the job file's.", show_default=False),
+]
+Rehearse = Annotated[bool, typer.Option("--rehearse", help="Use a few rows and tiny models, in a folder of its own.")]
+
+
+def for_job(overrides: Overrides) -> list[str]:
+    """Those that are not for the site file."""
+    return [override for override in overrides or () if not override.startswith("site.")]
+
+
+def print_table(head: Sequence[str], rows: Sequence[Sequence[str]], numbers: Sequence[int] = ()) -> None:
+    """Plain text that is never cut to a width. The columns named in `numbers` are aligned on the right."""
+    rows = [[printable(cell) for cell in row] for row in rows]
+    head = [printable(cell) for cell in head]
+    widths = [max(map(len, column)) for column in zip(head, *rows, strict=True)]
+    for row in [head, ["-" * width for width in widths], *rows]:
+        cells = [cell.rjust(widths[i]) if i in numbers else cell.ljust(widths[i]) for i, cell in enumerate(row)]
+        print("  ".join(cells).rstrip())
+
+
+def print_report(path: Path) -> None:
+    from kdhpc.reporting.sections import columns_of
+
+    report = read_json(path)
+    if columns := columns_of(report["arms"]):
+        rows = [
+            [name, *("" if row.get(metric) is None else figure(row[metric]) for metric in columns)]
+            for name, row in report["arms"].items()
+            if row.keys() & columns
+        ]
+        print()
+        print_table(["arm", *columns], rows, range(1, len(columns) + 1))
+        if report["kl"] == "lower bound":
+            print("kl is a lower bound, from sparse targets.")
+        elif report["kl"] == "over the stored entries":
+            print("kl is over the stored entries alone.")
+    lines = ["", report["verdict"]["headline"], *report["verdict"]["reasons"], f"More in {path.with_suffix('.html')}"]
+    print(printable("\n".join(lines)))

@@ -1,0 +1,163 @@
+"""What the first rows of a data source suggest for a job's settings: how rows are grouped, and which succeeded."""
+
+import contextlib
+import math
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
+
+from kdhpc.data.layouts import Conversation, read_layout
+from kdhpc.data.readers import RawRow
+from kdhpc.data.rows import BadRow, Dropped, Fields, as_name, snake_case
+from kdhpc.data.rows import column as value_of
+from kdhpc.data.sources import rows_of
+from kdhpc.files import key_of
+from kdhpc.spec.sections import Source
+
+SURVEYED_ROWS, SEARCHED_CHARACTERS = 1000, 500_000_000
+FEWEST_GROUPS = 10  # fewer values are categories, such as `task: maths`, unless the column is an id
+TASK = "task|instance|problem|question|prompt|query|scenario|group|episode|conversation|dialog|dialogue|session|thread"
+NAMES_A_TASK = re.compile(rf"(^|_)(({TASK})_?(id|uid|uuid|idx|index|name|key)?|qid)$")
+NAMES_AN_ID = re.compile(r"(^|_)(q?id|uid|uuid)$|_(idx|index)$")
+NAMES_AN_ATTEMPT = re.compile(r"(^|_)(model|agent|run|trial|sample|seed|rollout|attempt|turn|step|batch|shard)_[a-z]+$")
+NAMES_AN_OUTCOME = re.compile(r"(^|_)(reward|score|rating|resolved|solved|success(ful)?|correct(ness)?|passed)$")
+
+
+@dataclass(frozen=True)
+class Grouping:
+    column: str
+    groups: int
+
+
+@dataclass(frozen=True)
+class Outcome:
+    column: str
+    counts: Counter[Any]  # rows, by value
+
+    @property
+    def best(self) -> Any:
+        return max(self.counts, key=_score)
+
+    @property
+    def worst(self) -> Any:
+        return min(self.counts, key=_score)
+
+
+@dataclass
+class Survey:
+    rows: int = 0
+    uses_tools: bool = False
+    faults: list[str] = field(default_factory=list)
+    prompts: list[str | None] = field(default_factory=list)  # for each usable row, a key of its prompt
+    columns: dict[str, list[Any]] = field(default_factory=lambda: defaultdict(list))  # the short values of each
+    repeated_later: list[str] = field(default_factory=list)  # columns whose values come again in later rows
+
+    @property
+    def is_whole(self) -> bool:
+        return self.rows < SURVEYED_ROWS
+
+    def grouping(self) -> Grouping | None:
+        """The column that plainly says which rows belong together: a task's before other ids, and the coarsest."""
+        plain = [column for column in self.columns if self._groups_rows(column)]
+        groupings = [Grouping(column, len(set(map(as_name, self.columns[column])))) for column in plain]
+        return min(groupings, key=lambda one: (not _names_a_task(one.column), one.groups), default=None)
+
+    def outcomes(self) -> list[Outcome]:
+        """Columns that score the rows, unless they say that all succeeded."""
+        found = []
+        for column, values in self.columns.items():
+            if NAMES_AN_OUTCOME.search(_words(column)) and all(math.isfinite(_score(one)) for one in values):
+                counts = Counter(values)
+                if len(counts) > 1 or not _score(values[0]):
+                    found.append(Outcome(column, counts))
+        return found
+
+    def _groups_rows(self, column: str) -> bool:
+        """Grouping by a column takes the place of grouping by the prompt, so it must serve at least as well."""
+        names, name = list(map(as_name, self.columns[column])), _words(column)
+        groups = len(set(names))
+        if len(names) < len(self.prompts) or (groups == len(names) and column not in self.repeated_later):
+            return False
+        pairs = {(prompt, value) for prompt, value in zip(self.prompts, names, strict=True) if prompt}
+        prompts = len({prompt for prompt, _ in pairs})
+        if _names_a_task(column) and NAMES_AN_ID.search(name):
+            only_divides_prompts = len(pairs) == groups > prompts >= FEWEST_GROUPS and groups < len(names)
+            return groups > 1 and not only_divides_prompts
+        is_named = (_names_a_task(column) or NAMES_AN_ID.search(name)) and not NAMES_AN_ATTEMPT.search(name)
+        joins_prompts = not pairs or groups < len(pairs) <= 1.1 * prompts  # a few may be equal by chance
+        return bool(is_named) and groups >= FEWEST_GROUPS and joins_prompts
+
+
+def survey(source: Source) -> Survey:
+    found, rows = Survey(), rows_of(source)
+    readable: list[tuple[str | None, dict[str, Any]]] = []
+    unreadable = readable.copy()
+    for raw in islice(rows, SURVEYED_ROWS):
+        found.rows, values, prompt = found.rows + 1, {}, None
+        try:
+            row = raw.parse()
+            values = dict(_short_values(row))
+            content = read_layout(Fields(row, {}))
+        except Dropped:
+            continue
+        except BadRow as fault:
+            found.faults.append(f"{raw.place}: {fault}")
+            unreadable.append((None, values))
+            continue
+        if isinstance(content, Conversation):
+            found.uses_tools |= bool(content.tools) or any(message.get("tool_calls") for message in content.messages)
+            prompt = key_of(repr(content.prompt))
+        readable.append((prompt, values))
+    for prompt, values in readable or unreadable:  # all rows may only lack `data.fields`
+        found.prompts.append(prompt)
+        for column, value in values.items():
+            found.columns[column].append(value)
+    tasks = {name: set(map(as_name, values)) for name, values in found.columns.items() if _names_a_task(name)}
+    unrepeated = {name: seen for name, seen in tasks.items() if len(seen) == len(found.prompts)}
+    if unrepeated and not found.grouping():
+        found.repeated_later = _repeated_in(rows, unrepeated)
+    return found
+
+
+def _repeated_in(rows: Iterator[RawRow], seen: Mapping[str, set[str]]) -> list[str]:
+    """A file that lists one trial of every task after another repeats its tasks only far down."""
+    characters = 0
+    for raw in rows:
+        characters += max(raw.size, 2000)
+        if characters > SEARCHED_CHARACTERS:
+            break
+        with contextlib.suppress(BadRow):
+            row = raw.parse()
+            if repeated := [name for name, values in seen.items() if as_name(value_of(row, name)) in values]:
+                return repeated
+    return []
+
+
+def _short_values(row: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Those of its columns, and of the objects in them, such as `metadata.task_id`."""
+    inner = {f"{key}.{name}": value for key, one in row.items() if isinstance(one, dict) for name, value in one.items()}
+    for column, value in (inner | dict(row)).items():
+        if isinstance(value, str):
+            if 0 < len(value) <= 200:
+                yield column, value
+        elif isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
+            yield column, value
+
+
+def _score(value: Any) -> float:
+    """NaN for what is none. A spreadsheet's cells are all text."""
+    try:
+        return float({"true": 1, "false": 0}.get(str(value).lower(), value))
+    except (ValueError, OverflowError):
+        return math.nan
+
+
+def _names_a_task(column: str) -> bool:
+    return bool(NAMES_A_TASK.search(_words(column)))
+
+
+def _words(column: str) -> str:
+    return snake_case(column).replace(".", "_")

@@ -1,0 +1,1 @@
+"""What measures a trained model on held-out data."""

@@ -1,0 +1,185 @@
+"""One episode: a path of tokens that only ever grows, and what happened on the way.
+
+The prompts of a corpus's rows, and the episodes that a rank starts from them.
+"""
+
+import json
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kdhpc.data.corpus import EVAL, TRAIN, Corpus
+from kdhpc.data.layouts import Conversation
+from kdhpc.data.messages import Message
+from kdhpc.data.rows import BadRow
+from kdhpc.data.template import ChatTemplate
+from kdhpc.data.tree import CONTEXT, PROSE, Tree
+from kdhpc.errors import KdhpcError
+from kdhpc.files import key_of
+from kdhpc.generation.tools import FAILURES, INVALID
+from kdhpc.model.mesh import Mesh
+
+# How an episode ends. CALLED is a call in an arm that has no tools to answer it.
+ANSWERED, CALLED, MAX_TURNS, MAX_NEW_TOKENS, MAX_TOKENS = (
+    "answered", "called", "max_turns", "max_new_tokens", "max_tokens",
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Prompt:
+    row: int
+    source: str
+    tokens: list[int]
+    schemas: list[dict[str, Any]]  # of the tools that it offers
+    columns: dict[str, Any]
+    template_args: dict[str, Any] = field(default_factory=dict)  # the row's own
+
+
+@dataclass(eq=False)
+class Episode:
+    prompt: Prompt
+    seed: int  # names its random stream, which a token's position indexes
+    tokens: list[int] = field(init=False)
+    kinds: list[int] = field(init=False)
+    turn_start: int = field(init=False)
+    turns: int = 0
+    calls: Counter[str] = field(default_factory=Counter)  # by outcome
+    ending: str = ""
+    success: float | None = None
+    check_failed: bool = False
+
+    def __post_init__(self) -> None:
+        self.tokens, self.kinds = [], []
+        self.read(self.prompt.tokens)
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def read(self, tokens: Sequence[int]) -> None:
+        """Appends context, after which a turn begins."""
+        self.tokens += tokens
+        self.kinds += [CONTEXT] * len(tokens)
+        self.turn_start = len(self)
+        self.turns += 1
+
+    def append(self, token: int) -> None:
+        self.tokens.append(token)
+        self.kinds.append(PROSE)
+
+    def tree(self) -> Tree:
+        return Tree(np.array(self.tokens, np.int32), np.array(self.kinds, np.uint8), np.arange(len(self), dtype="i4"))
+
+    def tally(self) -> Counter[str]:
+        """Counts that add up over episodes."""
+        counts: dict[str, Any] = {
+            "episodes": 1,
+            "turns": self.turns,
+            "sampled_tokens": self.kinds.count(PROSE),
+            "truncated": int(self.ending not in (ANSWERED, CALLED)),
+            "calls": self.calls.total(),
+            "valid_calls": self.calls.total() - sum(self.calls[outcome] for outcome in INVALID),
+            **{outcome: self.calls[outcome] for outcome in FAILURES},
+            "judged": int(self.success is not None),
+            "success": self.success or 0.0,
+            "failed_checks": int(self.check_failed),
+        }
+        return Counter(counts)
+
+    def transcript(self, tokenizer: Any, prompt_tokens: int) -> dict[str, Any]:
+        """A title, and spans of (text, whether it was sampled) that begin with the end of the prompt."""
+        skipped = max(0, len(self.prompt.tokens) - prompt_tokens)
+        pairs = zip(self.kinds[skipped:], self.tokens[skipped:], strict=True)
+        runs = groupby(pairs, lambda pair: pair[0] != CONTEXT)
+        spans = [(tokenizer.decode([token for _, token in run]), sampled) for sampled, run in runs]
+        verdict = "" if self.success is None else f", success {self.success:g}"
+        left_out = [(f"[{skipped:,} tokens] ", False)] if skipped else []
+        return {"title": f"{self.prompt.source} ({self.ending}{verdict})", "spans": left_out + spans}
+
+
+TOO_LONG, NO_PROMPT = "the prompt fills max_tokens", "no prompt before its first supervised token"
+DROPPED_AS_TOO_LONG = (TOO_LONG, "no supervised tokens within max_tokens")  # by `prepare`
+SURVEYED_ROWS = 200
+
+
+class LeftOut(NamedTuple):
+    row: int
+    source: str
+    reason: str
+
+
+def spread(rows: np.ndarray, most: int) -> list[int]:
+    """At most so many rows, evenly spaced, since files are often sorted."""
+    count = min(most, len(rows))
+    return rows[np.arange(count) * len(rows) // max(count, 1)].tolist()
+
+
+class Prompts:
+    def __init__(
+        self, corpus: Corpus, template: ChatTemplate, schemas: list[dict[str, Any]], first: bool, max_tokens: int
+    ) -> None:
+        """`schemas` are for the rows that have none. With `first`, prompts end before the first answer."""
+        self.corpus, self._template, self._schemas = corpus, template, schemas
+        self._first, self._max_tokens = first, max_tokens
+        self.train, self.held_out = (np.flatnonzero(corpus.rows["split"] == split) for split in (TRAIN, EVAL))
+
+    def prompt(self, row: int) -> Prompt | LeftOut:
+        record, schemas = self.corpus.record(row), self.corpus.tools(row) or self._schemas
+        source, arguments = str(record.get("source")), self.corpus.template_args(row)
+        try:
+            if messages := self.corpus.messages(row):
+                tools = json.dumps(schemas) if schemas else ""
+                conversation = Conversation(self._before_answer(messages), tools, arguments)
+                tokens = self._template.prompt_tokens(conversation, self._max_tokens)
+            else:
+                tokens = self._before_supervised(row)
+        except BadRow as error:
+            return LeftOut(row, source, str(error))
+        if not 1 < len(tokens) < self._max_tokens:
+            return LeftOut(row, source, TOO_LONG if len(tokens) > 1 else NO_PROMPT)
+        return Prompt(row, source, tokens.tolist(), schemas, record["columns"], arguments)
+
+    def _before_answer(self, messages: list[Message]) -> list[Message]:
+        answers = [index for index, message in enumerate(messages) if index and message["role"] == "assistant"]
+        if self._first and len(opening := Conversation(messages).prompt) < len(messages):
+            return opening
+        supervised = [index for index in answers if "weight" not in messages[index]]
+        return messages[: supervised[0 if self._first else -1]] if supervised else messages
+
+    def _before_supervised(self, row: int) -> np.ndarray:
+        """For a row that came as tokens with a mask."""
+        tree = self.corpus.tree(row)
+        starts = np.flatnonzero(np.diff((tree.kinds != 0).astype(int), prepend=0) == 1)
+        return tree.tokens[: starts[0 if self._first else -1]]
+
+    def require_most_usable(self) -> None:
+        surveyed = [self.prompt(row) for row in spread(self.train, SURVEYED_ROWS)]
+        unusable = [found for found in surveyed if isinstance(found, LeftOut)]
+        dropped = sum(self.corpus.manifest["statistics"]["dropped"].get(reason, 0) for reason in DROPPED_AS_TOO_LONG)
+        share = (dropped + len(self.corpus) * len(unusable) / len(surveyed)) / (dropped + len(self.corpus))
+        if share > 0.5:
+            _, source, reason = unusable[0] if unusable else (0, "rows that `prepare` dropped", TOO_LONG)
+            remedy = f" An episode has {self._max_tokens:,} tokens at most: raise max_tokens"
+            remedy += "." if self._first else ", or set `on_policy.start: first`."
+            raise KdhpcError(
+                f"Most prompts ({share:.0%}) would be left out, such as {source}: {reason}."
+                + (remedy if reason == TOO_LONG else "")
+            )
+
+    def episodes(
+        self, rows: Sequence[int], samples: int, stream: Any, mesh: Mesh
+    ) -> tuple[list[Episode], list[LeftOut]]:
+        """This rank's. Ranks get like numbers and lengths, and a prompt's samples stay together where they can."""
+        by_length = sorted(rows, key=lambda row: self.corpus.rows["longest"][row])
+        dealt = [(row, n) for turn in range(mesh.size) for row in by_length[turn :: mesh.size] for n in range(samples)]
+        mine = [dealt[index] for index in np.array_split(np.arange(len(dealt)), mesh.size)[mesh.rank]]
+        prompts = {row: self.prompt(row) for row in dict(mine)}
+        episodes = [
+            Episode(prompt, int(key_of(stream, row, sample), 16) >> 2)
+            for row, sample in mine
+            if isinstance(prompt := prompts[row], Prompt)
+        ]
+        return episodes, [prompt for prompt in prompts.values() if isinstance(prompt, LeftOut)]

@@ -1,0 +1,152 @@
+"""The list of checks, and the processes that run them. It loads without torch.
+
+The ranks write each result to a file as it ends, and this process reads them. A check that raises, crashes or stalls
+may leave a GPU or the other ranks in any state, so it ends the ranks, and new ones go on with the next check.
+"""
+
+import os
+import tempfile
+import time
+import traceback
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from importlib import import_module
+from itertools import takewhile
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+from kdhpc import progress
+from kdhpc.devices import fast_paths, gpu_count
+from kdhpc.errors import KdhpcError
+from kdhpc.files import read_json, write_json
+from kdhpc.launch.local import LocalRanks
+
+STALL_SECONDS = 120
+SECONDS_TO_END = 1  # for killing the ranks and removing their files
+Result = dict[str, Any]  # `check`, `ok` and the figures. `ok` is None for a check that did not run.
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    function: str  # `module.function` in this package, which takes a Bench and `arguments`, and returns figures
+    arguments: tuple = ()
+    ranks: int = 1
+    least_gb: int = 0  # of a GPU's memory
+
+
+def all_checks(gpus: int) -> list[Check]:
+    """The most telling first. A CPU has one rank, and two for what needs several."""
+    each, allowed = max(gpus, 1), fast_paths(on_gpu=True)
+    kernels = [name for name in ("cudnn", "flex") if name in allowed] if gpus else ["flash"]
+    packs = {"shared prefix": True, "no shared prefix": False}
+    checks = [
+        Check("versions", "inference.versions", (), each),
+        *(Check(f"attention, {name}", "inference.attention", (name,), each) for name in kernels),
+        Check("start-up", "inference.start_up", (), each),
+        *(Check(f"gradients, {name}", "training.gradients", (name,), each, 20) for name in kernels),
+        *(Check(f"steps, ZeRO-{stage}", "training.steps", (stage,), each, 20) for stage in (2, 3)),
+        Check("teacher, full precision", "inference.dense", ("full",), each, 20),
+        Check("teacher, fp8", "inference.dense", ("fp8",), each, 20),
+        Check("teacher, experts", "inference.experts", (), each, 38),
+        *(Check(f"teach speed, {name}", "inference.speed", (shared,), each, 20) for name, shared in packs.items()),
+        *(Check(f"train speed, {name}", "training.speed", (shared,), each, 20) for name, shared in packs.items()),
+        Check("decoding", "inference.decoding", (), each),
+        Check("long row", "training.long_row", (), each, 44),
+    ]
+    if gpus == 1:
+        return checks
+    across = Check("all-reduce", "inference.all_reduce", (), max(gpus, 2))
+    alone, pair = (Check(f"losses on {ranks} of 2 ranks", "training.same_losses", (), ranks) for ranks in (1, 2))
+    return [*checks, across, alone, pair] if gpus else [*checks, alone, across, pair]
+
+
+def run_checks(checks: Sequence[Check], seconds: float) -> Iterator[Result]:
+    """A result for each check, as soon as it has one."""
+    deadline, left = time.monotonic() + seconds - SECONDS_TO_END, list(checks)
+    with tempfile.TemporaryDirectory(prefix="kdhpc-selftest-") as name:
+        folder = Path(name)
+        while left and time.monotonic() < deadline:
+            together = list(takewhile(lambda check: check.ranks == left[0].ranks, left))
+            for result in _launch(together, folder, deadline):
+                del left[0]
+                yield result
+    for check in left:
+        yield {"check": check.name, "ok": None, "reason": f"not finished within {seconds:g} s"}
+
+
+def _launch(checks: list[Check], folder: Path, deadline: float) -> Iterator[Result]:
+    """Results for the first of `checks`, up to one that ends the ranks or to the deadline."""
+    own, done = Path(tempfile.mkdtemp(dir=folder)), 0
+    with LocalRanks(_rank, (checks, own), checks[0].ranks, own / "log") as ranks:
+        code = None
+        while code is None and time.monotonic() < deadline:
+            code = ranks.wait(0.2)
+            while (file := own / f"result-{done}.json").exists():
+                done += 1
+                yield read_json(file)
+    if code is not None and done < len(checks):
+        reasons = [read_json(file) for file in sorted(own.glob("error-*.json"), key=os.path.getmtime)]
+        ended = f"a rank was killed by signal {-code}" if code < 0 else f"a rank ended with exit code {code}"
+        log = (own / "log").read_text(errors="replace").splitlines()[-60:]
+        yield {"check": checks[done].name, "ok": False, "reason": next(iter(reasons), ended), "log": "\n".join(log)}
+
+
+def _rank(checks: list[Check], folder: Path) -> int:
+    os.environ.update(HF_HUB_OFFLINE="1", KDHPC_WITH="compile")
+    os.environ.setdefault("KDHPC_STALL_SECONDS", str(STALL_SECONDS))
+    from kdhpc.model.compiling import first_line
+    from kdhpc.model.mesh import join_mesh
+    from kdhpc.model.watchdog import watched
+    from kdhpc.planning.selftest.workloads import Bench
+
+    try:
+        with join_mesh() as mesh:
+            for number, check in enumerate(checks):
+                with watched(f"checking {check.name}"):
+                    results = mesh.gather(_result(check, Bench.on(mesh, folder.parent)))
+                if mesh.is_first:
+                    write_json(folder / f"result-{number}.json", _joined(results), durable=False)
+    except Exception as error:
+        traceback.print_exc()
+        reason = str(error) if isinstance(error, KdhpcError) else f"it raised {first_line(error)}"
+        write_json(folder / f"error-{os.environ['RANK']}.json", reason, durable=False)
+        return 1
+    return 0
+
+
+def _result(check: Check, bench: Any) -> Result:
+    """A check fails if it names a `fault`, or if any fast path fell back while it ran."""
+    from kdhpc.model.memory import release_memory, total_bytes
+
+    if bench.on_gpu and min(bench.mesh.gather(total_bytes(bench.device))) < check.least_gb * 1e9:
+        return {"check": check.name, "ok": None, "reason": f"it needs GPUs of {check.least_gb} GB"}
+    module, function = check.function.rsplit(".", 1)
+    progress.report_to(None, bench.mesh.size)
+    began = time.monotonic()
+    with patch.dict(vars(import_module("transformers.models.qwen3.modeling_qwen3"))):  # Liger replaces its classes
+        figures = getattr(import_module(f".{module}", __package__), function)(bench, *check.arguments)
+    release_memory()
+    if reason := figures.pop("skipped", None):
+        return {"check": check.name, "ok": None, "reason": reason}
+    faults = [fault for fault in (*progress.fallbacks(), figures.pop("fault", None)) if fault]
+    result = {"check": check.name, "ok": not faults, **figures, "seconds": round(time.monotonic() - began, 1)}
+    return result | ({"reason": " ".join(faults)} if faults else {})
+
+
+def _joined(results: list[Result]) -> Result:
+    """The first rank's, unless another failed."""
+    failed = [rank for rank, result in enumerate(results) if result["ok"] is False]
+    if not failed:
+        return results[0]
+    return results[failed[0]] | ({"failed_ranks": failed} if len(results) > 1 else {})
+
+
+def selftest(seconds: float, only: Sequence[str] = ()) -> Iterator[Result]:
+    """`only` names checks by the beginnings of their names."""
+    checks = all_checks(gpu_count())
+    for start in only:
+        if not any(check.name.startswith(start) for check in checks):
+            raise KdhpcError(f"No check begins with '{start}'. They are: {'; '.join(each.name for each in checks)}.")
+    return run_checks([check for check in checks if check.name.startswith(tuple(only) or "")], seconds)

@@ -1,0 +1,201 @@
+"""Random models in real shapes, random conversations of real lengths, and how work on them is timed.
+
+Tuned `transformers`: a row at a time, with fused layers, and the head on supervised rows only, in chunks.
+"""
+
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from kdhpc.data.tree import CONTEXT, PROSE, Tree
+from kdhpc.devices import fast_paths
+from kdhpc.model.mesh import Mesh, common_dtype
+
+Figures = dict[str, Any]  # with `fault` for what is wrong, or `skipped` for why nothing was tried
+
+
+def shape(*sizes: int) -> dict[str, int]:
+    names = ["hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads"]
+    return dict(zip([*names, "head_dim", "vocab_size"], sizes, strict=True))
+
+
+QWEN3_600M = shape(1024, 3072, 28, 16, 8, 128, 151936)
+QWEN3_8B = shape(4096, 12288, 36, 32, 8, 128, 151936)
+CODER_480B = shape(6144, 8192, 62, 96, 8, 128, 151936) | {
+    "num_experts": 160,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 2560,
+}
+SMALL = shape(128, 384, 2, 4, 2, 32, 2048)
+SMALL_EXPERTS = SMALL | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+SHORTER_ON_A_CPU = 32
+
+
+@dataclass(frozen=True)
+class Bench:
+    """What a check is given. A CPU gets small models, and conversations a 32nd as long."""
+
+    mesh: Mesh
+    dtype_name: Any
+    scratch: Path  # shared by all ranks and all checks
+
+    @classmethod
+    def on(cls, mesh: Mesh, scratch: Path) -> "Bench":
+        return cls(mesh, common_dtype(mesh), scratch)
+
+    @property
+    def device(self) -> torch.device:
+        return self.mesh.device
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device.type == "cuda"
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return getattr(torch, self.dtype_name)
+
+    def model(self, sizes: dict[str, int], layers: int | None = None, dtype: torch.dtype | None = None) -> Any:
+        """The same weights at every call."""
+        if not self.on_gpu:
+            sizes = SMALL_EXPERTS if "num_experts" in sizes else SMALL
+        settings = sizes | {"num_hidden_layers": min(sizes["num_hidden_layers"], layers or 10**6)}
+        family, tied = "qwen3_moe" if "num_experts" in sizes else "qwen3", sizes["hidden_size"] <= 1024
+        config = transformers.AutoConfig.for_model(
+            family, **settings, tie_word_embeddings=tied, max_position_embeddings=131072, use_cache=False
+        )
+        torch.manual_seed(0)
+        with self.device:
+            return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype or self.dtype).eval()
+
+    def conversations(self, count: int, shared: int, own: int, supervised: float, seed: int = 0) -> list[Tree]:
+        """Each has `shared` tokens in common with the others, and `own` tokens with ten supervised turns in them."""
+        shared, own = (length if self.on_gpu else length // SHORTER_ON_A_CPU for length in (shared, own))
+        chance, vocabulary = np.random.default_rng(seed), (QWEN3_600M if self.on_gpu else SMALL)["vocab_size"]
+        prefix, trees = chance.integers(vocabulary, size=shared), []
+        answers = np.arange(own) * 10 / own % 1 >= 1 - supervised * (shared + own) / own
+        kinds = np.concatenate([np.full(shared, CONTEXT), np.where(answers, PROSE, CONTEXT)]).astype(np.uint8)
+        for _ in range(count):
+            tokens = np.concatenate([prefix, chance.integers(vocabulary, size=own)]).astype(np.int32)
+            trees.append(Tree(tokens, kinds, np.arange(len(tokens), dtype=np.int32)))
+        return trees
+
+    def workload(self, shared: bool, seed: int = 0) -> list[Tree]:
+        """Like tool dialogues under one system prompt, or like long agent trajectories."""
+        return self.conversations(16, 4100, 2800, 0.14, seed) if shared else self.conversations(4, 0, 23000, 0.4, seed)
+
+    def seconds(self, work: Callable[[], object]) -> float:
+        """Of a second run, since the first plans kernels and takes its memory."""
+        for _ in range(2):
+            self.wait()
+            began = time.perf_counter()
+            work()
+            self.wait()
+        return time.perf_counter() - began
+
+    def wait(self) -> None:
+        if self.on_gpu:
+            torch.cuda.synchronize(self.device)
+
+
+def tokens_in(trees: list[Tree]) -> int:
+    return sum(map(len, trees))
+
+
+def speeds(tokens: int, seconds: float, baseline_seconds: float, baseline: str) -> Figures:
+    return {
+        "tokens_per_second": round(tokens / seconds),
+        "baseline_tokens_per_second": round(tokens / baseline_seconds),
+        "ratio": round(baseline_seconds / seconds, 2),
+        "baseline": baseline,
+    }
+
+
+TOP_K = 128
+Row = tuple[Tensor, Tensor]  # ids [rows, tokens], and which of them are supervised
+
+
+def tune(model: Any) -> str:
+    """Fuses a Qwen3's norms and activations on a GPU, and says how."""
+    torch.backends.cuda.enable_cudnn_sdp(True)  # torch's own choice, which kdhpc's models turn off
+    if model.device.type == "cuda" and find_spec("liger_kernel"):
+        from liger_kernel.transformers import apply_liger_kernel_to_qwen3
+
+        apply_liger_kernel_to_qwen3(model=model, fused_linear_cross_entropy=False)
+        return "transformers with Liger's layers"
+    if not _compiles(model):
+        return "transformers"
+    for module in model.modules():
+        if type(module).__name__.endswith(("RMSNorm", "MLP")):
+            module.compile(dynamic=True)
+    return "transformers with compiled norms and MLPs"
+
+
+def _compiles(model: Any) -> bool:
+    return model.device.type == "cuda" and "compile" in fast_paths(on_gpu=True)
+
+
+def rows_of(trees: Iterable[Tree], device: torch.device) -> list[Row]:
+    paths = [(tree.tokens[nodes], mask) for tree in trees for nodes, mask in tree.paths()]
+    return [
+        (torch.tensor(ids[None], device=device).long(), torch.tensor(mask[None], device=device)) for ids, mask in paths
+    ]
+
+
+def supervised_states(model: Any, ids: Tensor, mask: Tensor) -> Tensor:
+    return model.model(input_ids=ids).last_hidden_state[:, :-1][mask[:, 1:]]
+
+
+def _chunks(states: Tensor) -> tuple[Tensor, ...]:
+    return states.split(4096 if states.is_cuda else 512)
+
+
+def top_k(logits: Tensor) -> list[Tensor]:
+    return [found.cpu() for found in logits.log_softmax(-1).topk(TOP_K)]
+
+
+def teach(model: Any, ids: Tensor, mask: Tensor) -> list[list[Tensor]]:
+    return [top_k(model.lm_head(chunk)) for chunk in _chunks(supervised_states(model, ids, mask))]
+
+
+def _sparse_kl(logits: Tensor, logprobs: Tensor, ids: Tensor) -> Tensor:
+    student = logits.gather(1, ids).float() - logits.float().logsumexp(-1, keepdim=True)
+    return (logprobs.exp() * (logprobs - student)).sum()
+
+
+class CachedLoss:
+    """KL to top-k targets that already lie in device memory."""
+
+    def __init__(self, model: Any) -> None:
+        self._model, self._logprobs = model, torch.randn(32768, TOP_K, device=model.device).log_softmax(-1)
+        self._ids = torch.randint(model.config.vocab_size, self._logprobs.shape, device=model.device)
+        self._kl = torch.compile(_sparse_kl, dynamic=True) if _compiles(model) else _sparse_kl
+
+    def of_logits(self, logits: Tensor) -> Tensor:
+        return self._kl(logits, self._logprobs[: len(logits)], self._ids[: len(logits)])
+
+    def __call__(self, ids: Tensor, mask: Tensor) -> Tensor:
+        def of_states(states: Tensor) -> Tensor:
+            return self.of_logits(self._model.lm_head(states))
+
+        chunks = _chunks(supervised_states(self._model, ids, mask))
+        return torch.stack([checkpoint(of_states, chunk, use_reentrant=False) for chunk in chunks]).sum()
+
+
+def step(
+    model: Any, adam: torch.optim.Optimizer, loss: Callable[[Tensor, Tensor], Tensor], rows: Iterable[Row]
+) -> None:
+    for ids, mask in rows:
+        loss(ids, mask).backward()
+    torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
+    adam.step()
+    adam.zero_grad()

@@ -1,0 +1,82 @@
+"""Numbers as a reader wants them.
+
+What a section of the report is made of. Every string is shown as text, never as markup.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+
+
+def figure(value: float) -> str:
+    """Four decimals for the usual metric, so that a column lines up."""
+    if isinstance(value, int) or (math.isfinite(value) and abs(value) >= 1000):
+        return f"{value:,.0f}"
+    if 0 < abs(value) < 1e-3:
+        return f"{value:.1e}"
+    return f"{value:.4f}" if abs(value) < 100 else f"{value:.1f}"
+
+
+def signed(value: float) -> str:
+    return f"{'+' * (value > 0)}{figure(value)}"
+
+
+def short(value: float) -> str:
+    """Three digits, as in 1.25M."""
+    rounded = float(f"{value:.3g}")
+    for size, suffix in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k")):
+        if abs(rounded) >= size:
+            return f"{rounded / size:g}{suffix}"
+    return f"{rounded:g}"
+
+
+def duration(seconds: float) -> str:
+    return str(timedelta(seconds=math.ceil(seconds)))
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+Cell = str | int | float | None
+
+
+@dataclass(frozen=True)
+class Text:
+    text: str
+
+
+@dataclass(frozen=True)
+class Table:
+    """Numbers are formatted and aligned for the reader; None is an empty cell."""
+
+    head: Sequence[str]
+    rows: Sequence[Sequence[Cell]]
+
+
+@dataclass(frozen=True)
+class Lines:
+    """A chart of (x, y) points. A series has the same colour wherever its name recurs."""
+
+    title: str
+    x_label: str
+    y_label: str
+    series: dict[str, list[tuple[float, float]]]
+
+
+@dataclass(frozen=True)
+class Transcript:
+    """Text in spans, each marked from 0 or False (plain) to 1 or True (in full colour)."""
+
+    title: str
+    spans: Sequence[tuple[str, float]]
+
+
+Block = Text | Table | Lines | Transcript
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    blocks: Sequence[Block]

@@ -1,1 +1,0 @@
-"""Next tokens for a batch of episodes, from a model's current weights."""

@@ -1,0 +1,320 @@
+"""The files of one arm. Importable without torch.
+
+The model card of a saved student.
+
+Keeps a second process off an arm that is being trained, without file locks.
+
+The paths and settings that training or scoring one arm takes. Importable without torch.
+"""
+
+import contextlib
+import os
+import re
+import socket
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+import yaml
+
+from kdhpc.errors import KdhpcError
+from kdhpc.files import (
+    MANIFEST,
+    DigestByInode,
+    checksum_holds,
+    key_of,
+    read_json,
+    read_manifest,
+    temporary_beside,
+    with_checksum,
+    write_json,
+)
+from kdhpc.model.config import saved_dtype
+from kdhpc.progress import log
+from kdhpc.spec.arm import Arm
+from kdhpc.spec.on_policy import EvaluateSettings
+from kdhpc.spec.sections import Contents, ModelSettings
+
+FORMAT, FORMAT_VERSION = "kdhpc arm", 1
+LOGS = ("metrics.jsonl", "eval.jsonl")
+CARD = "README.md"
+ADAPTER = "adapter"  # its folder, inside that of the merged model
+
+
+def is_written_by_kdhpc(file: Path) -> bool:
+    """As far as its name can tell, for a file of a saved student or a checkpoint that no manifest lists."""
+    suffixes = (".json", ".safetensors", ".jinja", ".txt", ".model", ".py")
+    return file.suffix in suffixes or file.name in (CARD, *LOGS) or file.name.startswith(("LICENSE", "NOTICE"))
+
+
+def facts_of(manifest: dict[str, Any]) -> dict[str, Any]:
+    """What `write_manifest` was given."""
+    return {
+        key: value for key, value in manifest.items() if key not in ("format", "format_version", "files", "checksum")
+    }
+
+
+def _by_step(folder: Path) -> dict[int, Path]:
+    return dict(sorted((int(path.name.removeprefix("step-")), path) for path in folder.glob("step-*")))
+
+
+@dataclass(frozen=True)
+class ArmFolder:
+    path: Path
+
+    @property
+    def model(self) -> Path:
+        return self.path / "model"
+
+    @property
+    def best(self) -> Path:
+        return self.path / "best"
+
+    @property
+    def set_aside(self) -> Path:
+        """Holds what a repair has replaced, since a file that looks damaged may be a user's edit."""
+        return self.path / "set-aside"
+
+    def put_aside(self, *paths: Path) -> None:
+        for path in paths:
+            if path.exists():
+                self.set_aside.mkdir(exist_ok=True)
+                name = "-".join(path.relative_to(self.path).parts)
+                place = path.rename(self.set_aside / f"{len(os.listdir(self.set_aside)) + 1}-{name}")
+                if path in (self.model, self.best):
+                    log(f"The earlier {path.name}/ is now {place}.")
+
+    @property
+    def budget(self) -> Path:
+        """Holds the smaller pack size after a run out of memory."""
+        return self.path / "budget.json"
+
+    def checkpoint(self, step: int) -> Path:
+        return self.path / "checkpoints" / f"step-{step}"
+
+    def checkpoints(self) -> dict[int, Path]:
+        return _by_step(self.path / "checkpoints")
+
+    def candidate(self, step: int) -> Path:
+        """The student of a step that was the best so far."""
+        return self.path / "candidates" / f"step-{step}"
+
+    def candidates(self) -> dict[int, Path]:
+        return _by_step(self.path / "candidates")
+
+    def write_manifest(self, facts: dict[str, Any]) -> None:
+        """Finishes the arm, with checksums of its saved students. Their model cards are the user's to edit."""
+        files, digest = {}, DigestByInode()  # `best` is often `model` under a second name
+        for path in sorted([*self.model.rglob("*"), *self.best.rglob("*")]):
+            if path.is_file() and path.name != CARD:
+                files[str(path.relative_to(self.path))] = {"bytes": path.stat().st_size, "digest": digest(path)}
+        manifest = {"format": FORMAT, "format_version": FORMAT_VERSION, **facts, "files": files}
+        write_json(self.path / MANIFEST, with_checksum(manifest))
+
+    def read_manifest(self) -> dict[str, Any]:
+        """One from before there were checksums has no `files`."""
+        manifest = read_manifest(self.path, FORMAT, FORMAT_VERSION)
+        if manifest.keys() & {"files", "checksum"}:
+            is_sound = checksum_holds(manifest)
+        else:
+            is_sound = manifest.keys() >= {"arm", "origin", "settings", "steps", "best_step", "made"}
+        if not is_sound:
+            raise KdhpcError(f"{self.path / MANIFEST} is damaged: it does not match its checksum.")
+        return manifest
+
+    def has_rounded_adapter(self) -> bool:
+        """Before manifests had checksums, an adapter was merged in 16 bits, and into tied embeddings. From the last
+        checkpoint or the saved adapters, the students can be saved rightly without a step of training."""
+        manifest = self.read_manifest()
+        if "files" in manifest or not (lora := manifest["settings"]["student"]["lora"]):
+            return False
+        was_exact = manifest["settings"]["train"]["dtype"] == "float32" and lora["modules"] == "all-linear"
+        has_adapters = all((folder / ADAPTER).is_dir() for folder in (self.model, self.best))
+        return not was_exact and (has_adapters or manifest["steps"] in self.checkpoints())
+
+    def weights_key(self) -> str | None:
+        """Of the finished arm's `model`, if its manifest has checksums."""
+        try:
+            files = self.read_manifest().get("files")
+        except KdhpcError:
+            return None
+        return files and key_of({name: listed for name, listed in files.items() if name.startswith("model/")})
+
+
+NARROWER = {
+    "float32": "Casting it to 16 bits can round a small update away. vLLM does so unless it is told the type.",
+    "float16": "Casting it to bfloat16, or quantising it, can round a small update away.",
+    "bfloat16": "Quantising it can round a small update away.",
+}
+
+
+def model_card(step: int, facts: dict[str, Any], folder: Path, template_args: dict[str, Any]) -> str:
+    """Of the student that is saved in `folder`."""
+    header: dict[str, Any] = {"library_name": "transformers", "tags": ["kdhpc", "distillation"]}
+    student = facts["origin"]["student"]
+    if student["revision"] and not Path(student["model"]).is_absolute():
+        header["base_model"] = student["model"]
+    dtype = saved_dtype(folder)
+    parts = [
+        f"---\n{yaml.safe_dump(header)}---",
+        "# A student trained with kdhpc",
+        "The licences of its base model, teacher and data apply.",
+        "## How to serve it",
+        f"Serve it in {dtype}, the type that it was saved and scored in: "
+        f'`from_pretrained(FOLDER, dtype="{dtype}")`, or `vllm serve FOLDER --dtype {dtype}`. {NARROWER[dtype]}',
+    ]
+    if (folder / ADAPTER).is_dir():
+        rounded = "" if dtype == "float32" else ", with stochastic rounding, which keeps a small update"
+        parts.append(
+            f"The LoRA adapter is already merged in{rounded}. `adapter/` holds it alone, for peft to put on the "
+            "base model. Do not merge it yourself in 16 bits: rounding to the nearest loses much of what it learnt."
+        )
+    if template_args:
+        parts += ["It was trained with these arguments to its chat template:", _fenced(template_args)]
+    return "\n\n".join([*parts, "## Origin", _fenced({"saved_step": step, **facts})]) + "\n"
+
+
+def _fenced(values: dict[str, Any]) -> str:
+    """In a block of YAML, where names and settings stay text."""
+    body = yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
+    fence = "`" * max([3, *(len(ticks) + 1 for ticks in re.findall("`+", body))])
+    return f"{fence}yaml\n{body}{fence}"
+
+
+BEAT_SECONDS = 5
+BEATS_TO_WAIT = 4
+BUSY = "Another process is training this arm. Let it finish, or stop it first."
+
+
+class Busy(KdhpcError):
+    def __init__(self) -> None:
+        super().__init__(BUSY)
+
+
+def _whereabouts() -> list[str]:
+    """Equal for two processes that can see each other's ids."""
+    return [socket.gethostname(), os.readlink("/proc/self/ns/pid")]
+
+
+def _is_alive(lease: Path) -> bool:
+    try:
+        holder = read_json(lease)
+        if holder["where"] == _whereabouts():
+            process = psutil.Process(holder["pid"])
+            return process.create_time() == holder["since"] and process.status() != psutil.STATUS_ZOMBIE
+        # Clocks differ between nodes, so the only sign of life is a beat seen from here.
+        for _ in range(BEATS_TO_WAIT):
+            time.sleep(BEAT_SECONDS)
+            if read_json(lease)["beat"] != holder["beat"]:
+                return True
+    except (FileNotFoundError, ValueError, psutil.NoSuchProcess):
+        pass
+    return False
+
+
+def _newest(names: list[str]) -> int:
+    return max((int(name[len("lease-") : -len(".json")]) for name in names if name.startswith("lease-")), default=0)
+
+
+def _was_taken_over(mine: Path) -> bool:
+    return _newest(os.listdir(mine.parent)) != _newest([mine.name])
+
+
+@contextlib.contextmanager
+def lease(folder: Path) -> Iterator[None]:
+    """Leases are numbered, and a hard link claims the next number for one claimant only."""
+    folder.mkdir(parents=True, exist_ok=True)
+    taken = _newest(os.listdir(folder))
+    if taken and _is_alive(folder / f"lease-{taken}.json"):
+        raise Busy
+    mine, draft = folder / f"lease-{taken + 1}.json", temporary_beside(folder / "lease")
+    holder = {"where": _whereabouts(), "pid": os.getpid(), "since": psutil.Process().create_time(), "beat": 0}
+    write_json(draft, holder)
+    try:
+        os.link(draft, mine)
+    except FileExistsError:
+        raise Busy from None
+    finally:
+        draft.unlink()
+    for number in range(1, taken + 1):
+        (folder / f"lease-{number}.json").unlink(missing_ok=True)
+    released = threading.Event()
+
+    def beat() -> None:
+        while not released.wait(BEAT_SECONDS):
+            with contextlib.suppress(OSError):
+                if _was_taken_over(mine):
+                    print("This process stalled, and another has taken over its arm.", file=sys.stderr, flush=True)
+                    os._exit(1)
+                write_json(mine, holder | {"beat": time.time()}, durable=False)
+
+    heart = threading.Thread(target=beat, daemon=True)
+    heart.start()
+    try:
+        yield
+    finally:
+        released.set()
+        heart.join()
+        mine.unlink(missing_ok=True)
+
+
+# Import paths, since tasks load torch.
+TASKS = {
+    "chat": "kdhpc.tasks.cached.task:CachedTask",
+    "on_policy": "kdhpc.tasks.on_policy.task:OnPolicyTask",
+    "decision": "kdhpc.tasks.decision.task:DecisionTask",
+}
+SCORERS = {
+    "chat": "kdhpc.evaluations.held_out_scoring:score",
+    "on_policy": "kdhpc.tasks.on_policy.scorer:score",
+    "decision": "kdhpc.tasks.decision.scorer:score",
+}
+CONVERTERS = {"chat": "kdhpc.data.tokenise:RowTokeniser", "decision": "kdhpc.tasks.decision.corpus:RowConverter"}
+OWN_TARGETS = {"decision": "kdhpc.tasks.decision.task:DecisionTargets"}  # in place of next-token distributions
+
+
+@dataclass(frozen=True)
+class ArmSetup:
+    name: str
+    arm: Arm
+    task: str  # `module:Class`
+    folder: Path
+    student_folder: Path
+    corpus: Path
+    cache: Path | None  # finished if the arm reads it
+    contents: Contents  # of the cache, as the job asks for it
+    teacher_folder: Path | None  # of an on-policy arm's own teacher, `arm.teacher`
+    origin: dict[str, Any]  # names and revisions, for the model card
+    earlier: tuple[Path, ...] = ()  # folders of this arm with fewer `more_steps`, whose checkpoints it goes on from
+
+    @property
+    def needs(self) -> Contents:
+        return self.arm.needs(self.contents)
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """One model measured by one scorer."""
+
+    row: str  # its row in the report: an arm, an untrained student or the teacher
+    scorer: str  # `module:function`, which takes this and the ranks, and returns Scores
+    model_folder: Path
+    model: ModelSettings
+    setup: ArmSetup  # the arm's, or the first that starts from this student; for roll-outs, that of `evaluate.like`
+    destination: Path
+    evaluate: EvaluateSettings
+    offspring: tuple[Path, ...]  # of an untrained student: the models of the arms that start from it
+
+    @property
+    def dtype(self) -> str:
+        """An arm's result is measured in the type that it was saved in."""
+        return saved_dtype(self.model_folder) if self.model.arm else self.setup.arm.train.dtype
+
+    @property
+    def is_ready(self) -> bool:
+        return all(folder is None or folder.is_dir() for folder in (self.model_folder, self.setup.teacher_folder))

@@ -1,0 +1,111 @@
+"""Conversations with their cached targets, as packs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from kdhpc.cache.reader import Cache
+from kdhpc.data.corpus import Corpus
+from kdhpc.data.packing import CostModel, plan_step, share_trees
+from kdhpc.data.tree import Pack, Tree
+from kdhpc.model.head import Head
+from kdhpc.model.mesh import Mesh, native_dtype
+from kdhpc.model.packed import PackedModel
+from kdhpc.spec.sections import Contents
+from kdhpc.training.losses import Targets, join_sparse
+from kdhpc.training.task import MicroBatch
+
+
+@dataclass(frozen=True)
+class Lesson:
+    row: int
+    tree: Tree
+    kept: np.ndarray | None  # which of the row's targets a shorter `max_tokens` left
+    round: int = 0  # lessons of different rounds stay in different packs
+
+    def __len__(self) -> int:
+        return len(self.tree)
+
+
+class Lessons:
+    """Reads what `needs` names; sparse targets only at `temperatures`. With no cache, the labels alone."""
+
+    def __init__(
+        self, corpus: Path, cache: Path | None, needs: Contents, temperatures: Sequence[float], max_tokens: int | None
+    ) -> None:
+        self.corpus, self.cache = Corpus(corpus), None if cache is None else Cache(cache)
+        self.needs, self.temperatures, self.max_tokens = needs, temperatures, max_tokens
+
+    def lesson(self, row: int) -> Lesson:
+        tree = self.corpus.tree(row)
+        if self.max_tokens is None or self.corpus.rows["longest"][row] <= self.max_tokens:
+            return Lesson(row, tree, None)
+        return Lesson(row, *tree.cut(self.max_tokens))
+
+    def _lessons(self, rows: Sequence[int]) -> tuple[list[Lesson], list[Tree]]:
+        lessons = [lesson for lesson in map(self.lesson, rows) if len(lesson)]
+        return lessons, [lesson.tree for lesson in lessons]
+
+    def share(self, rows: Sequence[int], mesh: Mesh, cost: CostModel) -> list[Lesson]:
+        """This rank's part of `rows`."""
+        lessons, trees = self._lessons(rows)
+        return [lessons[index] for index in share_trees(trees, mesh.size, cost)[mesh.rank]]
+
+    def share_step(self, rows: Sequence[int], mesh: Mesh, cost: CostModel, tokens: int) -> list[Lesson]:
+        """The same, for ranks that wait for each other after each pack of at most `tokens`."""
+        lessons, trees = self._lessons(rows)
+        packs = plan_step(trees, mesh.size, tokens, cost)[mesh.rank]
+        return [replace(lessons[index], round=number) for number, members in enumerate(packs) for index in members]
+
+    def groups(self, lessons: Sequence[Lesson], student: PackedModel, tokens: int) -> list[list[Lesson]]:
+        rounds: dict[int, list[Lesson]] = {}
+        for lesson in lessons:
+            rounds.setdefault(lesson.round, []).append(lesson)
+        return [
+            [some[index] for index in members]
+            for some in rounds.values()
+            for members in student.split([lesson.tree for lesson in some], tokens)
+        ]
+
+    def work(self, lessons: list[Lesson], student: PackedModel) -> MicroBatch:
+        pack = student.pack([lesson.tree for lesson in lessons])
+        return MicroBatch.of_pack(lessons, pack, self._targets(lessons, pack), student)
+
+    def _targets(self, lessons: list[Lesson], pack: Pack) -> Targets:
+        targets, cache = Targets(torch.from_numpy(pack.labels).long()), self.cache
+        if cache is None:
+            return targets
+
+        def kept(lesson: Lesson, stored: torch.Tensor) -> torch.Tensor:
+            return stored if lesson.kept is None else stored[torch.from_numpy(lesson.kept)]
+
+        targets.normalised = cache.normalised
+        for temperature in self.temperatures:
+            stored = [cache.sparse(one.row, temperature, self.needs.top_k, self.needs.min_p) for one in lessons]
+            pieces = [[kept(one, tensor) for tensor in sparse] for one, sparse in zip(lessons, stored, strict=True)]
+            targets.sparse[temperature] = join_sparse(pieces)
+        if self.needs.last_hidden:
+            targets.last_hidden = torch.cat([kept(one, cache.last_hidden(one.row)) for one in lessons])
+        for layer in self.needs.layers:
+            targets.layers[layer] = torch.cat([kept(one, cache.layer(one.row, layer)) for one in lessons])
+        return targets
+
+    def idle(self, student: PackedModel) -> MicroBatch:
+        pack, states = student.idle_pack(), torch.empty(0, self.teacher_width)
+        targets = Targets(torch.from_numpy(pack.labels), layers=dict.fromkeys(self.needs.layers, states))
+        return MicroBatch.of_pack([], pack, targets, student)
+
+    @property
+    def teacher_width(self) -> int:
+        return self.cache.manifest["hidden_size"] if self.cache and (self.needs.layers or self.needs.last_hidden) else 0
+
+    def teacher_head(self, device: torch.device) -> Head | None:
+        if self.cache is None or not self.needs.last_hidden:
+            return None
+        head = self.cache.head()
+        # A device without bfloat16 would emulate it, many times more slowly.
+        dtype = getattr(torch, native_dtype(device)) if head.weight.dtype == torch.bfloat16 else head.weight.dtype
+        return head.map(lambda tensor: tensor.to(device, dtype))
