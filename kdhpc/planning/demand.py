@@ -21,12 +21,12 @@ from kdhpc.spec.arm import Arm
 from kdhpc.spec.on_policy import OnPolicySettings
 from kdhpc.spec.sections import LoraSettings, TeacherSettings, TrainSettings
 from kdhpc.spec.site import Resources
-from kdhpc.tasks.on_policy.memory import share_memory, share_with_teacher
 from kdhpc.training.budget import (
     EVALUATION_PACK,
     USABLE_SHARE,
     bytes_per_token,
     choose_budget,
+    share_with_teacher,
     state_bytes,
     trained_parameters,
     with_zero_stage,
@@ -233,14 +233,15 @@ def acting(student: ModelSizes, teacher: ModelSizes, arm: Arm, work: Workload, m
     trees = [_episodes(tree, arm.on_policy, number) for number, tree in enumerate(work.sample)]
     tokens = round(work.rows * np.mean([len(tree) for tree in trees]))
     work = replace(work, sample=trees, tokens=tokens, largest=max(map(len, trees)))
-    shares = share_memory(staged, student, teacher, trained_parameters(student, arm), machine.ranks, machine.memory)
+    held = state_bytes(student, staged.train, trained_parameters(student, arm), machine.ranks)
+    shares = share_with_teacher(arm.teacher, teacher, held, machine.ranks, machine.memory)
     own = training(student, staged, work, machine, shares.teacher.weight_bytes)
     reading = teaching(teacher, arm.teacher.model_copy(update={"sharding": shares.teacher.sharding}), work, machine)
     step = sampling_seconds(student, arm.on_policy) + reading.seconds * min(1, arm.train.batch / work.rows)
     return replace(
         own,
         layout=f"{own.layout}; teacher: {shares.teacher.sharding}",
-        least_bytes=max(own.least_bytes, shares.student_bytes + teacher_bytes(teacher, shares.teacher, work.largest)),
+        least_bytes=max(own.least_bytes, held + teacher_bytes(teacher, shares.teacher, work.largest)),
         fits=own.fits and shares.fits,
         seconds=own.seconds + own.steps * arm.on_policy.fraction * step,
         host_bytes=own.host_bytes + reading.host_bytes,

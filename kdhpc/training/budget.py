@@ -1,10 +1,10 @@
 """How large a micro-batch fits beside a student's state. Importable without torch, for `plan`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from kdhpc.model.sizes import ModelSizes, chunk_rows, value_bytes
+from kdhpc.model.sizes import ModelSizes, Placement, chunk_rows, place_teacher, value_bytes
 from kdhpc.spec.arm import Arm
-from kdhpc.spec.sections import TrainSettings
+from kdhpc.spec.sections import TeacherSettings, TrainSettings
 
 USABLE_SHARE = 0.85  # the rest is for the CUDA context, NCCL's buffers, a pack's padding and fragmentation
 LARGEST_PACK, SMALLEST_PACK = 65536, 512  # larger ones are no faster
@@ -12,6 +12,8 @@ EVALUATION_PACK = 32768
 SHRINK = 0.7
 LEAST_ROOM = 16384  # tokens; a ZeRO stage that leaves room for fewer does not count as fitting
 BUCKET_VALUES = 100_000_000  # gradients reduced at a time
+WORKING_SHARE = 0.1  # of the memory: a live teacher is sharded before it leaves the student less to work in
+LEAST_SHARE = 0.03
 
 
 @dataclass(frozen=True)
@@ -108,3 +110,25 @@ def choose_budget(
     if settings.checkpointing or (settings.checkpointing is None and plain < typical_tokens):
         return Budget(settings.pack_tokens or min(checkpointed, LARGEST_PACK), 0)
     return Budget(settings.pack_tokens or min(plain, LARGEST_PACK), None if settings.checkpointing is False else plain)
+
+
+@dataclass(frozen=True)
+class MemoryShares:
+    """How a student and a live teacher share a rank. It follows from sizes alone, so a resumed run batches the same."""
+
+    teacher: Placement
+    room: int  # bytes for sampling, the teacher's pass and the student's pass, which take turns
+    fits: bool
+
+
+def share_with_teacher(
+    settings: TeacherSettings, sizes: ModelSizes, student_bytes: int, ranks: int, memory: int, gpu: bool = True
+) -> MemoryShares:
+    """Places a teacher of these `sizes` beside `student_bytes`, such as `state_bytes`. `memory` is a rank's whole."""
+    # Each rank has examples of its own, which rules out tensor parallelism. So does a head count of one.
+    settings = settings.model_copy(update={"sharding": "zero3"}) if settings.sharding == "tensor" else settings
+    left = int(memory * (1 - WORKING_SHARE)) - student_bytes
+    placement = place_teacher(replace(sizes, key_value_heads=1), settings, left, ranks, gpu=gpu)
+    room = int(memory * USABLE_SHARE) - student_bytes - placement.weight_bytes
+    # These are estimates, so a run that seems not to fit is still tried, with smaller batches if memory runs out.
+    return MemoryShares(placement, max(room, int(memory * LEAST_SHARE)), placement.fits and room > 0)

@@ -8,7 +8,7 @@ from kdhpc.generation.decoder import capture
 from kdhpc.generation.sampler import roll_out
 from kdhpc.model.mesh import Mesh
 from tests import tiny
-from tests.tasks.on_policy.stage import ROOM, Echo, agreement, episodes, packed
+from tests.generation.scripted import ROOM, Echo, agreement, episodes, packed
 
 SIZES = {"hidden_size": 256, "head_dim": 64, "initializer_range": 0.05}
 FAMILIES = {

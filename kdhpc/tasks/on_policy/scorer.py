@@ -21,10 +21,9 @@ from kdhpc.model.sizes import model_sizes
 from kdhpc.model.teacher import Teacher
 from kdhpc.spec.arm import TEACHER
 from kdhpc.spec.sections import TeacherSettings
-from kdhpc.tasks.on_policy.memory import share_with_teacher
 from kdhpc.tasks.on_policy.teaching import pack_of, teach, teacher_within
 from kdhpc.training.arm import Scoring
-from kdhpc.training.budget import EVALUATION_PACK
+from kdhpc.training.budget import EVALUATION_PACK, share_with_teacher
 from kdhpc.training.losses import Chunk, divergence, measure_targets
 
 SHOWN_TRANSCRIPTS, PROMPT_TOKENS = 3, 60
@@ -86,7 +85,7 @@ def _teacher_beside(held: int, folder: Path, settings: TeacherSettings, mesh: Me
         settings = settings.model_copy(update={"sharding": _teachers[key].sharding})
     sizes = model_sizes(folder, settings.config)
     shares = share_with_teacher(settings, sizes, held, mesh.size, memory, mesh.device.type == "cuda")
-    if key not in _teachers or _teachers[key].sharding != shares.teacher_sharding:
+    if key not in _teachers or _teachers[key].sharding != shares.teacher.sharding:
         _teachers.clear()
         release_memory()
         _teachers[key] = teacher_within(shares, folder, settings, mesh)

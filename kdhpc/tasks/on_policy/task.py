@@ -29,9 +29,9 @@ from kdhpc.model.mesh import Mesh
 from kdhpc.model.sizes import model_sizes
 from kdhpc.model.structure import trained_values
 from kdhpc.progress import log
-from kdhpc.tasks.on_policy.memory import share_memory
 from kdhpc.tasks.on_policy.teaching import pack_of, teach, teacher_within
 from kdhpc.training.arm import ArmSetup
+from kdhpc.training.budget import share_with_teacher, state_bytes
 from kdhpc.training.losses import Objective
 from kdhpc.training.metrics import read_lines
 from kdhpc.training.student import Student
@@ -116,9 +116,9 @@ class OnPolicyTask(Task):
         self.typical_tokens = min(typical, self.environment.max_tokens)
 
         self.student = Student(setup.student_folder, arm, corpus, mesh)
-        trained = trained_values(self.student)
+        held = state_bytes(sizes, arm.train, trained_values(self.student), mesh.size)
         memory, on_gpu = min(mesh.gather(total_bytes(mesh.device))), mesh.device.type == "cuda"
-        self._shares = share_memory(arm, sizes, teacher_sizes, trained, mesh.size, memory, on_gpu)
+        self._shares = share_with_teacher(arm.teacher, teacher_sizes, held, mesh.size, memory, on_gpu)
         self.reserved_bytes = self._shares.teacher.weight_bytes
         # A Teacher is no module, so the student's engine does not take it for its own.
         self._teacher = teacher_within(self._shares, setup.teacher_folder, arm.teacher, mesh, setup.folder)

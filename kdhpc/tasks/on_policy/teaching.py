@@ -13,7 +13,7 @@ from kdhpc.model.mesh import Mesh
 from kdhpc.model.packed import PackedModel
 from kdhpc.model.teacher import OutOfStep, Teacher, load_teacher
 from kdhpc.spec.sections import TeacherSettings
-from kdhpc.tasks.on_policy.memory import MemoryShares
+from kdhpc.training.budget import MemoryShares
 from kdhpc.training.losses import Targets
 
 

@@ -18,8 +18,8 @@ from kdhpc.training.engine import Engine
 from kdhpc.training.metrics import read_lines
 from kdhpc.training.trainer import settled
 from tests import tiny
+from tests.generation import scripted
 from tests.ranks import run_ranks
-from tests.tasks.on_policy import stage
 
 CALLS = [
     '<tool_call>{"name": "add", "arguments": {"a": 2}}</tool_call>',
@@ -53,7 +53,7 @@ def job_in(tmp_path_factory, tiny_job):
     data = {"path": str(tiny.write_jsonl(models / "rows.jsonl", rows)), "keep": ["goal"], "max_tokens": 700}
 
     def write(folder, arms=None, on_policy=None, **sections):
-        settings = {"tools": ["tests.tasks.on_policy.own_tools:add"], "max_new_tokens": 10, "expected": "goal"}
+        settings = {"tools": ["tests.generation.own_tools:add"], "max_new_tokens": 10, "expected": "goal"}
         arms = {name: arm | {"on_policy": settings | (on_policy or {})} for name, arm in (arms or {"op": {}}).items()}
         folder.mkdir(exist_ok=True)
         sections |= {"teacher": {"model": teacher}, "student": {"model": student}, "data": data, "arms": arms}
@@ -167,11 +167,11 @@ def _in_lockstep(mesh, folder):
     teacher = load_teacher(folder, TeacherSettings(model=str(folder), dtype="float32", sharding="zero3"), mesh)
     played = []
     for counts in ([3, 1], [0, 2]):
-        mine = stage.episodes(counts[mesh.rank])
-        teacher.run(lambda packed: roll_out(packed, stage.Echo(), mine, 1.0, room=100_000))  # noqa: B023
+        mine = scripted.episodes(counts[mesh.rank])
+        teacher.run(lambda packed: roll_out(packed, scripted.Echo(), mine, 1.0, room=100_000))  # noqa: B023
         played += mine
     with torch.no_grad():
-        return stage.agreement(transformers.AutoModelForCausalLM.from_pretrained(folder), played)
+        return scripted.agreement(transformers.AutoModelForCausalLM.from_pretrained(folder), played)
 
 
 def test_a_model_too_large_to_gather_samples_in_lockstep(tiny_models):

@@ -20,7 +20,7 @@ from kdhpc.stages.prepare import prepare
 from tests import tiny
 from tests.shared_data import SHARED, needs_shared
 
-OWN = "tests.tasks.on_policy.own_tools"
+OWN = "tests.generation.own_tools"
 ADD = {"type": "function", "function": {"name": "add", "description": "The row's own words."}}
 UNBUILT = {"type": "function", "function": {"name": "unbuilt"}}
 

@@ -9,7 +9,7 @@ from kdhpc.generation.decoder import Policy, StockDecoder, draw
 from kdhpc.generation.sampler import decoder_for, roll_out
 from kdhpc.generation.shared_decoder import SharedDecoder
 from tests import tiny
-from tests.tasks.on_policy.stage import ROOM, VOCABULARY, Echo, agreement, episodes, packed
+from tests.generation.scripted import ROOM, VOCABULARY, Echo, agreement, episodes, packed
 
 FAST = {
     "llama": {},
