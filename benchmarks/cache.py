@@ -12,9 +12,9 @@ from benchmarks.harness import Bench, Result, in_fresh_process, kdhpc
 from benchmarks.workloads import DIALOGUES, job
 from kdhpc import open_cache
 from kdhpc.cache import other_formats
+from kdhpc.cache.finalize import finalize
 from kdhpc.cache.format import LAST, layer_name, summarise
-from kdhpc.cache.importing import Imported, Source, write_imported
-from kdhpc.cache.other_formats import export_cache
+from kdhpc.cache.other_formats import Imported, Importer, export_cache, write_imported
 from kdhpc.cache.part import BFLOAT16, write_part
 from kdhpc.cache.plan import plan_parts
 from kdhpc.cache.reader import Cache
@@ -25,7 +25,6 @@ from kdhpc.model.mesh import Mesh, with_native_dtype
 from kdhpc.model.teacher import load_teacher
 from kdhpc.pipeline.run import Run
 from kdhpc.spec.sections import Contents
-from kdhpc.stages.finalize import finalize
 
 REAL_TEACHER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 NPZ_BYTES = 128 * (2 + 4)  # a token, before compression
@@ -55,7 +54,7 @@ def size(cache: Cache) -> Result:
     return Result("cache size", 1e6 / each, 1e6 / NPZ_BYTES, "top-128 .npz, uncompressed", "tokens/MB", 12.8, note)
 
 
-class Given(Source):
+class Given(Importer):
     def __init__(self, samples: Iterable[Imported]) -> None:
         super().__init__(Path(), None)
         self._samples = samples

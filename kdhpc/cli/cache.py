@@ -50,8 +50,7 @@ def import_(
     trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", help="Run the teacher's own code.")] = False,
 ) -> None:
     """Make a cache from another tool's files. A job trains from it with `cache: {path: DESTINATION}`."""
-    from kdhpc.cache.importing import NamedTeacher
-    from kdhpc.cache.other_formats import INDEX_FILE, import_cache
+    from kdhpc.cache.other_formats import INDEX_FILE, NamedTeacher, import_cache
     from kdhpc.pipeline.inputs import Inputs
     from kdhpc.spec.sections import ModelSettings
 

@@ -15,7 +15,7 @@ hide_unwanted_gpus()
 MODULES = (
     "kdhpc.pipeline.execute",
     "kdhpc.data.tokenise",
-    "kdhpc.stages.teach",
+    "kdhpc.cache.writer",
     "kdhpc.stages.train",
     "kdhpc.evaluations.held_out_scoring",
     "transformers.generation.utils",

@@ -186,8 +186,8 @@ def _prepare(run: Run) -> None:
 
 
 def _finalize(run: Run) -> None:
+    from kdhpc.cache.finalize import finalize
     from kdhpc.cache.format import CORPUS, is_finished, mark_damaged
-    from kdhpc.stages.finalize import finalize
 
     cache = run.outputs.cache
     if is_finished(cache) and (fault := run.integrity.corpus_fault(cache / CORPUS)):
@@ -221,7 +221,7 @@ def _on_ranks(run: Run, stage: Stage, task: int, tasks: int) -> None:
             _get_ready(run, stage)
         mesh.barrier()
         if stage.kind == "teach":
-            from kdhpc.stages.teach import teach
+            from kdhpc.cache.writer import teach
 
             setup, own = run.outputs.cache_setup(), OWN_TARGETS.get(run.job.task)
             with unchanged_inputs(run, stage, beat):

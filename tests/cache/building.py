@@ -6,15 +6,15 @@ import numpy as np
 import torch
 import transformers
 
+from kdhpc.cache.finalize import finalize
 from kdhpc.cache.plan import CacheSetup
 from kdhpc.cache.reader import Cache
+from kdhpc.cache.writer import teach
 from kdhpc.data.corpus import EVAL, TRAIN, Entry, write_entries, write_manifest
 from kdhpc.data.tree import Tree
 from kdhpc.files import key_of
 from kdhpc.model.mesh import Mesh
 from kdhpc.spec.sections import Contents, TeacherSettings
-from kdhpc.stages.finalize import finalize
-from kdhpc.stages.teach import teach
 
 VOCABULARY = 259  # of the tiny tokenizer; the heads have more rows
 

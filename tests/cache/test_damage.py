@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 
+from kdhpc.cache.finalize import finalize
 from kdhpc.cache.format import is_finished, marked, verify
 from kdhpc.cache.plan import missing_parts
 from kdhpc.cache.reader import Cache
 from kdhpc.errors import KdhpcError
-from kdhpc.stages.finalize import finalize
 from tests.cache.building import assert_equals_plain_pass, build, files_in, flip, make_setup, random_trees
 
 

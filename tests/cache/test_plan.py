@@ -134,6 +134,6 @@ def test_a_layer_that_the_teacher_lacks_is_refused(teacher, tmp_path):
 def test_login_nodes_need_no_torch():
     check = (
         "import sys, kdhpc.cli.cache; assert 'numpy' not in sys.modules;"
-        "import kdhpc.stages.finalize, kdhpc.cache.format; assert 'torch' not in sys.modules"
+        "import kdhpc.cache.finalize, kdhpc.cache.format; assert 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", check], check=True)

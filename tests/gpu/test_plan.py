@@ -6,11 +6,11 @@ import random
 import pytest
 import torch
 
+from kdhpc.cache.writer import teach
 from kdhpc.model.memory import peak_bytes
 from kdhpc.pipeline.run import Run
 from kdhpc.planning.estimate import Estimate
 from kdhpc.spec.site import Site
-from kdhpc.stages.teach import teach
 from tests import tiny
 from tests.ranks import run_ranks
 

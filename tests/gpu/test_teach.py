@@ -1,8 +1,8 @@
 import torch
 
+from kdhpc.cache.finalize import finalize
 from kdhpc.cache.reader import Cache
-from kdhpc.stages.finalize import finalize
-from kdhpc.stages.teach import teach
+from kdhpc.cache.writer import teach
 from tests.cache.building import assert_sparse, make_setup, plain_targets, random_trees
 from tests.ranks import run_ranks
 

@@ -11,6 +11,7 @@ import torch
 import transformers
 
 from kdhpc.cache.plan import plan_parts
+from kdhpc.cache.writer import teach
 from kdhpc.data.corpus import EVAL, TRAIN, Corpus
 from kdhpc.errors import KdhpcError
 from kdhpc.files import write_json
@@ -18,7 +19,6 @@ from kdhpc.model.mesh import Mesh
 from kdhpc.pipeline.execute import unchanged_inputs
 from kdhpc.pipeline.run import Run
 from kdhpc.plugins import plugin_modules
-from kdhpc.stages.teach import teach
 from tests import tiny
 from tests.results import arm_folder, weights
 

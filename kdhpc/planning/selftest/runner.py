@@ -30,7 +30,7 @@ Result = dict[str, Any]  # `check`, `ok` and the figures. `ok` is None for a che
 @dataclass(frozen=True)
 class Check:
     name: str
-    function: str  # `module.function` in this package, which takes a Bench and `arguments`, and returns figures
+    function: str  # of checks.py: it takes a Bench and `arguments`, and returns figures
     arguments: tuple = ()
     ranks: int = 1
     least_gb: int = 0  # of a GPU's memory
@@ -42,23 +42,23 @@ def all_checks(gpus: int) -> list[Check]:
     kernels = [name for name in ("cudnn", "flex") if name in allowed] if gpus else ["flash"]
     packs = {"shared prefix": True, "no shared prefix": False}
     checks = [
-        Check("versions", "inference.versions", (), each),
-        *(Check(f"attention, {name}", "inference.attention", (name,), each) for name in kernels),
-        Check("start-up", "inference.start_up", (), each),
-        *(Check(f"gradients, {name}", "training.gradients", (name,), each, 20) for name in kernels),
-        *(Check(f"steps, ZeRO-{stage}", "training.steps", (stage,), each, 20) for stage in (2, 3)),
-        Check("teacher, full precision", "inference.dense", ("full",), each, 20),
-        Check("teacher, fp8", "inference.dense", ("fp8",), each, 20),
-        Check("teacher, experts", "inference.experts", (), each, 38),
-        *(Check(f"teach speed, {name}", "inference.speed", (shared,), each, 20) for name, shared in packs.items()),
-        *(Check(f"train speed, {name}", "training.speed", (shared,), each, 20) for name, shared in packs.items()),
-        Check("decoding", "inference.decoding", (), each),
-        Check("long row", "training.long_row", (), each, 44),
+        Check("versions", "versions", (), each),
+        *(Check(f"attention, {name}", "attention", (name,), each) for name in kernels),
+        Check("start-up", "start_up", (), each),
+        *(Check(f"gradients, {name}", "gradients", (name,), each, 20) for name in kernels),
+        *(Check(f"steps, ZeRO-{stage}", "steps", (stage,), each, 20) for stage in (2, 3)),
+        Check("teacher, full precision", "dense", ("full",), each, 20),
+        Check("teacher, fp8", "dense", ("fp8",), each, 20),
+        Check("teacher, experts", "experts", (), each, 38),
+        *(Check(f"teach speed, {name}", "teach_speed", (shared,), each, 20) for name, shared in packs.items()),
+        *(Check(f"train speed, {name}", "train_speed", (shared,), each, 20) for name, shared in packs.items()),
+        Check("decoding", "decoding", (), each),
+        Check("long row", "long_row", (), each, 44),
     ]
     if gpus == 1:
         return checks
-    across = Check("all-reduce", "inference.all_reduce", (), max(gpus, 2))
-    alone, pair = (Check(f"losses on {ranks} of 2 ranks", "training.same_losses", (), ranks) for ranks in (1, 2))
+    across = Check("all-reduce", "all_reduce", (), max(gpus, 2))
+    alone, pair = (Check(f"losses on {ranks} of 2 ranks", "same_losses", (), ranks) for ranks in (1, 2))
     return [*checks, across, alone, pair] if gpus else [*checks, alone, across, pair]
 
 
@@ -119,14 +119,14 @@ def _rank(checks: list[Check], folder: Path) -> int:
 def _result(check: Check, bench: Any) -> Result:
     """A check fails if it names a `fault`, or if any fast path fell back while it ran."""
     from kdhpc.model.memory import release_memory, total_bytes
+    from kdhpc.planning.selftest import checks
 
     if bench.on_gpu and min(bench.mesh.gather(total_bytes(bench.device))) < check.least_gb * 1e9:
         return {"check": check.name, "ok": None, "reason": f"it needs GPUs of {check.least_gb} GB"}
-    module, function = check.function.rsplit(".", 1)
     progress.report_to(None, bench.mesh.size)
     began = time.monotonic()
     with patch.dict(vars(import_module("transformers.models.qwen3.modeling_qwen3"))):  # Liger replaces its classes
-        figures = getattr(import_module(f".{module}", __package__), function)(bench, *check.arguments)
+        figures = getattr(checks, check.function)(bench, *check.arguments)
     release_memory()
     if reason := figures.pop("skipped", None):
         return {"check": check.name, "ok": None, "reason": reason}

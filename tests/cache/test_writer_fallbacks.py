@@ -6,17 +6,16 @@ import pytest
 import torch
 
 from kdhpc import progress
+from kdhpc.cache import writer
+from kdhpc.cache.finalize import finalize
 from kdhpc.cache.reader import Cache
 from kdhpc.launch.local import LocalRanks
 from kdhpc.model import mesh as dtypes
 from kdhpc.model import teacher as fp8
 from kdhpc.model.mesh import join_mesh
 from kdhpc.spec.sections import TeacherSettings
-from kdhpc.stages import teach
-from kdhpc.stages.finalize import finalize
 from kdhpc.stopping import EXIT_INTERRUPTED, Interrupted
-from tests.cache.building import assert_sparse, build, make_setup, plain_targets, random_trees
-from tests.stages.test_teach import assert_equals_plain_pass
+from tests.cache.building import assert_equals_plain_pass, assert_sparse, build, make_setup, plain_targets, random_trees
 
 
 @pytest.fixture
@@ -37,10 +36,10 @@ def teach_with_no_room_to_gather(setup, limit):
             loaded.packed.layers.modules[1].register_forward_pre_hook(short_of_memory, prepend=True)
         return loaded
 
-    load_teacher, teach.load_teacher = teach.load_teacher, load
+    load_teacher, writer.load_teacher = writer.load_teacher, load
     try:
         with join_mesh() as mesh:
-            teach.teach(setup, mesh)
+            writer.teach(setup, mesh)
     except Interrupted as reason:
         print(reason)
         return EXIT_INTERRUPTED

@@ -6,14 +6,14 @@ import shutil
 import numpy as np
 import pytest
 
+from kdhpc.cache import finalize as finalizing
+from kdhpc.cache.finalize import finalize
 from kdhpc.cache.format import is_finished, verify
 from kdhpc.cache.part import Part
 from kdhpc.cache.plan import missing_parts
 from kdhpc.cache.reader import Cache
 from kdhpc.errors import KdhpcError
 from kdhpc.files import key_of, write_json
-from kdhpc.stages import finalize as stage
-from kdhpc.stages.finalize import finalize
 from kdhpc.stopping import Interrupted
 from tests.cache.building import assert_equals_plain_pass, build, files_in, flip, make_setup, random_trees
 
@@ -89,7 +89,7 @@ def test_a_damaged_copy_is_copied_again(fewer):
 def test_a_stop_keeps_the_copies(fewer, monkeypatch):
     asked = iter([False])
     with monkeypatch.context() as patch, pytest.raises(Interrupted):
-        patch.setattr(stage, "stop_requested", lambda: next(asked, True))
+        patch.setattr(finalizing, "stop_requested", lambda: next(asked, True))
         finalize(fewer)
     copied = files_in(fewer.folder / "parts")
     finalize(fewer)
@@ -98,7 +98,7 @@ def test_a_stop_keeps_the_copies(fewer, monkeypatch):
 
 def test_a_cache_that_reused_parts_whole_opens_and_is_mended_without_the_pool(fewer, teacher, kdhpc, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(stage, "_without_other_rows", lambda setup, plan, digests, parts: parts)
+        patch.setattr(finalizing, "_without_other_rows", lambda setup, plan, digests, parts: parts)
         finalize(fewer)
     manifest = json.loads((fewer.folder / "manifest.json").read_text())
     manifest = {key: value for key, value in manifest.items() if key not in ("checksum", "surplus")}

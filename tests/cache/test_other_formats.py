@@ -7,10 +7,9 @@ import pytest
 import torch
 
 from kdhpc import collate, open_cache
-from kdhpc.cache import importing, other_formats
+from kdhpc.cache import other_formats
 from kdhpc.cache.format import require_contents, verify
-from kdhpc.cache.importing import NamedTeacher
-from kdhpc.cache.other_formats import export_cache, import_cache
+from kdhpc.cache.other_formats import NamedTeacher, export_cache, import_cache
 from kdhpc.errors import KdhpcError
 from kdhpc.spec.sections import Contents
 from tests.cache.building import build, make_setup, plain_pass, random_trees
@@ -22,7 +21,7 @@ def teacher_rows(teacher, sample):
 
 
 def test_logprobs_are_aligned_and_keep_their_tail(teacher, tmp_path, monkeypatch):
-    monkeypatch.setattr(importing, "PART_BYTES", 2000)
+    monkeypatch.setattr(other_formats, "PART_BYTES", 2000)
     import_cache(write_npz(tmp_path / "npz", teacher, "logprobs"), tmp_path / "cache")
     dataset = open_cache(tmp_path / "cache")
     assert len(dataset.cache.manifest["parts"]) > 1 and "sound" in verify(tmp_path / "cache")

@@ -11,16 +11,14 @@ import torch
 
 from kdhpc import files, stopping
 from kdhpc.cache import writer
+from kdhpc.cache.finalize import finalize
 from kdhpc.cache.plan import cache_bytes, describe_work, missing_parts, plan_parts, written_parts
 from kdhpc.cache.reader import Cache
-from kdhpc.cache.writer import TokenTargets
+from kdhpc.cache.writer import TokenTargets, teach
 from kdhpc.data.tree import Tree
 from kdhpc.errors import KdhpcError
 from kdhpc.launch.local import LocalRanks
 from kdhpc.model.mesh import Mesh
-from kdhpc.stages import teach as stage
-from kdhpc.stages.finalize import finalize
-from kdhpc.stages.teach import teach
 from tests import tiny
 from tests.cache.building import assert_equals_plain_pass, assert_sparse, build, files_in, make_setup, random_trees
 from tests.ranks import run_ranks
@@ -135,7 +133,7 @@ def test_more_contents_are_announced_with_their_cost_and_fewer_are_reused(
     assert before.items() < part_bytes(rich).items()
     assert_equals_plain_pass(Cache(plain.folder), teacher)
 
-    monkeypatch.setattr(stage, "load_teacher", lambda *_, **__: pytest.fail("the teacher was loaded"))
+    monkeypatch.setattr(writer, "load_teacher", lambda *_, **__: pytest.fail("the teacher was loaded"))
     for narrower in (half_done, make_setup(tmp_path, teacher, trees[2:], top_k=5, min_p=0.03, layers=(1,))):
         assert_equals_plain_pass(build(narrower), teacher)
 
@@ -155,8 +153,8 @@ def fail_on_large_packs(limit, rank=0):
         failing.append(True)
         return loaded
 
-    failing, load_teacher = [], stage.load_teacher
-    return [(torch.nn.functional, "silu", short_of_memory), (stage, "load_teacher", load)]
+    failing, load_teacher = [], writer.load_teacher
+    return [(torch.nn.functional, "silu", short_of_memory), (writer, "load_teacher", load)]
 
 
 def test_out_of_memory_shrinks_the_pack_and_drops_no_row(teacher, tmp_path, monkeypatch, capsys):
@@ -222,7 +220,7 @@ def test_a_cache_that_the_disk_cannot_hold_is_refused_before_the_teacher_loads(t
     usage = shutil.disk_usage(tmp_path)._replace(free=50_000)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
     build(make_setup(tmp_path, teacher, random_trees(8)))
-    monkeypatch.setattr(stage, "load_teacher", lambda *_, **__: pytest.fail("the teacher was loaded"))
+    monkeypatch.setattr(writer, "load_teacher", lambda *_, **__: pytest.fail("the teacher was loaded"))
     with pytest.raises(KdhpcError, match=r"needs at least [\d.]+ kB more.*50\.0 kB free"):
         teach(make_setup(tmp_path, teacher, random_trees(8), positions="all", **STATES), Mesh())
 
