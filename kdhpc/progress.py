@@ -1,8 +1,15 @@
-"""How a running stage tells of itself: plain lines in its log, and a state file that terminals and `status` show."""
+"""How a running stage reports: lines in its log, and a state file that the terminal and `status` show.
+
+Lines go through the logger `kdhpc`. Only kdhpc's own processes give it a handler, so a program that imports kdhpc keeps
+its own logging. In a stage's log each line begins with the time and the rank. The state file holds the same notes as
+plain text, with the stage's progress, and is rewritten at most once a second unless there is a new note.
+"""
 
 import contextlib
+import logging
 import os
 import socket
+import sys
 import threading
 import time
 from dataclasses import asdict, dataclass, field
@@ -14,6 +21,41 @@ from kdhpc.files import write_json
 
 SECONDS_BETWEEN_WRITES = 1.0
 SECONDS_BETWEEN_LINES = 30.0
+
+_logger = logging.getLogger("kdhpc")
+
+
+class _LineHandler(logging.Handler):
+    """Prints errors to stderr and the rest to stdout. Unlike StreamHandler, it lets a full disk's OSError through."""
+
+    def __init__(self, prefix: str) -> None:
+        super().__init__()
+        self._prefix = prefix  # for strftime
+
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = time.strftime(self._prefix, time.localtime(record.created))
+        stream = sys.stderr if record.levelno >= logging.ERROR else sys.stdout
+        # One write, so that the lines of several ranks do not run into each other.
+        stream.write("".join(f"{prefix}{line}\n" for line in record.getMessage().split("\n")))
+        stream.flush()
+
+
+def log_to_terminal() -> None:
+    """For the command line: from now on, lines are printed as they are."""
+    _set_handler(_LineHandler(""))
+
+
+def log_as_rank() -> None:
+    """For a process whose output is a stage's log: each line gets the time, and the rank if there are several."""
+    has_others = os.environ.get("WORLD_SIZE", "1") != "1"
+    rank = f"[rank {os.environ.get('RANK', 0)}] " if has_others else ""
+    _set_handler(_LineHandler(f"%Y-%m-%d %H:%M:%S {rank}"))
+
+
+def _set_handler(handler: logging.Handler) -> None:
+    _logger.handlers = [handler]
+    _logger.setLevel(logging.INFO)
+    _logger.propagate = False  # a library or a plug-in may give the root logger a handler
 
 
 def _slurm_job() -> str:
@@ -50,9 +92,13 @@ class StageState:
     def summary(self) -> str:
         left = self.seconds_left
         words = [f"{self.done:,.0f}{f'/{self.total:,.0f}' if self.total else ''} {self.unit}"]
-        words += [f"{self.rate:,.3g}/s" if self.rate < 100 else f"{self.rate:,.0f}/s"] if self.rate else []
-        words += [f"{timedelta(seconds=round(left))} left"] if left else []
-        return ", ".join([*words, self.detail] if self.detail else words)
+        if self.rate:
+            words.append(f"{self.rate:,.3g}/s" if self.rate < 100 else f"{self.rate:,.0f}/s")
+        if left:
+            words.append(f"{timedelta(seconds=round(left))} left")
+        if self.detail:
+            words.append(self.detail)
+        return ", ".join(words)
 
 
 _state = StageState()
@@ -85,12 +131,19 @@ def _write() -> None:
             write_json(_path, asdict(_state), durable=False)
 
 
-def log(line: str) -> None:
-    """One line that the user should see. Call it on one rank."""
+def log(line: str, level: int = logging.INFO) -> None:
+    """One line that the user should see, in the log and on the terminal. Call it on one rank."""
     line = printable(line)
-    print(line, flush=True)
+    _logger.log(level, line)
     _state.notes.append(line)
     _write()
+
+
+def log_error(text: str) -> None:
+    """For the log alone, on any rank. It never raises, so a full disk cannot hide the error or its exit code."""
+    with contextlib.suppress(OSError):
+        sys.stdout.flush()
+        _logger.error(printable(text.rstrip()))
 
 
 def fall_back(line: str, quietly: bool = False) -> None:
@@ -98,7 +151,7 @@ def fall_back(line: str, quietly: bool = False) -> None:
     if (line := printable(line)) not in _state.fallbacks:
         _state.fallbacks.append(line)
         if not quietly:
-            log(line)
+            log(line, logging.WARNING)
 
 
 def fallbacks() -> list[str]:
@@ -124,4 +177,4 @@ class Progress:
             _write()
         if finished or now - self._printed >= SECONDS_BETWEEN_LINES:
             self._printed = now
-            print(_state.summary(), flush=True)
+            _logger.info(printable(_state.summary()))

@@ -33,6 +33,7 @@ def pytest_configure(config):
 def own_stage_state():
     """A stage says each fall-back once, so one test's must not silence the next one's."""
     progress.report_to(None, ranks=1)
+    progress.log_to_terminal()
 
 
 @pytest.fixture(scope="session")

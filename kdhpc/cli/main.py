@@ -10,6 +10,7 @@ import typer
 
 from kdhpc.cli import cache, cluster, init, inspect, planning, results, stages
 from kdhpc.errors import KdhpcError
+from kdhpc.progress import log_to_terminal
 from kdhpc.stopping import EXIT_INTERRUPTED, Interrupted
 
 app = typer.Typer(
@@ -66,6 +67,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # as Python does for stderr
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    log_to_terminal()
     try:
         app(arguments, prog_name="kdhpc")
     except Interrupted as stop:

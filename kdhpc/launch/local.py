@@ -1,5 +1,6 @@
 """The ranks of one stage as processes on this machine."""
 
+import contextlib
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -13,6 +14,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from kdhpc.devices import gpu_count
+from kdhpc.progress import log_as_rank, log_error
 from kdhpc.stopping import EXIT_INTERRUPTED, watch_for_stop
 
 SECONDS_TO_REPORT = 2  # after one rank's failure, for the others to write their own
@@ -66,18 +68,20 @@ def _rank_main(function: Callable[..., int], arguments: tuple, environment: dict
     descriptor = os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
     for stream in (1, 2):
         os.dup2(descriptor, stream)
+    log_as_rank()
     try:
         code = function(*arguments)
     except BaseException:
-        traceback.print_exc()
+        log_error(traceback.format_exc())
         code = 1
     leave(code)
 
 
 def leave(code: int) -> None:
     """Ends a rank at once. Its outputs are flushed, and the teardown of process groups can abort or hang."""
-    sys.stdout.flush()
-    sys.stderr.flush()
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError):  # on a full disk, the exit code is all that a rank can leave
+            stream.flush()
     os._exit(code)
 
 

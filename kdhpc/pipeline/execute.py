@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from kdhpc import progress
-from kdhpc.errors import KdhpcError, printable
+from kdhpc.errors import KdhpcError
 from kdhpc.files import MANIFEST, before_publishing, discard, point
 from kdhpc.pipeline import checks, integrity, upgrade
 from kdhpc.pipeline.inputs import Inputs
@@ -95,6 +95,7 @@ REDO = "Run or submit the job again, which redoes only that."
 def execute(run: Run, stage: Stage, task: int = 0, tasks: int = 1) -> int:
     """The exit code. A rank that fails returns at once, without waiting for the others."""
     watch_for_stop()
+    progress.log_as_rank()
     rank = int(os.environ.get("RANK", 0))
     try:
         if stage.arm is None or rank != 0:
@@ -106,7 +107,7 @@ def execute(run: Run, stage: Stage, task: int = 0, tasks: int = 1) -> int:
         with lease(run.outputs.arm_folder(stage.arm)):
             return _attempt(run, stage, task, tasks, rank)
     except (Busy, OSError) as error:  # the state files may be another process's
-        _log(f"{stage.name} failed: {error}")
+        progress.log_error(f"{stage.name} failed: {error}")
         return EXIT_BUSY if isinstance(error, Busy) else _code_of(error)
 
 
@@ -130,12 +131,12 @@ def _attempt(run: Run, stage: Stage, task: int, tasks: int, rank: int) -> int:
             for corpus in [*run.outputs.corpora, run.outputs.cache / "corpus"]:
                 run.integrity.forget(corpus)
     except Exception as error:
-        _log(traceback.format_exc().rstrip())
+        progress.log_error(traceback.format_exc())
         code, state, message = _code_of(error), "failed", f"{type(error).__name__}: {error}".strip()
     else:
         progress.report_end("done")
         return 0
-    _log(f"{stage.name} {state}: {message}")
+    progress.log_error(f"{stage.name} {state}: {message}")
     progress.report_end(state, message, state_file(folder, task, rank))
     return code
 
@@ -143,15 +144,6 @@ def _attempt(run: Run, stage: Stage, task: int, tasks: int, rank: int) -> int:
 def _code_of(error: Exception) -> int:
     """safetensors and kdhpc's own errors pass on the system's words, and not its number."""
     return EXIT_NO_SPACE if any(os.strerror(number) in str(error) for number in NO_SPACE) else 1
-
-
-def _log(text: str) -> None:
-    try:
-        sys.stdout.flush()
-        print(printable(text), file=sys.stderr, flush=True)
-    except OSError:  # the log is on the full disk too, and another failed flush would cost the exit code
-        for stream in (1, 2):
-            os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
 
 
 def _prepare(run: Run) -> None:
