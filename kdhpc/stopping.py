@@ -1,15 +1,22 @@
-"""A request to stop early, as SLURM makes before a time limit or a preemption."""
+"""How a rank stops early, as SLURM asks it to before a time limit or a preemption, and how it exits.
+
+A signal, or a file that the batch script makes, only sets a flag. The ranks agree on the flag between units of work,
+save, and exit with EXIT_INTERRUPTED, after which the same command goes on from there.
+"""
 
 import contextlib
 import os
 import signal
+import sys
 import time
 from pathlib import Path
 from types import FrameType
+from typing import NoReturn
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 EXIT_INTERRUPTED = 75  # EX_TEMPFAIL: the same command goes on from here
 SECONDS_BETWEEN_LOOKS = 1.0  # for the stop file, which may lie on a network file system
+SECONDS_TO_REPORT = 2  # after one rank's failure, for the others to write their own
 
 _requested = False
 _next_look = 0.0
@@ -42,3 +49,11 @@ def stop_requested() -> bool:
         if os.path.exists(os.environ["KDHPC_STOP_FILE"]):
             _requested = True
     return _requested
+
+
+def leave(code: int) -> NoReturn:
+    """Ends a rank at once. Its outputs are flushed, and the teardown of process groups can abort or hang."""
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError):  # on a full disk, the exit code is all that a rank can leave
+            stream.flush()
+    os._exit(code)

@@ -37,6 +37,7 @@ def _checked(job: Path, site_file: Path, overrides: Overrides, rehearse: bool) -
     from kdhpc.pipeline import results, upgrade
     from kdhpc.pipeline.checks import check
     from kdhpc.pipeline.run import Run
+    from kdhpc.planning.estimate import require_feasible
 
     site, job_overrides = open_site(site_file, overrides)
     run = Run.open(job, job_overrides)
@@ -46,7 +47,8 @@ def _checked(job: Path, site_file: Path, overrides: Overrides, rehearse: bool) -
         from kdhpc.planning.rehearsal import rehearsal
 
         run, site = rehearsal(run), site.for_rehearsal()
-    check(run, site)
+    check(run)
+    require_feasible(run, site)
     run.link_results()  # it may refuse, and a refused submission is not to be recorded as a run
     maker = JobMaker(run, site, run.freeze())
     if upgrade.is_pending(run.outputs):

@@ -211,7 +211,7 @@ def selftest(
     ] = None,
 ) -> None:
     """Check and time the fast paths on this machine's GPUs, offline."""
-    from kdhpc.launch.environment import keep_caches_on_node
+    from kdhpc.launch.rank import keep_caches_on_node
     from kdhpc.planning.selftest import runner
 
     if "SLURM_JOB_ID" in os.environ:

@@ -52,11 +52,11 @@ def _link(run: "Run", stage: "Stage") -> None:
 def _one_stage(
     run: "Run", kind: str, ranks: int | None = None, arm: str | None = None, place: tuple[int, int] = (0, 1)
 ) -> None:
-    from kdhpc.launch.environment import adopt_launcher
-    from kdhpc.launch.foreground import Foreground
-    from kdhpc.launch.local import leave
+    from kdhpc.launch.local import Foreground
+    from kdhpc.launch.rank import adopt_launcher
     from kdhpc.pipeline import upgrade
     from kdhpc.pipeline.execute import execute
+    from kdhpc.stopping import leave
 
     stage, count = run.stage(kind, arm), _ready(run, ranks)
     if kind not in ("evaluate", "report"):
@@ -75,7 +75,7 @@ def _one_stage(
 
 def ensure_prepared(run: "Run") -> None:
     """For a look at the corpus, which leaves the names under `output` where they are."""
-    from kdhpc.launch.foreground import Foreground
+    from kdhpc.launch.local import Foreground
 
     if run.job.data and not run.is_done(run.stage("prepare")):
         with Foreground(run, _ready(run, None), only_looks=True) as foreground:
@@ -91,8 +91,8 @@ def run(
 ) -> None:
     """Run every unfinished stage on this machine."""
     from kdhpc.cli.common import print_report
-    from kdhpc.launch.environment import adopt_launcher
-    from kdhpc.launch.foreground import Foreground
+    from kdhpc.launch.local import Foreground
+    from kdhpc.launch.rank import adopt_launcher
     from kdhpc.pipeline.stage import stages_for
     from kdhpc.planning.rehearsal import rehearsal
 
@@ -123,7 +123,7 @@ def teach(
     ranks: RankCount = None,
 ) -> None:
     """Have the teacher read one task's share of the corpus."""
-    from kdhpc.launch.environment import array_place
+    from kdhpc.launch.rank import array_place
 
     if task is None and tasks is None:
         task, tasks = array_place()

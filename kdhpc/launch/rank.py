@@ -1,7 +1,12 @@
-"""What srun starts in a queued job: one rank of one stage."""
+"""What srun starts in a queued job: one rank of one stage.
+
+Reads a process's place from the launcher that started it: torchrun, srun, or a job array.
+"""
 
 import argparse
 import os
+import re
+import socket
 import sys
 import time
 from pathlib import Path
@@ -9,9 +14,7 @@ from typing import TYPE_CHECKING
 
 from kdhpc.errors import KdhpcError
 from kdhpc.files import read_json, write_json
-from kdhpc.launch.environment import adopt_step, keep_caches_on_node
-from kdhpc.launch.local import SECONDS_TO_REPORT, leave
-from kdhpc.stopping import EXIT_INTERRUPTED, watch_for_stop
+from kdhpc.stopping import EXIT_INTERRUPTED, SECONDS_TO_REPORT, leave, watch_for_stop
 
 if TYPE_CHECKING:
     from kdhpc.pipeline.run import Run
@@ -81,3 +84,143 @@ def main(arguments: list[str]) -> None:
 
 if __name__ == "__main__":
     main(sys.argv[1:])
+
+
+RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+PORTS = range(20000, 32000)  # below those that Linux hands out by itself
+LOOPBACK = "127.0.0.1"
+SECONDS_TO_MEET = 1800  # a rank may first read whole models, to name its output
+CACHE_VARIABLES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TORCH_EXTENSIONS_DIR", "CUDA_CACHE_PATH")
+
+_reserved: list[socket.socket] = []
+
+
+def adopt_launcher() -> bool:
+    """Whether this process is one rank of a group that torchrun or srun started. If so, RANK_VARIABLES are set.
+
+    A shell, a batch script and an srun of one task are no group: there the command starts a rank for each GPU.
+    """
+    if "SLURM_JOB_ID" in os.environ:
+        keep_caches_on_node()
+    if all(name in os.environ for name in RANK_VARIABLES):
+        return True
+    if int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) == 1 or _typed_at_a_prompt() or _in_a_batch_script():
+        return False
+    adopt_step()
+    return True
+
+
+def adopt_step() -> None:
+    """Makes the tasks of this srun step the ranks of one group."""
+    if "SLURM_STEP_ID" not in os.environ:
+        raise KdhpcError("SLURM's variables do not reach the ranks. The site's `python` must pass the environment on.")
+    job, step = int(os.environ["SLURM_JOB_ID"]), int(os.environ["SLURM_STEP_ID"])
+    os.environ["RANK"] = os.environ["SLURM_PROCID"]
+    os.environ["LOCAL_RANK"] = os.environ["SLURM_LOCALID"]
+    os.environ["WORLD_SIZE"] = os.environ["SLURM_STEP_NUM_TASKS"]
+    if os.environ.get("SLURM_STEP_NUM_NODES") == "1":
+        os.environ.setdefault("MASTER_ADDR", LOOPBACK)
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        if "MASTER_PORT" not in os.environ:
+            # srun's own port tells this step from one of the same number on another cluster.
+            name = f"\0kdhpc-{os.getuid()}-{job}.{step}-{os.environ.get('SLURM_SRUN_COMM_PORT')}"
+            rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+            os.environ["MASTER_PORT"] = _announce_port(name, size - 1) if rank == 0 else _ask_for_port(name)
+    else:
+        os.environ.setdefault("MASTER_ADDR", first_host(os.environ["SLURM_STEP_NODELIST"]))
+        # Jobs and steps that share a node need ports of their own.
+        os.environ.setdefault("MASTER_PORT", str(PORTS[(job * 61 + step) % len(PORTS)]))
+
+
+def _announce_port(name: str, others: int) -> str:
+    """Finds a free port, and tells the node's other ranks through a Unix socket, whose `name` leaves no file behind."""
+    # While it is bound and not listening, Linux gives the port to nobody else, and torch can still listen on it.
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("", 0))
+    _reserved.append(holder)
+    port = str(holder.getsockname()[1])
+    with socket.socket(socket.AF_UNIX) as server:
+        server.bind(name)
+        server.listen(others)
+        server.settimeout(SECONDS_TO_MEET)
+        for _ in range(others):
+            try:
+                with server.accept()[0] as connection:
+                    connection.sendall(port.encode())
+            except TimeoutError:
+                raise KdhpcError("Some tasks of this srun step did not start kdhpc. Each must be a rank.") from None
+    return port
+
+
+def _ask_for_port(name: str) -> str:
+    deadline = time.monotonic() + SECONDS_TO_MEET
+    while time.monotonic() < deadline:
+        with socket.socket(socket.AF_UNIX) as client:
+            if client.connect_ex(name) == 0:
+                return client.recv(16).decode()
+        time.sleep(0.05)
+    raise KdhpcError("The first task of this srun step did not start kdhpc. Each must be a rank.")
+
+
+def keep_caches_on_node() -> None:
+    """Compile caches default to the home folder, where the ranks of many nodes hang on each other's locks."""
+    folder = Path(os.environ.get("KDHPC_NODE_DISK", "/tmp")) / f"kdhpc-{os.getuid()}"
+    try:
+        folder.mkdir(mode=0o700, exist_ok=True)
+    except OSError as error:
+        raise KdhpcError(f"Cannot make {folder}: {error.strerror}. Set `node_disk` in the site file.") from None
+    if folder.lstat().st_uid != os.getuid():  # code is loaded from it
+        raise KdhpcError(f"{folder} belongs to another user. Set `node_disk` in the site file to another folder.")
+    image = os.environ.get("KDHPC_IMAGE_DIGEST", "no-image")[-12:]
+    for name in CACHE_VARIABLES:
+        os.environ.setdefault(name, str(folder / image / name.lower()))
+
+
+def first_host(hosts: str) -> str:
+    """`gpu03` of `gpu[03-05,09],fat1`. An image has no scontrol to ask."""
+    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", hosts).split(",")[0]
+
+
+def _typed_at_a_prompt() -> bool:
+    """Under `srun --ntasks=4 --pty bash` the other three tasks run no kdhpc, and would be waited for in vain.
+
+    The variables cannot tell, since an srun typed at that prompt inherits them. The terminal is not inherited, and
+    only an interactive shell gives its commands process groups of their own.
+    """
+    try:
+        os.close(os.open("/dev/tty", os.O_RDONLY))
+    except OSError:
+        return False
+    return "SLURM_PTY_PORT" in os.environ and os.getpgrp() != os.getsid(0)
+
+
+def _in_a_batch_script() -> bool:
+    """A script that was submitted from within a step has inherited that step's variables."""
+    import psutil
+
+    try:
+        return any(re.match(r"slurmstepd: \[\S+\.batch\]", " ".join(p.cmdline())) for p in psutil.Process().parents())
+    except psutil.Error:  # other users' processes may be hidden
+        return False
+
+
+def array_place() -> tuple[int, int]:
+    """This task's position in its job array, and the array's size. Outside an array, (0, 1).
+
+    The tasks of any array cover all the work between them, so `--array=1-16` serves as well as `--array=0-15`, and a
+    second, smaller array such as `--array=3,7` finishes whatever the first one left.
+    """
+    if "SLURM_ARRAY_TASK_ID" not in os.environ:
+        return 0, 1
+    index, low, high, count, step = (
+        int(os.environ[f"SLURM_ARRAY_TASK_{name}"]) for name in ("ID", "MIN", "MAX", "COUNT", "STEP")
+    )
+    if high - low == step * (count - 1):
+        return (index - low) // step, count
+    if count <= 3:
+        return (0 if index == low else count - 1 if index == high else 1), count
+    raise KdhpcError(
+        f"SLURM does not tell a task its position in an array with gaps. Use --array=0-{count - 1}, which teaches only "
+        "what is missing, or pass --task $SLURM_ARRAY_TASK_ID --tasks N with the size of the first array."
+    )

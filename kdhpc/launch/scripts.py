@@ -14,7 +14,7 @@ from pathlib import Path
 
 from kdhpc.errors import KdhpcError
 from kdhpc.files import key_of, new_file
-from kdhpc.launch.environment import CACHE_VARIABLES
+from kdhpc.launch.rank import CACHE_VARIABLES
 from kdhpc.plugins import plugin_source
 from kdhpc.spec.site import Resources, Site
 

@@ -20,7 +20,7 @@ from pathlib import Path
 
 from kdhpc.errors import KdhpcError
 from kdhpc.files import key_of, new_file
-from kdhpc.launch.environment import RANK_VARIABLES
+from kdhpc.launch.rank import RANK_VARIABLES
 
 SECONDS_BETWEEN_QUESTIONS = 60.0  # sites forbid asking the controller in a quick loop
 # Variables that override a script's options, filter squeue and scancel, or describe a job that we are inside of. And

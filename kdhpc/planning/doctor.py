@@ -22,10 +22,9 @@ from typing import TYPE_CHECKING
 from kdhpc.devices import NETWORK_ADVICE, cpu_only, gpus_expected, hide_unwanted_gpus, require_usable_gpus
 from kdhpc.errors import KdhpcError
 from kdhpc.files import TEMPORARY_PREFIX, read_json, write_json
-from kdhpc.launch.environment import adopt_step, keep_caches_on_node
-from kdhpc.launch.local import leave
+from kdhpc.launch.rank import adopt_step, keep_caches_on_node
 from kdhpc.progress import fallbacks
-from kdhpc.stopping import stop_requested
+from kdhpc.stopping import leave, stop_requested
 
 if TYPE_CHECKING:
     import torch

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from kdhpc.launch.environment import PORTS
+from kdhpc.launch.rank import PORTS
 from kdhpc.launch.scripts import Workplace, describe
 from kdhpc.launch.slurm import CANCELLED, DISK_FULL, cause_of_job
 from kdhpc.spec.site import load_site
@@ -246,7 +246,7 @@ def test_a_site_names_its_own_way_to_start_python_and_a_stage_its_own_image(tmp_
 def test_the_ranks_of_one_node_meet_on_loopback_whatever_ports_are_taken(tmp_path):
     code = """
 import os
-from kdhpc.launch.environment import adopt_step
+from kdhpc.launch.rank import adopt_step
 adopt_step()
 from kdhpc.model.mesh import join_ranks
 with join_ranks() as ranks:

@@ -7,7 +7,7 @@ from tests.cluster.sandbox import slurm
 
 PLACE = """
 import os
-from kdhpc.launch.environment import adopt_launcher, array_place
+from kdhpc.launch.rank import adopt_launcher, array_place
 names = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR")
 print("place:", *([os.environ[name] for name in names] if adopt_launcher() else ["alone"]), *array_place())
 """

@@ -10,8 +10,7 @@ import time
 
 import pytest
 
-from kdhpc.launch.foreground import one_rank
-from kdhpc.launch.local import LocalRanks
+from kdhpc.launch.local import LocalRanks, one_rank
 from kdhpc.pipeline.run import Run
 from kdhpc.stopping import EXIT_INTERRUPTED
 from tests import tiny

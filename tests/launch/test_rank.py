@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from submitit.slurm.slurm import _parse_node_list
 
 from kdhpc.errors import KdhpcError
-from kdhpc.launch.environment import CACHE_VARIABLES, RANK_VARIABLES, adopt_launcher, array_place, first_host
+from kdhpc.launch.rank import CACHE_VARIABLES, RANK_VARIABLES, adopt_launcher, array_place, first_host
 
 STEP = {"JOB_ID": 41, "STEP_ID": 0, "PROCID": 9, "LOCALID": 1, "STEP_NUM_TASKS": 16, "STEP_NODELIST": "gpu[07,11]"}
 

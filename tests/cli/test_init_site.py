@@ -2,8 +2,8 @@
 
 import pytest
 
+from kdhpc.cli.init import write_site_file
 from kdhpc.errors import KdhpcError
-from kdhpc.launch import site_file
 from kdhpc.spec.site import load_site
 
 SINFO = """\
@@ -21,7 +21,7 @@ def written(tmp_path, monkeypatch):
         if sinfo:
             (tmp_path / "sinfo").write_text(f"#!/bin/sh\necho '{sinfo}'")
             (tmp_path / "sinfo").chmod(0o755)
-        site_file.write_site_file(tmp_path / "site.yaml")
+        write_site_file(tmp_path / "site.yaml")
         return load_site(tmp_path / "site.yaml")
 
     return write
