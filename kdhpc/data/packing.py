@@ -1,11 +1,12 @@
-"""What a forward pass costs, in units of one token's work in the linear layers.
+"""Divides conversations among ranks and packs.
 
-How conversations are divided among packs and ranks.
+Trees are sorted by their tokens, so that those with a common prefix are neighbours. What any of them cost in one pack
+is then the sum of their own costs, less the prefix that each shares with the one before it. Sorting reads each tree
+once, and all planning after that works on a few numbers for each tree.
 
-Work as rounds, in each of which every rank takes one pack.
-
-ZeRO gathers weights or reduces gradients in each pass, so a round lasts as long as its dearest pack. Ranks with equal
-totals would still wait for each other in every round: a quarter of the time, on long trajectories.
+ZeRO gathers weights or reduces gradients in every micro-batch, so each lasts as long as it does on the slowest rank.
+Ranks with equal totals would still wait for each other: a quarter of the time, on long trajectories. `plan_step`
+therefore also tries a plan that gives all ranks packs of like cost in each micro-batch, and takes the quicker one.
 """
 
 import heapq
@@ -16,11 +17,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kdhpc.data.tree import Tree, common_prefix, prefix_order
+from kdhpc.data.tree import Merge, Tree, common_prefix, prefix_order
+
+MICRO_BATCH_OVERHEAD = 1000  # assumed, in tokens' work: launching kernels, and reducing gradients
+SLACKS = (1, 1.02, 1.05, 1.1, 1.2, 1.35)  # limits to try for a micro-batch's cost, over that of an even split
+LOOKAHEAD = 4  # micro-batches
+
+Plan = list[list[list[int]]]  # for each rank, its packs, as indices of trees
 
 
 class CostModel(NamedTuple):
-    """Its methods take numbers, or arrays of them."""
+    """What a forward pass costs, in units of one token's work in the linear layers. It takes numbers or arrays."""
 
     pair: float  # of attention between one query and one key
     target: float = 0.0  # of the head on one target
@@ -38,38 +45,42 @@ class CostModel(NamedTuple):
         return self.of_nodes(tree.depth, int(np.count_nonzero(tree.kinds)))
 
 
-class Neighbours:
-    """Trees in an order that keeps common prefixes together, and what any of them cost in one pack."""
-
-    def __init__(self, trees: Sequence[Tree], cost: CostModel) -> None:
-        self.order, shared = _in_prefix_order(trees)
-        self.common = int(shared[1:].min()) if len(trees) > 1 else 0  # the prefix that all have
-        self.costs = np.array([cost.of_tree(trees[index]) for index in self.order])
-        self.saved = cost.of_prefix(shared)  # by each one, after the one before
-        self._places = np.argsort(self.order)
-
-    def load(self, indices: Iterable[int]) -> float:
-        places = sorted(self._places[index] for index in indices)
-        return self.costs[places].sum() - sum(self.saved[a + 1 : b + 1].min() for a, b in pairwise(places))
+def plan_step(trees: Sequence[Tree], ranks: int, budget: int, cost: CostModel, merge: Merge = "across_trees") -> Plan:
+    """The final packs of a training step. Only a tree that is alone in its pack may exceed `budget` nodes."""
+    index = _PrefixIndex(trees, cost, merge)
+    together = [index.packs(share, budget) for share in index.shares(ranks)]
+    if ranks == 1 or max(map(len, together)) <= 1:
+        return together
+    levelled = [list(map(index.sorted, packs)) for packs in _Leveller(index, ranks, budget).plan()]
+    return min(together, levelled, key=lambda plan: step_cost((map(index.cost, p) for p in plan), MICRO_BATCH_OVERHEAD))
 
 
-def split_into_packs(trees: Sequence[Tree], budget: int, merged: bool = True) -> list[list[int]]:
-    """Few packs of even size, with common prefixes together. Only a tree that is alone may exceed `budget` nodes.
+def step_cost(costs: Iterable[Iterable[float]], overhead: float = 0) -> float:
+    """The sum of the slowest rank's cost in each micro-batch, from the costs of each rank's packs, slowest first."""
+    micro_batches = zip_longest(*(sorted(own, reverse=True) for own in costs), fillvalue=0.0)
+    return sum(max(packs) + overhead for packs in micro_batches)
 
-    Without `merged`, each path counts in full, as it does for a model that takes one path at a time.
-    """
-    order, shared = _in_prefix_order(trees)
-    if merged:
-        sizes = [len(trees[index]) for index in order]
-    else:
-        sizes, shared = [sum(len(nodes) for nodes, _ in trees[index].paths()) for index in order], shared * 0
-    saved = shared.tolist()
-    starts = _even_cuts(sizes, saved, len(_cuts(sizes, saved, budget)), budget)
-    return [order[start:stop] for start, stop in pairwise([*starts, len(order)])]
+
+def split_into_packs(trees: Sequence[Tree], budget: int, merge: Merge = "across_trees") -> list[list[int]]:
+    """One rank's trees in few packs of even size, with common prefixes together."""
+    return plan_step(trees, 1, budget, CostModel(0), merge)[0]
+
+
+def level_packs(trees: Sequence[Tree], count: int, budget: int, cost: CostModel) -> list[list[int]]:
+    """One rank's trees in packs of like cost, slowest first: about `count`, or as many more as `budget` needs."""
+    index = _PrefixIndex(trees, cost, "across_trees")
+    plans = index.packs(range(len(trees)), budget), _Leveller(index, 1, budget).packs(count)
+    best = min(plans, key=lambda packs: max(count, len(packs)) * max(map(index.cost, packs)))
+    return sorted(best, key=index.cost, reverse=True)
+
+
+def share_trees(trees: Sequence[Tree], shares: int, cost: CostModel, merge: Merge = "across_trees") -> list[list[int]]:
+    """Indices in `shares` lists that cost about the same once each has merged its common prefixes."""
+    return [list(range(len(trees)))] if shares == 1 else _PrefixIndex(trees, cost, merge).shares(shares)
 
 
 def share_by_cost(costs: Sequence[float] | np.ndarray, shares: int) -> list[list[int]]:
-    """Indices in `shares` lists of about the same cost: the dearest first, each to the lightest share."""
+    """Indices in `shares` lists of about the same cost: the costliest first, each to the lightest share."""
     members: list[list[int]] = [[] for _ in range(shares)]
     loads = [(0.0, share) for share in range(shares)]
     for index in sorted(range(len(costs)), key=lambda index: -costs[index]):
@@ -79,28 +90,58 @@ def share_by_cost(costs: Sequence[float] | np.ndarray, shares: int) -> list[list
     return [sorted(indices) for indices in members]
 
 
-def share_trees(trees: Sequence[Tree], shares: int, cost: CostModel) -> list[list[int]]:
-    """Indices in `shares` lists that cost about the same once each has merged its common prefixes."""
-    if shares == 1 or not trees:
-        return [list(range(len(trees))) for _ in range(shares)]
-    near = Neighbours(trees, cost)
-    # Neighbours together is best where groups of trees share much; dealing them out, where lengths differ much.
-    starts = _even_cuts(near.costs.tolist(), near.saved.tolist(), shares, int(near.costs.sum()) + 1)
-    together = np.searchsorted(starts, np.arange(len(trees)), side="right") - 1
-    plans = [
-        [sorted(near.order[place] for place in np.flatnonzero(owners == share)) for share in range(shares)]
-        for owners in (together, _deal(near.costs, near.saved, shares))
-    ]
-    return min(plans, key=lambda plan: max(map(near.load, plan)))
+class _PrefixIndex:
+    """Trees in prefix order, with the size and cost of each. The arrays are by place in that order."""
+
+    def __init__(self, trees: Sequence[Tree], cost: CostModel, merge: Merge) -> None:
+        first_paths = [tree.tokens[: [*tree.branch_starts[1:2], len(tree)][0]] for tree in trees]
+        self.order, self.cost_model = prefix_order(first_paths), cost
+        self._places = np.argsort(self.order).tolist()
+        ordered = [trees[number] for number in self.order]
+        if merge == "never":
+            ordered = list(map(_unmerged, ordered))
+        self.nodes, self.costs = list(map(len, ordered)), np.array(list(map(cost.of_tree, ordered)))
+        self.shared = np.zeros(len(trees), np.int64)  # the tokens that each is sure to share with the one before
+        if merge == "across_trees":
+            self.shared[1:] = [common_prefix(first_paths[a], first_paths[b]) for a, b in pairwise(self.order)]
+
+    def sorted(self, trees: Iterable[int]) -> list[int]:
+        return sorted(trees, key=self._places.__getitem__)
+
+    def cost(self, trees: Iterable[int]) -> float:
+        """What `trees` cost in one pack."""
+        places, shared = self._select(trees)
+        return self.costs[places].sum() - sum(map(self.cost_model.of_prefix, shared))
+
+    def packs(self, trees: Iterable[int], budget: int) -> list[list[int]]:
+        places, shared = self._select(trees)
+        sizes = [self.nodes[place] for place in places]
+        starts = _even_cuts(sizes, shared, len(_cuts(sizes, shared, budget)), budget)
+        return [[self.order[place] for place in places[a:b]] for a, b in pairwise([*starts, len(places)])]
+
+    def shares(self, count: int) -> list[list[int]]:
+        if count == 1 or not self.order:
+            return [list(self.order) for _ in range(count)]
+        # Neighbours together is best where groups of trees share much; dealing them out, where lengths differ much.
+        saved = self.cost_model.of_prefix(self.shared)
+        starts = _even_cuts(self.costs.tolist(), saved.tolist(), count, int(self.costs.sum()) + 1)
+        together = np.searchsorted(starts, np.arange(len(self.order)), side="right") - 1
+        plans = [
+            [sorted(self.order[place] for place in np.flatnonzero(owners == share)) for share in range(count)]
+            for owners in (together, _deal(self.costs, saved, count))
+        ]
+        return min(plans, key=lambda plan: max(map(self.cost, plan)))
+
+    def _select(self, trees: Iterable[int]) -> tuple[list[int], list[int]]:
+        """The places of `trees` in order, and the tokens that each shares with the one before it among them."""
+        places = sorted(self._places[number] for number in trees)
+        return places, [0, *(int(self.shared[a + 1 : b + 1].min()) for a, b in pairwise(places))]
 
 
-def _in_prefix_order(trees: Sequence[Tree]) -> tuple[list[int], np.ndarray]:
-    """The trees in prefix order, and how many tokens each is sure to share with the one before."""
-    firsts = [tree.tokens[: [*tree.branch_starts[1:2], len(tree)][0]] for tree in trees]
-    order = prefix_order(firsts)
-    shared = np.zeros(len(order), np.int64)
-    shared[1:] = [common_prefix(firsts[before], firsts[after]) for before, after in pairwise(order)]
-    return order, shared
+def _unmerged(tree: Tree) -> Tree:
+    """The tree's paths, each in full, end to end."""
+    nodes, masks = map(np.concatenate, zip(*tree.paths(), strict=True))
+    return Tree(tree.tokens[nodes], tree.kinds[nodes] * masks, tree.depth[nodes])
 
 
 def _cuts(costs: Sequence[float], saved: Sequence[float], limit: float) -> list[int]:
@@ -116,18 +157,12 @@ def _cuts(costs: Sequence[float], saved: Sequence[float], limit: float) -> list[
 
 def _even_cuts(costs: Sequence[float], saved: Sequence[float], groups: int, limit: int) -> list[int]:
     """The cuts at the lowest limit that still gives at most `groups`."""
-    too_low = 0
-    while limit - too_low > 1:
-        middle = (limit + too_low) // 2
-        if len(_cuts(costs, saved, middle)) <= groups:
-            limit = middle
-        else:
-            too_low = middle
-    return _cuts(costs, saved, limit)
+    lowest = bisect_left(range(limit), True, lo=1, key=lambda tried: len(_cuts(costs, saved, tried)) <= groups)
+    return _cuts(costs, saved, lowest)
 
 
 def _deal(costs: np.ndarray, saved: np.ndarray, shares: int) -> np.ndarray:
-    """Each item's share: the dearest first, to where it ends soonest, given the prefixes that are already there."""
+    """Each item's share: the costliest first, to where it ends soonest, given the prefixes that are already there."""
     owners = np.full(len(costs), shares)
     loads = np.zeros(shares)
     for place in np.argsort(-costs, kind="stable"):
@@ -140,61 +175,38 @@ def _deal(costs: np.ndarray, saved: np.ndarray, shares: int) -> np.ndarray:
     return owners
 
 
-ROUND_COST = 1000  # assumed, beside its work: launching kernels, and reducing gradients
-SLACKS = (1, 1.02, 1.05, 1.1, 1.2, 1.35)  # limits to try for a round's cost, over that of an even split
-ROUNDS_AHEAD = 4
-
-Plan = list[list[list[int]]]  # for each rank, its packs, as indices of trees
-
-
-def step_cost(costs: Iterable[Iterable[float]], each_round: float = 0) -> float:
-    """From the costs of each rank's packs, which it takes dearest first."""
-    rounds = zip_longest(*(sorted(own, reverse=True) for own in costs), fillvalue=0.0)
-    return sum(max(packs) + each_round for packs in rounds)
-
-
-def plan_step(trees: Sequence[Tree], ranks: int, budget: int, cost: CostModel) -> Plan:
-    """A training step, by the quicker of two plans: one keeps common prefixes together, one levels each round."""
-    shares = share_trees(trees, ranks, cost)
-    together = [
-        [[own[i] for i in pack] for pack in split_into_packs([trees[i] for i in own], budget)] for own in shares
-    ]
-    if ranks == 1 or max(map(len, together)) <= 1:
-        return together
-    neighbours = Neighbours(trees, cost)
-    levelled = _Leveller(trees, ranks, budget, cost, neighbours.common).in_rounds()
-    return min(together, levelled, key=lambda plan: step_cost((map(neighbours.load, own) for own in plan), ROUND_COST))
-
-
-def level_packs(trees: Sequence[Tree], count: int, budget: int, cost: CostModel) -> list[list[int]]:
-    """One rank's trees in packs of like cost, dearest first: about `count`, or as many more as `budget` needs."""
-    neighbours = Neighbours(trees, cost)
-    plans = split_into_packs(trees, budget), _Leveller(trees, 1, budget, cost, neighbours.common).in_packs(count)
-    best = min(plans, key=lambda packs: max(count, len(packs)) * max(map(neighbours.load, packs)))
-    return sorted(best, key=neighbours.load, reverse=True)
-
-
 class _Item(NamedTuple):
-    """A tree without the prefix that all have. Whole numbers, so that every rank comes to the same plan."""
+    """A tree without the prefix that all have. It holds whole numbers, so that every rank comes to the same plan."""
 
     cost: int
     nodes: int
     number: int
 
 
-class _Round(NamedTuple):
-    packs: list[list[int]]
-    cost: int
+class _Filled(NamedTuple):
+    packs: list[list[int]]  # of one micro-batch, a pack for each rank
+    cost: int  # of the slowest
     left: list[_Item]  # cheapest first
 
 
 class _Leveller:
-    def __init__(self, trees: Sequence[Tree], ranks: int, budget: int, cost: CostModel, shared: int) -> None:
-        prefix = int(cost.of_prefix(shared))
-        self._items = sorted(_Item(int(cost.of_tree(t)) - prefix, len(t) - shared, n) for n, t in enumerate(trees))
-        self._ranks, self._room, self._fixed = ranks, max(1, budget - shared), prefix + ROUND_COST
+    """Fills one micro-batch after another with packs of like cost, by first fit in decreasing order of cost."""
 
-    def in_packs(self, count: int) -> list[list[int]]:
+    def __init__(self, index: _PrefixIndex, ranks: int, budget: int) -> None:
+        shared = int(min(index.shared[1:], default=0))
+        prefix = int(index.cost_model.of_prefix(shared))
+        trees = zip(index.costs, index.nodes, index.order, strict=True)
+        self._items = sorted(_Item(int(cost) - prefix, nodes - shared, number) for cost, nodes, number in trees)
+        self._ranks, self._room, self._fixed = ranks, max(1, budget - shared), prefix + MICRO_BATCH_OVERHEAD
+
+    def plan(self) -> Plan:
+        micro_batches, left = [], self._items
+        while left:
+            packs, _, left = min((self._fill(left, limit) for limit in self._limits(left)), key=self._estimated_total)
+            micro_batches.append(packs)
+        return [list(filter(None, packs)) for packs in zip(*micro_batches, strict=True)]
+
+    def packs(self, count: int) -> list[list[int]]:
         """For one rank, at the lowest limit that needs no more packs than `count`, or than the budget does."""
 
         def filled(limit: int) -> list[list[int]]:
@@ -204,18 +216,10 @@ class _Leveller:
                 packs.append(pack)
             return packs
 
-        dearest, total = self._items[-1].cost, sum(item.cost for item in self._items)
-        count, limits = max(count, len(filled(total))), range(dearest, total, total // (200 * count) + 1)
+        costliest, total = self._items[-1].cost, sum(item.cost for item in self._items)
+        count, limits = max(count, len(filled(total))), range(costliest, total, total // (200 * count) + 1)
         place = bisect_left(limits, True, key=lambda limit: len(filled(limit)) <= count)
         return filled(limits[place] if place < len(limits) else total)
-
-    def in_rounds(self) -> Plan:
-        rounds, left = [], self._items
-        while left:
-            best = min((self._fill(left, limit) for limit in self._limits(left)), key=self._outlook)
-            rounds.append(best.packs)
-            left = best.left
-        return [list(filter(None, packs)) for packs in zip(*rounds, strict=True)]
 
     def _even(self, items: list[_Item]) -> tuple[float, float]:
         """A rank's work and its number of packs, if trees could be cut anywhere."""
@@ -226,8 +230,8 @@ class _Leveller:
         even = (int(work / (int(packs) + more) * slack) for more in (1, 2, 3) for slack in SLACKS)
         return sorted({max(items[-1].cost, limit) for limit in (0, *even)})
 
-    def _fill(self, items: list[_Item], limit: int) -> _Round:
-        """Each rank's pack takes the dearest tree that fits, again and again."""
+    def _fill(self, items: list[_Item], limit: int) -> _Filled:
+        """Each rank's pack takes the costliest tree that fits, again and again."""
         left, packs, least_slack = list(items), [], limit
         for _ in range(self._ranks):
             pack: list[int] = []
@@ -239,12 +243,12 @@ class _Leveller:
                     pack.append(number)
             packs.append(pack)
             least_slack = min(least_slack, slack)
-        return _Round(packs, limit - least_slack + self._fixed, left)
+        return _Filled(packs, limit - least_slack + self._fixed, left)
 
-    def _outlook(self, first: _Round) -> float:
-        """The cost from this round on: a few more that are as short as can be, and an even split of the rest."""
+    def _estimated_total(self, first: _Filled) -> float:
+        """The cost from this micro-batch on: a few more that are as short as can be, and an even split of the rest."""
         total, left = first.cost, first.left
-        for _ in range(ROUNDS_AHEAD):
+        for _ in range(LOOKAHEAD):
             if left:
                 _, cost, left = self._fill(left, left[-1].cost)
                 total += cost

@@ -1,15 +1,23 @@
-"""A conversation as a token tree, and the merge of token paths at their common prefixes.
+"""Conversations as token trees, and trees merged into a pack, which is what one forward pass takes.
 
-Conversations merged into what one forward pass takes.
+A tree is three arrays in depth-first order. It has several paths where a chat template rewrites history. Paths are
+merged by sorting them, after which each shares its longest common prefix with the one before it. That takes one sort
+and one pass over the tokens.
 """
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 import xxhash
 
 CONTEXT, PROSE, TOOL_CALL = 0, 1, 2  # a node's kind; all but CONTEXT are supervised
+
+# Where a pack computes a common prefix only once. "within_trees" is for a task that keeps its conversations apart, and
+# "never" for a model that takes one path at a time.
+Merge = Literal["across_trees", "within_trees", "never"]
+Grouping = Callable[[int, int], Hashable]  # from a path's number and length to the pass that takes it
 
 
 @dataclass(frozen=True)
@@ -108,9 +116,6 @@ def merge_paths(paths: Sequence[np.ndarray], align: int = 1) -> tuple[np.ndarray
     return np.concatenate(tokens).astype(np.int32), np.concatenate(depth), nodes_of
 
 
-Grouping = Callable[[int, int], Hashable]  # from a path's number and length to the pass that takes it
-
-
 @dataclass(frozen=True)
 class Pack:
     """A token forest in depth-first order. Targets are the trees' own, end to end, in the order of `Tree.targets`."""
@@ -135,24 +140,37 @@ class Pack:
         return int(self.real.sum())
 
 
-def make_pack(trees: Sequence[Tree], align: int = 1, multiple: int = 1, grouping: Grouping | None = None) -> Pack:
+def make_pack(
+    trees: Sequence[Tree],
+    align: int = 1,
+    multiple: int = 1,
+    grouping: Grouping | None = None,
+    merge: Merge = "across_trees",
+) -> Pack:
     """Merges `trees` at their common prefixes, and pads each pass to a `multiple`. No trees give padding alone."""
     paths = [(number, nodes, mask) for number, tree in enumerate(trees) for nodes, mask in tree.paths()]
-    groups: dict[Hashable, list[int]] = {}
-    for index, (_, nodes, _) in enumerate(paths):
-        groups.setdefault(grouping(index, len(nodes)) if grouping else None, []).append(index)
+    groups: dict[Hashable, dict[int, list[int]]] = {}  # for each pass, the sets of paths that may share prefixes
+    for index, (number, nodes, _) in enumerate(paths):
+        in_pass = groups.setdefault(grouping(index, len(nodes)) if grouping else None, {})
+        in_pass.setdefault({"across_trees": 0, "within_trees": number, "never": index}[merge], []).append(index)
 
     placed: dict[int, np.ndarray] = {}  # each path's nodes in the pack
     tokens, depth, passes, size = [], [], [], 0
-    for members in list(groups.values()) or [[]]:
-        merged, merged_depth, nodes_of = merge_paths([trees[paths[i][0]].tokens[paths[i][1]] for i in members], align)
-        shortest = max(len(merged), 2)  # models and compilers treat one token as a special case
-        padding = shortest + -shortest % max(multiple, align) - len(merged)
-        tokens += [merged, np.zeros(padding, np.int32)]
-        depth += [merged_depth, np.arange(padding, dtype=np.int32)]
-        placed |= {index: nodes + size for index, nodes in zip(members, nodes_of, strict=True)}
-        passes.append((size, size + len(merged) + padding))
-        size = passes[-1][1]
+    for in_pass in list(groups.values()) or [{}]:
+        start = size
+        for members in in_pass.values():
+            path_tokens = [trees[paths[index][0]].tokens[paths[index][1]] for index in members]
+            merged, merged_depth, nodes_of = merge_paths(path_tokens, align)
+            tokens.append(merged)
+            depth.append(merged_depth)
+            placed |= {index: nodes + size for index, nodes in zip(members, nodes_of, strict=True)}
+            size += len(merged)
+        shortest = max(size - start, 2)  # models and compilers treat one token as a special case
+        padding = start + shortest + -shortest % max(multiple, align) - size
+        tokens.append(np.zeros(padding, np.int32))
+        depth.append(np.arange(padding, dtype=np.int32))
+        size += padding
+        passes.append((start, size))
 
     real = np.zeros(size, bool)
     nodes_of = [np.empty(len(tree), np.int64) for tree in trees]

@@ -87,7 +87,7 @@ class PackedModel(nn.Module):
 
     def split(self, trees: Sequence[Tree], budget: int) -> list[list[int]]:
         """Which trees go into each pack of at most `budget` tokens."""
-        return split_into_packs(trees, budget, merged=self.method.shares_prefixes)
+        return split_into_packs(trees, budget, "across_trees" if self.method.shares_prefixes else "never")
 
     def pack(self, trees: Sequence[Tree]) -> Pack:
         """Works on the host alone, in any thread."""

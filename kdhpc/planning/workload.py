@@ -149,7 +149,7 @@ class Packed:
 def packed(trees: Sequence[Tree], budget: int, sizes: ModelSizes) -> list[Packed]:
     """The packs that a stage would make of `trees`. A masked model shares no prefix."""
     packs = []
-    for members in split_into_packs(trees, budget, merged=not sizes.masked) if trees else ():
+    for members in split_into_packs(trees, budget, "never" if sizes.masked else "across_trees") if trees else ():
         chosen = [trees[member] for member in members]
         if sizes.masked:
             depth = np.concatenate([tree.depth for tree in chosen])

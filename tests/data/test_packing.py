@@ -14,6 +14,8 @@ from kdhpc.data.packing import (
 )
 from kdhpc.data.tree import Tree, make_pack
 
+MERGES = ("across_trees", "within_trees", "never")
+
 
 def random_trees(seed, most=8):
     """Over three tokens, so that duplicates, prefixes of each other and shared branches are all common."""
@@ -44,7 +46,10 @@ def chain_of(*pieces):
 
 @pytest.mark.parametrize(
     "layout",
-    [{}, {"align": 4}, {"multiple": 16}, {"grouping": lambda path, _: path}, {"grouping": lambda _, size: size > 6}],
+    [
+        *({}, {"align": 4}, {"multiple": 16}, {"merge": "never"}, {"merge": "within_trees", "align": 4}),
+        *({"grouping": lambda path, _: path}, {"grouping": lambda _, size: size > 6}),
+    ],
 )
 def test_every_node_and_target_keeps_its_context(layout):
     for seed in range(100):
@@ -73,19 +78,27 @@ def test_a_context_is_computed_once():
         assert make_pack(trees).real.sum() == len(distinct)
 
 
+def test_trees_that_are_kept_apart_share_a_pass_and_no_node():
+    for seed in range(100):
+        trees = random_trees(seed)
+        pack = make_pack(trees, merge="within_trees")
+        assert len(pack.passes) == 1
+        assert pack.real_nodes == len(set(np.concatenate(pack.nodes_of))) == sum(map(len, trees))
+
+
 def test_an_empty_pack_has_nodes_but_no_targets():
     pack = make_pack([])
     assert len(pack) == 2 and not pack.real.any() and len(pack.predictors) == len(pack.labels) == 0
 
 
-@pytest.mark.parametrize("merged", [True, False])
-def test_packs_hold_each_tree_once_within_the_budget(merged):
+@pytest.mark.parametrize("merge", MERGES)
+def test_packs_hold_each_tree_once_within_the_budget(merge):
     for seed in range(100):
         trees, budget = random_trees(seed, most=20), 5 + seed
-        packs = split_into_packs(trees, budget, merged)
+        packs = split_into_packs(trees, budget, merge)
         assert sorted(chain.from_iterable(packs)) == list(range(len(trees)))
         for members in packs:
-            pack = make_pack([trees[index] for index in members], grouping=None if merged else lambda path, _: path)
+            pack = make_pack([trees[index] for index in members], merge=merge)
             assert len(members) == 1 or pack.real.sum() <= budget
     assert split_into_packs([], 10) == []
 
@@ -119,7 +132,7 @@ def test_a_step_is_shared_out_whole():
 
 
 def test_a_step_is_balanced_after_prefixes_are_shared():
-    # The eight rows with a common prefix look dear, and together cost as much as the two others.
+    # The eight rows with a common prefix look costly, and together cost as much as the two others.
     trees = [chain_of([0] * 120, [5 + number] * 10) for number in range(8)] + [chain_of([n] * 100) for n in (1, 2)]
     assert loads(trees, share_trees(trees, 2, CostModel(0.0)), 0.0) == [200, 200]
 
@@ -129,21 +142,23 @@ def test_a_step_is_balanced_after_prefixes_are_shared():
     assert max(found) < 1.03 * np.mean(found)
 
 
-def test_a_planned_step_holds_each_tree_once_within_the_budget():
+@pytest.mark.parametrize("merge", MERGES)
+def test_a_planned_step_holds_each_tree_once_within_the_budget(merge):
     for seed in range(300):
         trees, ranks, budget = random_trees(seed, most=30), 1 + seed % 5, 5 + seed % 40
-        plan = plan_step(trees, ranks, budget, CostModel(0.01 + seed % 2 * 1000, 0.5))
+        plan = plan_step(trees, ranks, budget, CostModel(0.01 + seed % 2 * 1000, 0.5), merge)
         packs = list(chain.from_iterable(plan))
         assert len(plan) == ranks and sorted(chain.from_iterable(packs)) == list(range(len(trees)))
-        assert all(len(pack) == 1 or 0 < make_pack([trees[i] for i in pack]).real_nodes <= budget for pack in packs)
+        for pack in packs:
+            assert len(pack) == 1 or 0 < make_pack([trees[i] for i in pack], merge=merge).real_nodes <= budget
     assert plan_step([], 2, 10, CostModel(0.01)) == [[], []]
 
 
-def test_a_round_lasts_as_long_as_its_dearest_pack():
+def test_a_micro_batch_lasts_as_long_as_on_its_slowest_rank():
     assert step_cost([[1, 5], [3, 3, 2], []]) == 5 + 3 + 2
 
 
-def test_ranks_hardly_wait_for_each_other_in_the_rounds_of_long_conversations():
+def test_ranks_hardly_wait_for_each_other_in_the_micro_batches_of_long_conversations():
     lengths, cost = np.random.default_rng(0).integers(4000, 32000, 96), CostModel(2.6e-4)
     trees = [chain_of([0] * 500, [5 + number] * length) for number, length in enumerate(lengths)]
     costs = [loads(trees, packs, cost.pair) for packs in plan_step(trees, 8, 44000, cost)]
