@@ -12,8 +12,7 @@ from benchmarks.workloads import DIALOGUES, GPU_SHAPES, H100_BYTES, LONG, Worklo
 from kdhpc.cache.plan import CacheSetup, plan_parts
 from kdhpc.cache.writer import packs_in_a_part
 from kdhpc.data.corpus import TRAIN, Corpus, Entry, write_entries, write_manifest
-from kdhpc.data.packing import CostModel, level_packs, plan_step, step_cost
-from kdhpc.data.tree import Tree, common_prefix, make_pack
+from kdhpc.data.packing import CostModel, Tree, common_prefix, level_packs, make_pack, plan_step, step_cost
 from kdhpc.files import write_json
 from kdhpc.model.sizes import place_teacher, sizes_of
 from kdhpc.pipeline.run import Run

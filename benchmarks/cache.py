@@ -20,7 +20,7 @@ from kdhpc.cache.plan import plan_parts
 from kdhpc.cache.reader import Cache
 from kdhpc.cache.writer import Teaching, TokenTargets
 from kdhpc.data.corpus import ROW, TRAIN, Corpus, Entry, write_entries, write_manifest
-from kdhpc.data.tree import Tree
+from kdhpc.data.packing import Tree
 from kdhpc.model.mesh import Mesh, with_native_dtype
 from kdhpc.model.teacher import load_teacher
 from kdhpc.pipeline.run import Run

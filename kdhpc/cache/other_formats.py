@@ -33,7 +33,7 @@ from kdhpc.cache.part import BFLOAT16, DIGEST, SUFFIX, Arrays, Part, write_part
 from kdhpc.cache.reader import CacheDataset, open_cache
 from kdhpc.cache.top_k import as_array, as_tensor, write_head
 from kdhpc.data.corpus import EVAL, ROW, TRAIN, Entry, write_entries, write_manifest
-from kdhpc.data.tree import Tree
+from kdhpc.data.packing import Tree
 from kdhpc.errors import KdhpcError
 from kdhpc.files import MANIFEST, key_of, new_folder, read_json, write_json
 from kdhpc.model.head import Head

@@ -31,8 +31,7 @@ from kdhpc.cache.part import Arrays, write_part, writing
 from kdhpc.cache.plan import CacheSetup, Plan, PlannedPart, cache_bytes, describe_work, missing_parts, plan_parts
 from kdhpc.cache.top_k import as_array, to_int8, write_head
 from kdhpc.data.corpus import Corpus
-from kdhpc.data.packing import CostModel, level_packs, share_by_cost
-from kdhpc.data.tree import Pack, Tree
+from kdhpc.data.packing import CostModel, Pack, Tree, level_packs, share_by_cost
 from kdhpc.errors import KdhpcError
 from kdhpc.files import TEMPORARY_PREFIX, write_json
 from kdhpc.model.head import Head

@@ -22,7 +22,7 @@ import yaml
 from kdhpc.errors import KdhpcError, printable
 
 if TYPE_CHECKING:
-    from kdhpc.data.suggestions import Survey
+    from kdhpc.data.suggestions import DataProfile
 
 # Small enough for a laptop.
 TEACHER, STUDENT, THEIR_CONTEXT = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-135M", 8192
@@ -36,7 +36,7 @@ def _scalar(value: str | float) -> str:
     return yaml.safe_dump(value, default_style=style, allow_unicode=True, width=math.inf).partition("\n")[0]
 
 
-def _remarks(found: "Survey") -> Iterator[str]:
+def _remarks(found: "DataProfile") -> Iterator[str]:
     rows = f"{found.rows:,} rows" if found.is_whole else f"first {found.rows:,} rows"
     if found.faults:
         yield f"{len(found.faults):,} of the {rows} cannot be read as they are. {found.faults[0]}"
@@ -77,12 +77,12 @@ def init(
 def _write_job_file(data: str | None, to: Path, teacher: str, student: str) -> None:
     import jinja2
 
-    from kdhpc.data.suggestions import Survey, survey
+    from kdhpc.data.suggestions import DataProfile, profile_data
     from kdhpc.spec.sections import Source
 
     if to.exists():
         raise KdhpcError(f"{to} exists already. Name another file with --to.")
-    found = survey(Source(path=data)) if data else Survey()
+    found = profile_data(Source(path=data)) if data else DataProfile()
     environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True)
     environment.filters["scalar"] = _scalar
     name = printable(shlex.quote(str(to)))

@@ -16,16 +16,16 @@ from kdhpc.data.filtering import (
     LISTING,
     Convert,
     Converted,
-    Intake,
-    Ledger,
+    CorpusEntries,
+    HeldOut,
     NoteCounts,
+    RowCounts,
     Unmatched,
     fraction,
-    judge,
+    process_row,
     split_of,
     where_of,
 )
-from kdhpc.data.leaks import HeldOut
 from kdhpc.data.readers import RawRow
 from kdhpc.data.rows import BadRow
 from kdhpc.data.sources import files_of, passed_over, rows_of
@@ -45,21 +45,21 @@ def build_corpus(
         return entry
 
     with (folder / LISTING).open("w", encoding="utf-8") as listing:
-        ledger = Ledger(listing, settings.skip_bad_rows)
-        intake = Intake(settings, convert, ledger, workers, held_out)
-        write_entries(folder, map(noted, intake))
+        counts = RowCounts(listing, settings.skip_bad_rows)
+        entries = CorpusEntries(settings, convert, counts, workers, held_out)
+        write_entries(folder, map(noted, entries))
     rows = np.fromfile(folder / "rows.bin", ROW)
     if settings.eval_path:
         rows = rows[np.argsort(rows["split"], kind="stable")]
     elif settings.eval_fraction:
-        barred = np.isin(draws, [fraction(group) for group in intake.barred_groups])
+        barred = np.isin(draws, [fraction(group) for group in entries.barred_groups])
         _fill_both_splits(rows, np.array(draws), barred, settings.eval_fraction)
     if not (rows["split"] == TRAIN).any():
-        cause = " The others are in the job's eval split." if intake.barred_groups else ""
-        raise KdhpcError(f"No row is left to train on. Dropped: {ledger.reasons() or 'none'}.{cause}")
+        cause = " The others are in the job's eval split." if entries.barred_groups else ""
+        raise KdhpcError(f"No row is left to train on. Dropped: {counts.reasons() or 'none'}.{cause}")
     rows.tofile(folder / "rows.bin")
 
-    statistics: dict[str, Any] = ledger.statistics() | {
+    statistics: dict[str, Any] = counts.statistics() | {
         "train": int((rows["split"] == TRAIN).sum()),
         "eval": int((rows["split"] == EVAL).sum()),
         "prompt_only": int((rows["targets"] == 0).sum()),
@@ -72,7 +72,7 @@ def build_corpus(
         )
     )
     if statistics["dropped"] or statistics["cut"]:
-        log(f"Cut: {statistics['cut']:,}. Dropped: {ledger.reasons() or 'none'}. corpus/{LISTING} lists the rows.")
+        log(f"Cut: {statistics['cut']:,}. Dropped: {counts.reasons() or 'none'}. corpus/{LISTING} lists the rows.")
     for line in note_lines(statistics):
         log(line)
     return statistics
@@ -117,7 +117,7 @@ def sample_corpus(
     for source in settings.path:
         where = where_of(source, settings)
         sample, largest, total = _scan(source, settings, count, chance, math.inf if where else left)
-        outcomes = [judge(raw, source, settings, convert) for raw in [*sample, *largest]]
+        outcomes = [process_row(raw, source, settings, convert) for raw in [*sample, *largest]]
         entries: list[Entry | None] = []
         for place, result, *_ in outcomes:
             if isinstance(result, KdhpcError) and not (isinstance(result, BadRow) and settings.skip_bad_rows):

@@ -15,7 +15,7 @@ import numpy as np
 import xxhash
 import zstandard
 
-from kdhpc.data.tree import Tree, common_prefix
+from kdhpc.data.packing import Tree, common_prefix
 from kdhpc.errors import KdhpcError, printable
 from kdhpc.files import MANIFEST, file_digest, key_of, provenance, read_json, read_manifest, write_json
 

@@ -1,4 +1,9 @@
-"""The account of every row that was read: none disappears unseen.
+"""Finds the training rows that give away a held-out row.
+
+A row leaks if it has a held-out row's tokens, its prompt or its `group_by` value, or if it begins with one. Each test
+is a look-up of hashes, so memory holds some hundred bytes for each held-out row, and none of its tokens.
+
+The account of every row that was read: none disappears unseen.
 
 A map over all cores that keeps its order and holds little.
 
@@ -23,19 +28,129 @@ from contextlib import closing
 from dataclasses import dataclass, field, replace
 from typing import IO, Any, NamedTuple
 
+import numpy as np
 import xxhash
 
-from kdhpc.data.corpus import EVAL, TRAIN, Entry, note_lines
-from kdhpc.data.leaks import HeldOut, Traits
+from kdhpc.data.corpus import EVAL, TRAIN, Corpus, Entry, note_lines
+from kdhpc.data.layouts import Conversation
+from kdhpc.data.packing import Tree
 from kdhpc.data.readers import RawRow
 from kdhpc.data.rows import BadRow, Dropped, Fields, as_name, column, matches, shown
 from kdhpc.data.sources import files_of, passed_over, rows_of
-from kdhpc.data.tree import Tree
 from kdhpc.errors import KdhpcError
 from kdhpc.files import key_of
 from kdhpc.progress import Progress
 from kdhpc.spec.sections import MESSAGE_FIELDS, DataSettings, Source
 from kdhpc.stopping import Interrupted, stop_requested
+
+
+class Beginnings:
+    """A set of sequences, which tells whether one of them begins another sequence.
+
+    The hash is the sum of a random weight for each position times the value there, so one cumulative sum gives the
+    hashes of all of a sequence's beginnings.
+    """
+
+    def __init__(self) -> None:
+        self._hashes: set[int] = set()
+        self._ends: set[int] = set()
+        self._sorted_ends: np.ndarray | None = None
+        self._weights = np.empty(0, np.uint64)
+        self._random = np.random.PCG64(0)
+
+    def add(self, values: np.ndarray) -> None:
+        if (missing := len(values) - len(self._weights)) > 0:
+            self._weights = np.concatenate([self._weights, self._random.random_raw(missing)])
+        if len(values):
+            self._hashes.add(int(self._sums(values)[-1]))
+            self._ends.add(len(values) - 1)
+            self._sorted_ends = None
+
+    def begin(self, values: np.ndarray) -> bool:
+        if self._sorted_ends is None:
+            self._sorted_ends = np.array(sorted(self._ends), np.int64)
+        ends = self._sorted_ends[: np.searchsorted(self._sorted_ends, len(values))]
+        return bool(len(ends)) and not self._hashes.isdisjoint(self._sums(values[: ends[-1] + 1])[ends].tolist())
+
+    def _sums(self, values: np.ndarray) -> np.ndarray:
+        return np.cumsum((values.astype(np.uint64) + np.uint64(1)) * self._weights[: len(values)])
+
+
+class ComparedRow(NamedTuple):
+    """What two rows are compared by."""
+
+    tree: Tree
+    prompts: list[str]  # the keys of its prompt: as messages, as tokens, or both
+    group: str  # its `group_by` value
+    text: str = ""  # of a plain text, whose last tokens change when more text follows
+
+
+class HeldOut:
+    def __init__(self, name: str, by_group: bool) -> None:
+        """`name` says whose rows these are, in the reasons for dropping a row."""
+        self._name, self._by_group = name, by_group
+        self._trees: set[str] = set()
+        self._prompts: set[str] = set()
+        self._groups: set[str] = set()
+        self._paths, self._texts = Beginnings(), Beginnings()
+
+    @classmethod
+    def of_corpus(cls, corpus: Corpus, group_by: str | None) -> "HeldOut":
+        """The eval rows of the job's corpus, for an arm that has data of its own."""
+        same_groups = bool(group_by) and group_by == corpus.manifest.get("settings", {}).get("group_by")
+        held_out = cls("the job's eval split", same_groups)
+        for row in np.flatnonzero(corpus.rows["split"] == EVAL).tolist():
+            tree, messages = corpus.tree(row), corpus.messages(row)
+            prompts = prompt_keys(tree, Conversation(messages) if messages else None)
+            held_out.add(ComparedRow(tree, prompts, str(corpus.record(row).get("group"))))
+        return held_out
+
+    def add(self, row: ComparedRow) -> None:
+        self._trees.add(tokens_key(row.tree.tokens))
+        self._prompts.update(row.prompts)
+        self._groups.add(row.group)
+        self._paths.add(_longest_path(row.tree))
+        self._texts.add(_utf8(row.text.strip()))
+
+    def leak(self, row: ComparedRow) -> str | None:
+        """Why `row` must not be trained on, if it must not."""
+        if tokens_key(row.tree.tokens) in self._trees:
+            return f"also in {self._name}"
+        if not self._prompts.isdisjoint(row.prompts):
+            return f"with a prompt that is in {self._name}"
+        if self._by_group and row.group in self._groups:
+            return f"with a group_by value that is in {self._name}"
+        if self._paths.begin(_longest_path(row.tree)) or self._texts.begin(_utf8(row.text.lstrip())):
+            return f"beginning with a row of {self._name}"
+        return None
+
+
+def prompt_keys(tree: Tree, conversation: Conversation | None) -> list[str]:
+    """A conversation's prompt as messages, and then any row's as the tokens before its first target."""
+    keys = []
+    if conversation is not None:
+        prompt = conversation.prompt
+        keys.append(key_of([[message["role"], message["content"]] for message in prompt]))
+        if any(message["role"] == "assistant" for message in prompt[1:]):
+            return keys  # the first target is a greeting, and only the system text comes before that
+    supervised = tree.kinds > 0
+    length = int(supervised.argmax()) if supervised.any() else len(tree)
+    return [*keys, tokens_key(tree.tokens[:length])] if length > 1 else keys
+
+
+def tokens_key(tokens: np.ndarray) -> str:
+    return xxhash.xxh3_64_hexdigest(tokens.tobytes())
+
+
+def _longest_path(tree: Tree) -> np.ndarray:
+    if tree.depth[-1] == len(tree) - 1:
+        return tree.tokens
+    return tree.tokens[max((nodes for nodes, _ in tree.paths()), key=len)]
+
+
+def _utf8(text: str) -> np.ndarray:
+    return np.frombuffer(text.encode(errors="surrogatepass"), np.uint8)
+
 
 LISTING = "dropped.jsonl"
 BAD, FILTERED, CUT = "bad row", "filtered by where", "cut at max_tokens"
@@ -76,7 +191,7 @@ class NoteCounts:
         return {"notes": notes, "first_noted": {note: self._first[note] for note in notes if note != RARER}}
 
 
-class Ledger:
+class RowCounts:
     def __init__(self, listing: IO[str], bad_share: float) -> None:
         self._listing, self._bad_share = listing, bad_share
         self.read = self._kept = self._cut = self._repeated = self._trailing = 0
@@ -221,7 +336,7 @@ class Converted:
 Convert = Callable[[Fields], Converted]  # raises BadRow or Dropped; any other KdhpcError stops the stage
 
 
-class Outcome(NamedTuple):
+class RowResult(NamedTuple):
     place: str
     result: Converted | Unmatched | BadRow | Dropped | KdhpcError
     found: Sequence[str] = ()  # which of the named columns it has
@@ -247,7 +362,7 @@ def named_columns(source: Source, settings: DataSettings) -> list[str]:
     return [*settings.keep, *(name for key, name in fields.items() if name and key not in MESSAGE_FIELDS)]
 
 
-def judge(raw: RawRow, source: Source, settings: DataSettings, convert: Convert) -> Outcome:
+def process_row(raw: RawRow, source: Source, settings: DataSettings, convert: Convert) -> RowResult:
     """All that can be decided from one row alone."""
     where = where_of(source, settings)
     fields = None
@@ -255,16 +370,16 @@ def judge(raw: RawRow, source: Source, settings: DataSettings, convert: Convert)
         row = raw.parse()
         if not matches(row, where):
             values = {name: shown(value) for name in where if (value := column(row, name)) is not None}
-            return Outcome(raw.place, Unmatched(list(row), values))
+            return RowResult(raw.place, Unmatched(list(row), values))
         fields = Fields.of(row, source, settings)
         group = fields.column(settings.group_by) if settings.group_by else ""
         if group is None:
             raise BadRow(f"`data.group_by` names '{settings.group_by}', and the row's columns are {', '.join(row)}")
         converted = convert(fields)
     except Dropped as reason:  # what is unread may be why
-        return Outcome(raw.place, reason.with_traceback(None), notes=fields.notes() if fields else ())
+        return RowResult(raw.place, reason.with_traceback(None), notes=fields.notes() if fields else ())
     except KdhpcError as error:
-        return Outcome(raw.place, error.with_traceback(None))
+        return RowResult(raw.place, error.with_traceback(None))
     id = fields["id"]
     record = {
         "id": converted.identity if id is None else as_name(id),
@@ -273,17 +388,17 @@ def judge(raw: RawRow, source: Source, settings: DataSettings, convert: Convert)
         "columns": {name: fields.column(name) for name in settings.keep},
     }
     found = [name for name in named_columns(source, settings) if fields.column(name) is not None]
-    return Outcome(raw.place, replace(converted, record=record | converted.record), found, fields.notes())
+    return RowResult(raw.place, replace(converted, record=record | converted.record), found, fields.notes())
 
 
-class Intake:
+class CorpusEntries:
     """Iterates over the entries of a corpus, the same ones for any number of workers. `eval_path` comes first."""
 
     def __init__(
-        self, settings: DataSettings, convert: Convert, ledger: Ledger, workers: int | None, others: HeldOut | None
+        self, settings: DataSettings, convert: Convert, counts: RowCounts, workers: int | None, others: HeldOut | None
     ) -> None:
         """`others` are held-out rows of another corpus, which no training row may give away."""
-        self._settings, self._convert, self._ledger, self._workers = settings, convert, ledger, workers
+        self._settings, self._convert, self._counts, self._workers = settings, convert, counts, workers
         self._own, self._others = HeldOut("eval_path", bool(settings.group_by)), others
         self.barred_groups: set[str] = set()  # of the eval split, which give away `others` and so must stay there
         self._splits: dict[str, int] = {}  # by identity
@@ -297,7 +412,7 @@ class Intake:
         progress = Progress(size // 1000, "kB")
         yield from self._entries(held_out, True, progress)
         yield from self._entries(sources, False, progress)
-        self._ledger.end()
+        self._counts.end()
         if absent := self._named - self._found:
             raise KdhpcError(f"No row has a value under '{min(absent)}', which `data.keep` or `data.fields` names.")
 
@@ -305,20 +420,20 @@ class Intake:
         left = self._settings.limit or math.inf
         for source in sources:
             self._named.update(named_columns(source, self._settings))
-            self._ledger.passed_over += passed_over(source)
+            self._counts.passed_over += passed_over(source)
             with closing(self._outcomes(source, progress)) as outcomes:
                 for outcome in outcomes:
                     yield from self._admit(outcome, source, held_out)
                     left -= not isinstance(outcome.result, Unmatched)
                     if not left:
                         break
-            self._ledger.end_source(source.path, where_of(source, self._settings))
+            self._counts.end_source(source.path, where_of(source, self._settings))
             if not left:
                 return
 
-    def _outcomes(self, source: Source, progress: Progress) -> Generator[Outcome, None, None]:
-        def work(task: tuple[list[RawRow], float]) -> tuple[list[Outcome], float]:
-            return [judge(raw, source, self._settings, self._convert) for raw in task[0]], task[1]
+    def _outcomes(self, source: Source, progress: Progress) -> Generator[RowResult, None, None]:
+        def work(task: tuple[list[RawRow], float]) -> tuple[list[RowResult], float]:
+            return [process_row(raw, source, self._settings, self._convert) for raw in task[0]], task[1]
 
         with closing(ordered_map(work, _tasks(source, self._settings), self._workers)) as results:
             try:
@@ -327,23 +442,23 @@ class Intake:
                         raise Interrupted
                     yield from outcomes
                     if size:
-                        progress.advance(size / 1000, f"{self._ledger.read:,} rows")
+                        progress.advance(size / 1000, f"{self._counts.read:,} rows")
             except KdhpcError:
                 if stop_requested():  # the signal has reached the workers too
                     raise Interrupted from None
                 raise
 
-    def _admit(self, outcome: Outcome, source: Source, held_out: bool) -> Iterator[Entry]:
+    def _admit(self, outcome: RowResult, source: Source, held_out: bool) -> Iterator[Entry]:
         place, result, found, notes = outcome
-        self._ledger.notes.add(place, notes, result.notes if isinstance(result, Converted) else ())
+        self._counts.notes.add(place, notes, result.notes if isinstance(result, Converted) else ())
         self._found.update(found)
-        self._ledger.count(result if isinstance(result, Unmatched) else None)
+        self._counts.count(result if isinstance(result, Unmatched) else None)
         if isinstance(result, Unmatched):
-            return self._ledger.drop(place, FILTERED)
+            return self._counts.drop(place, FILTERED)
         if isinstance(result, Dropped):
-            return self._ledger.drop(place, str(result))
+            return self._counts.drop(place, str(result))
         if isinstance(result, BadRow):
-            return self._ledger.drop(place, BAD, str(result))
+            return self._counts.drop(place, BAD, str(result))
         if isinstance(result, KdhpcError):
             raise KdhpcError(f"{place}: {result}" if place else str(result))
 
@@ -353,24 +468,24 @@ class Intake:
         identity = result.identity if result.tree.kinds.any() else key_of(result.identity, repr(record["columns"]))
         if identity in self._splits:
             leaked = self._settings.eval_path and self._splits[identity] != split
-            return self._ledger.drop(place, "also in eval_path" if leaked else "duplicate")
-        traits = Traits(result.tree, [result.prompt, *result.other_prompts], record["group"], result.text)
+            return self._counts.drop(place, "also in eval_path" if leaked else "duplicate")
+        traits = ComparedRow(result.tree, [result.prompt, *result.other_prompts], record["group"], result.text)
         if held_out:
             self._own.add(traits)
         elif leak := self._leak(traits):
             if split == TRAIN:
-                return self._ledger.drop(place, leak)
+                return self._counts.drop(place, leak)
             self.barred_groups.add(record["group"])
         self._splits[identity] = split
         weight = source.weight if split == TRAIN else 1
         copies = int(weight) + (fraction(f"weight {identity}") < weight % 1)
         if not copies:
-            return self._ledger.drop(place, "left out by its source's weight")
-        self._ledger.keep(place, copies, result.cut, result.trailing)
+            return self._counts.drop(place, "left out by its source's weight")
+        self._counts.keep(place, copies, result.cut, result.trailing)
         for _ in range(copies):
             yield Entry(result.tree, split, record | {"id": self._unique(record["id"])})
 
-    def _leak(self, traits: Traits) -> str | None:
+    def _leak(self, traits: ComparedRow) -> str | None:
         leak = self._own.leak(traits) if self._settings.eval_path else None
         return leak or (self._others.leak(traits) if self._others else None)
 

@@ -24,9 +24,7 @@ from kdhpc.data.rows import (
     shown,
     unread,
 )
-from kdhpc.data.tools import call_id, canonical_call, listed
-
-__all__ = ["MASK_KEYS", "REASONING_KEYS", "ROLES", "Message", "call_id", "canonical_messages", "is_cut_off", "role_of"]
+from kdhpc.data.tools import canonical_call, listed
 
 ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),

@@ -17,7 +17,7 @@ from kdhpc.data.sources import rows_of
 from kdhpc.files import key_of
 from kdhpc.spec.sections import Source
 
-SURVEYED_ROWS, SEARCHED_CHARACTERS = 1000, 500_000_000
+PROFILED_ROWS, SEARCHED_CHARACTERS = 1000, 500_000_000
 FEWEST_GROUPS = 10  # fewer values are categories, such as `task: maths`, unless the column is an id
 TASK = "task|instance|problem|question|prompt|query|scenario|group|episode|conversation|dialog|dialogue|session|thread"
 NAMES_A_TASK = re.compile(rf"(^|_)(({TASK})_?(id|uid|uuid|idx|index|name|key)?|qid)$")
@@ -33,7 +33,7 @@ class Grouping:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class ScoreColumn:
     column: str
     counts: Counter[Any]  # rows, by value
 
@@ -47,7 +47,7 @@ class Outcome:
 
 
 @dataclass
-class Survey:
+class DataProfile:
     rows: int = 0
     uses_tools: bool = False
     faults: list[str] = field(default_factory=list)
@@ -57,7 +57,7 @@ class Survey:
 
     @property
     def is_whole(self) -> bool:
-        return self.rows < SURVEYED_ROWS
+        return self.rows < PROFILED_ROWS
 
     def grouping(self) -> Grouping | None:
         """The column that plainly says which rows belong together: a task's before other ids, and the coarsest."""
@@ -65,14 +65,14 @@ class Survey:
         groupings = [Grouping(column, len(set(map(as_name, self.columns[column])))) for column in plain]
         return min(groupings, key=lambda one: (not _names_a_task(one.column), one.groups), default=None)
 
-    def outcomes(self) -> list[Outcome]:
+    def outcomes(self) -> list[ScoreColumn]:
         """Columns that score the rows, unless they say that all succeeded."""
         found = []
         for column, values in self.columns.items():
             if NAMES_AN_OUTCOME.search(_words(column)) and all(math.isfinite(_score(one)) for one in values):
                 counts = Counter(values)
                 if len(counts) > 1 or not _score(values[0]):
-                    found.append(Outcome(column, counts))
+                    found.append(ScoreColumn(column, counts))
         return found
 
     def _groups_rows(self, column: str) -> bool:
@@ -91,11 +91,11 @@ class Survey:
         return bool(is_named) and groups >= FEWEST_GROUPS and joins_prompts
 
 
-def survey(source: Source) -> Survey:
-    found, rows = Survey(), rows_of(source)
+def profile_data(source: Source) -> DataProfile:
+    found, rows = DataProfile(), rows_of(source)
     readable: list[tuple[str | None, dict[str, Any]]] = []
     unreadable = readable.copy()
-    for raw in islice(rows, SURVEYED_ROWS):
+    for raw in islice(rows, PROFILED_ROWS):
         found.rows, values, prompt = found.rows + 1, {}, None
         try:
             row = raw.parse()

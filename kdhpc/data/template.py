@@ -18,10 +18,9 @@ from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from kdhpc.data.corpus import Corpus
 from kdhpc.data.layouts import Conversation
-from kdhpc.data.messages import Message
-from kdhpc.data.rows import BadRow
+from kdhpc.data.rows import BadRow, Message
 from kdhpc.data.sources import BUILT_IN_TEMPLATES, template_file
-from kdhpc.data.template_probing import OFFER, STUB, Habits, TemplateRefusal, Tools
+from kdhpc.data.template_probing import OFFER, STUB, TemplateProbe, TemplateRefusal, Tools
 from kdhpc.data.tokenizer import BREAK, Encoder, Escaper, any_of, load_tokenizer, optional_json, shared_length
 from kdhpc.errors import KdhpcError
 
@@ -97,13 +96,13 @@ class ChatTemplate:
         self.flags = any_of(REMOVED_FLAG.findall(text))
         self._names = set(re.findall(r"\w+", text))
         self.encoder = Encoder(tokenizer, " ".join([text, *declared]))
-        self.habits = Habits(text, self.render, self.encoder, declared)
-        self.stop_pattern = any_of(self.habits.stops)
-        self.stop_tokens: list[int] = tokenizer.convert_tokens_to_ids(self.habits.ends)
-        self._escape_all = Escaper([*self.encoder.controls, *self.habits.stops])
-        self._escape_frame = Escaper(self.habits.frame)
+        self.probe = TemplateProbe(text, self.render, self.encoder, declared)
+        self.stop_pattern = any_of(self.probe.stops)
+        self.stop_tokens: list[int] = tokenizer.convert_tokens_to_ids(self.probe.ends)
+        self._escape_all = Escaper([*self.encoder.controls, *self.probe.stops])
+        self._escape_frame = Escaper(self.probe.frame)
         self._tools = lru_cache(64)(lambda text: self._escape_all(json.loads(text)) if text else None)
-        self._habits_under = lru_cache(64)(self._probe)
+        self._probe_under = lru_cache(64)(self._probe)
 
     @classmethod
     def of_corpus(cls, corpus: Corpus, trust_remote_code: bool = False) -> "ChatTemplate":
@@ -125,7 +124,7 @@ class ChatTemplate:
         # Switches change how turns are written. Texts and documents may differ in every row, and need no probing.
         switches = {name: value for name, value in read.items() if len(json.dumps(value, default=str)) <= 24}
         variant = self._with(read)
-        variant.habits = self._habits_under(json.dumps(switches, sort_keys=True, default=str))
+        variant.probe = self._probe_under(json.dumps(switches, sort_keys=True, default=str))
         return variant
 
     def _with(self, arguments: dict[str, Any]) -> "ChatTemplate":
@@ -133,9 +132,9 @@ class ChatTemplate:
         variant._variables = self._variables | arguments
         return variant
 
-    def _probe(self, arguments: str) -> Habits:
+    def _probe(self, arguments: str) -> TemplateProbe:
         try:
-            return Habits(self.source, self._with(json.loads(arguments)).render, self.encoder, self._declared)
+            return TemplateProbe(self.source, self._with(json.loads(arguments)).render, self.encoder, self._declared)
         except KdhpcError as error:
             raise BadRow(f"the row's template arguments {arguments} cannot be used. {error}") from None
 
@@ -146,14 +145,14 @@ class ChatTemplate:
     def adapt(self, conversation: Conversation) -> tuple[list[Message], Tools]:
         """The messages and tools as `render` takes them: escaped, and in this template's form."""
         messages, tools = self.escaped(conversation)
-        return list(map(self.habits.shaped, messages)), tools
+        return list(map(self.probe.shaped, messages)), tools
 
     def _escaped(self, message: Message) -> Message:
         # Models and system prompts use tags such as <think> on purpose. Only what would end their message is text.
         escape = self._escape_all if message["role"] in ("user", "tool") else self._escape_frame
         content = message["content"]
         if message["role"] == "assistant":
-            content = next((content[: -len(stop)] for stop in self.habits.stops if content.endswith(stop)), content)
+            content = next((content[: -len(stop)] for stop in self.probe.stops if content.endswith(stop)), content)
         escaped = message | {"content": escape(content)}
         if "name" in message:
             escaped["name"] = self._escape_all(message["name"])
@@ -188,27 +187,27 @@ class Turn(NamedTuple):
     forced: str = ""  # the end of a generation prompt that the turn does not continue
 
 
-class Transcript(NamedTuple):
+class Rendering(NamedTuple):
     """Turns of which each is in the context of the next. A template that rewrites history makes several."""
 
     text: str
     turns: list[Turn]
 
 
-def transcripts(template: ChatTemplate, messages: list[Message], tools: Tools) -> Iterator[Transcript]:
+def renderings(template: ChatTemplate, messages: list[Message], tools: Tools) -> Iterator[Rendering]:
     """Of escaped messages. An opening turn has no context to be generated in, and is not supervised."""
     supervised = [i for i, m in enumerate(messages) if i and m["role"] == "assistant" and "weight" not in m]
-    shaped = list(map(template.habits.shaped, messages))
+    shaped = list(map(template.probe.shaped, messages))
     if len(supervised) > 2 and (whole := _rendered_once(template, messages[: supervised[-1] + 1], shaped, tools)):
         yield whole
         return
-    last = Transcript("", [])
+    last = Rendering("", [])
     for index in supervised:
         text, turn = rendered_alone(template, messages, shaped, tools, index)
         continues = turn.start >= len(last.text) and text.startswith(last.text)
         if not continues:
             yield last
-        last = Transcript(text, [*last.turns, turn] if continues else [turn])
+        last = Rendering(text, [*last.turns, turn] if continues else [turn])
     if last.turns:
         yield last
 
@@ -224,15 +223,15 @@ def rendered_alone(
         # The turn is the same without its reasoning, or with another, only if the template leaves that out.
         bare = {key: value for key, value in message.items() if key != "reasoning_content"}
         for other in (bare, message | {"reasoning_content": "\ufffc"}):
-            if _continued(template, history, template.habits.shaped(other), tools, context)[0] == text:
-                text = template.habits.reasoning.written_into(text, start, context, message["reasoning_content"])
+            if _continued(template, history, template.probe.shaped(other), tools, context)[0] == text:
+                text = template.probe.reasoning.written_into(text, start, context, message["reasoning_content"])
                 start = shared_length(context, text)
                 break
     if end := _stop_after(template, text, start):
         text = text[:end]
     else:
         role = messages[index + 1]["role"] if index + 1 < len(messages) else "tool" if "tool_calls" in message else ""
-        text += template.habits.next_openers["tool" if role == "tool" else "user"]
+        text += template.probe.next_openers["tool" if role == "tool" else "user"]
     return text, Turn(index, start, len(text), _call_start(template, message, text, start, len(text)), context[start:])
 
 
@@ -259,13 +258,13 @@ def _continued(
 
 def _rendered_once(
     template: ChatTemplate, messages: list[Message], shaped: list[Message], tools: Tools
-) -> Transcript | None:
+) -> Rendering | None:
     """The same from one rendering; None unless the template is seen to only append to this conversation.
 
     The first and last contexts are rendered in full. In between, each turn and the messages before it are rendered as
     the newest of a short conversation, which shows whether any of them reads differently once it is history.
     """
-    prompt, few = template.habits.generation_prompt, template.habits.call_tools if tools else None
+    prompt, few = template.probe.generation_prompt, template.probe.call_tools if tools else None
     indices = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
     if not prompt or indices[0] == 0:
         return None
@@ -292,7 +291,7 @@ def _rendered_once(
             previous = index
     except BadRow:  # the definition decides whether the row is bad
         return None
-    return Transcript(text[:end], turns)
+    return Rendering(text[:end], turns)
 
 
 def leaves(value: Any) -> list[str]:
@@ -333,11 +332,11 @@ def _call_start(template: ChatTemplate, message: Message, text: str, start: int,
     if not names:
         return end
     if any(text.count(name, start, end) < names.count(name) for name in set(names)):
-        hint = " It writes calls only for a row that has `tools`." if template.habits.call_tools else ""
+        hint = " It writes calls only for a row that has `tools`." if template.probe.call_tools else ""
         raise BadRow(f"the chat template drops a call to {' or '.join(names[:3])}.{hint} {OFFER}")
     if thought := message.get("reasoning_content", "").strip():  # it may name the tool
         place = text.find(thought, start, end)
         if place >= 0 and text.find(names[0], place + len(thought), end) >= 0:
             start = place + len(thought)
-    opened = text.find(template.habits.call_opener + names[0], start, end)
+    opened = text.find(template.probe.call_opener + names[0], start, end)
     return opened if opened >= 0 else text.find(names[0], start, end) if message["content"] else start

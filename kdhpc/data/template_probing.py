@@ -125,7 +125,7 @@ class TemplateRefusal(BadRow):
         self.cause = cause
 
 
-class Habits:
+class TemplateProbe:
     def __init__(self, source: str, render: Callable[..., str], encoder: Encoder, declared_stops: list[str]) -> None:
         self._render, self._encoder = render, encoder
         self._plain_tools = TOOLS if self._try([STUB], TOOLS) and not self._try([STUB], None) else None

@@ -23,24 +23,22 @@ import numpy as np
 import xxhash
 import zstandard
 
-from kdhpc.data.filtering import Converted
-from kdhpc.data.layouts import Conversation, Fields, Tokenised, read_layout
-from kdhpc.data.leaks import prompt_keys, tokens_key
-from kdhpc.data.messages import Message
-from kdhpc.data.rows import BadRow, Dropped
+from kdhpc.data.filtering import Converted, prompt_keys, tokens_key
+from kdhpc.data.layouts import Conversation, Tokenised, read_layout
+from kdhpc.data.packing import CONTEXT, PROSE, TOOL_CALL, Tree, common_prefix
+from kdhpc.data.rows import BadRow, Dropped, Fields, Message
 from kdhpc.data.template import (
     ChatTemplate,
-    Transcript,
+    Rendering,
     Turn,
     declared_stop_tokens,
     leaves,
     rendered_alone,
+    renderings,
     template_text,
-    transcripts,
 )
 from kdhpc.data.template_probing import CALLS, OFFER, TemplateRefusal, Tools
 from kdhpc.data.tokenizer import WIDTH, Encoder, load_tokenizer, shared_length
-from kdhpc.data.tree import CONTEXT, PROSE, TOOL_CALL, Tree, common_prefix
 from kdhpc.errors import KdhpcError
 from kdhpc.files import key_of
 from kdhpc.progress import log
@@ -77,9 +75,9 @@ class Coverage:
         self._lost: list[Piece] = []
         self._ends: list[int] = []  # each transcript's last turn
 
-    def add(self, transcript: Transcript) -> None:
-        text, since, all_new = transcript.text, 0, self._next == 0
-        for turn in transcript.turns:
+    def add(self, rendering: Rendering) -> None:
+        text, since, all_new = rendering.text, 0, self._next == 0
+        for turn in rendering.turns:
             self._scan(text, since, turn.start, range(self._next, turn.message), turn.message, all_new)
             if turn.message < len(self._messages):
                 self._scan(text, turn.start, turn.end, range(turn.message, turn.message + 1), turn.message, True)
@@ -152,7 +150,7 @@ class Coverage:
         if "tool_calls" not in message:
             return (*thought, CONTENT)
         calls = range(len(message["tool_calls"]))
-        return (*thought, CONTENT, *calls) if self._template.habits.text_before_calls else (*thought, *calls, CONTENT)
+        return (*thought, CONTENT, *calls) if self._template.probe.text_before_calls else (*thought, *calls, CONTENT)
 
     def _miss(self, piece: Piece, text: str) -> None:
         """A piece of which a whole word is missing needs no further rendering, unless its loss makes the row bad."""
@@ -193,7 +191,7 @@ class Coverage:
         messages = self._messages[: turn + 2]
         for piece, marker in markers.items():
             messages[piece.message] = _marked(messages[piece.message], piece.part, marker)
-        shaped = list(map(self._template.habits.shaped, messages))
+        shaped = list(map(self._template.probe.shaped, messages))
         try:
             if is_own:
                 return rendered_alone(self._template, messages, shaped, self._tools, turn)[0]
@@ -302,7 +300,7 @@ class RowTokeniser:
     def finish(self, statistics: dict[str, Any]) -> dict[str, Any]:
         if not statistics["supervised_tokens"]:
             log("Every row holds only a prompt. If the data has answers, name their column in `data.fields`.")
-        if self.template and not self.template.habits.ends_turns:
+        if self.template and not self.template.probe.ends_turns:
             log("The chat template ends turns with no token of their own, so a student will not learn to stop.")
         text, arguments = self.tokenizer.chat_template, self.settings.template_args
         return {"template": text, "template_args": arguments, "stop_tokens": self.stop_tokens}
@@ -323,18 +321,18 @@ class RowTokeniser:
                 "the tokenizer has no chat template. Set `data.chat_template`, to `chatml-tools` or a file."
             )
         template, max_tokens = self.template.under(conversation.template_args), self.settings.max_tokens
-        template.habits.require_tool_use(conversation, lambda: template.render(*template.adapt(conversation)))
+        template.probe.require_tool_use(conversation, lambda: template.render(*template.adapt(conversation)))
         messages, tools = template.escaped(conversation)
         coverage, cut, branched = Coverage(template, messages, tools), False, False
         paths: Paths = []
-        for transcript in transcripts(template, messages, tools):
-            coverage.add(transcript)
-            within, beyond = _paths(self.encoder, transcript, max_tokens)
+        for rendering in renderings(template, messages, tools):
+            coverage.add(rendering)
+            within, beyond = _paths(self.encoder, rendering, max_tokens)
             paths, cut = paths + within, cut or beyond
-            branched = branched or any(turn.forced for turn in transcript.turns)
+            branched = branched or any(turn.forced for turn in rendering.turns)
         if not paths and not cut and messages[-1]["role"] in ("user", "tool"):
-            text = template.render(list(map(template.habits.shaped, messages)), tools, prompt=True)
-            coverage.add(Transcript(text, [Turn(len(messages), len(text), len(text), len(text))]))
+            text = template.render(list(map(template.probe.shaped, messages)), tools, prompt=True)
+            coverage.add(Rendering(text, [Turn(len(messages), len(text), len(text), len(text))]))
             tokens = _array(self.encoder.beginning(text, max_tokens))
             if len(tokens) >= max_tokens:
                 raise Dropped("the prompt fills max_tokens")
@@ -389,17 +387,17 @@ def _tree(paths: Paths) -> Tree:
     return Tree(tokens, kinds, np.arange(len(tokens), dtype=np.int32))
 
 
-def _paths(encoder: Encoder, transcript: Transcript, max_tokens: int) -> tuple[Paths, bool]:
+def _paths(encoder: Encoder, rendering: Rendering, max_tokens: int) -> tuple[Paths, bool]:
     """The transcript's tokens, and a branch for each turn whose own tokens differ from those that it has as history.
 
     Also whether any target lies beyond `max_tokens`.
     """
-    text = transcript.text[: encoder.enough(transcript.text, max_tokens)]
+    text = rendering.text[: encoder.enough(rendering.text, max_tokens)]
     cuts = encoder.cuts(text)
     pieces = encoder.pieces(text, cuts)
     trunk, offsets = b"".join(pieces), [0, *itertools.accumulate(map(len, pieces))]
     paths = [(_array(trunk), np.zeros(len(trunk) // WIDTH, np.uint8))]
-    for _, start, end, call_start, forced in transcript.turns:
+    for _, start, end, call_start, forced in rendering.turns:
         # All before the context's last piece is the trunk's. Offsets and lengths count bytes.
         piece = max(0, bisect.bisect_right(cuts, start, key=lambda cut: cut[1]) - 1)
         since, offset = cuts[piece][0], offsets[piece]

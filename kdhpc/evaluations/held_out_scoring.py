@@ -8,7 +8,7 @@ import torch
 
 from kdhpc.cache.reader import Cache
 from kdhpc.data.corpus import EVAL
-from kdhpc.data.tree import PROSE, TOOL_CALL
+from kdhpc.data.packing import PROSE, TOOL_CALL
 from kdhpc.evaluations.evaluation import Scores
 from kdhpc.model.mesh import Mesh
 from kdhpc.model.packed import PackedModel

@@ -8,10 +8,10 @@ import numpy as np
 from transformers.utils.chat_parsing import parse_response
 
 from kdhpc.data.layouts import Conversation
-from kdhpc.data.messages import call_id
 from kdhpc.data.rows import BadRow, require_shallow
 from kdhpc.data.template import ChatTemplate
 from kdhpc.data.template_probing import CALLS, OFFER, PARALLEL_CALLS, RESULTS, SCHEMAS, STUB, TOOLS
+from kdhpc.data.tools import call_id
 from kdhpc.errors import KdhpcError
 
 Schemas = list[dict[str, Any]]
@@ -96,7 +96,7 @@ class CallFormat:
         self._template = template
         self._syntax: Syntax | None = None
         self.is_known = False
-        if {SCHEMAS, CALLS, RESULTS} & set(template.habits.dropped):
+        if {SCHEMAS, CALLS, RESULTS} & set(template.probe.dropped):
             return
         turn = self._written_call()
         # Last comes the response template that the tokenizer itself may carry.
@@ -107,7 +107,7 @@ class CallFormat:
                 return
 
     def require(self) -> None:
-        if lost := [feature for feature in self._template.habits.dropped if feature in (SCHEMAS, CALLS, RESULTS)]:
+        if lost := [feature for feature in self._template.probe.dropped if feature in (SCHEMAS, CALLS, RESULTS)]:
             raise KdhpcError(f"on_policy.tools: the chat template drops {' and '.join(lost)}. {OFFER}.")
         if not self.is_known:
             raise KdhpcError(
@@ -119,7 +119,7 @@ class CallFormat:
         """The calls in the text of a turn, which ends with its stop token."""
         if self._syntax is None:
             return self._read_as_the_tokenizer_says(turn, schemas)
-        stop = next((stop for stop in self._template.habits.stops if turn.endswith(stop)), "")
+        stop = next((stop for stop in self._template.probe.stops if turn.endswith(stop)), "")
         text = turn.removesuffix(stop).rpartition(END_OF_REASONING)[2]
         starts = [match.start() for match in re.finditer(self._syntax.opener, text)]
         template, calls = {"start_anchor": END_OF_REASONING, "fields": {"tool_calls": self._syntax.field}}, []
@@ -130,9 +130,9 @@ class CallFormat:
         return calls
 
     def _read_as_the_tokenizer_says(self, turn: str, schemas: Schemas) -> list[Call]:
-        habits, template = self._template.habits, getattr(self._template.tokenizer, "response_template", None)
-        calls = _parsed(turn, template, habits.generation_prompt, schemas) if template else []
-        opened = habits.call_opener and habits.call_opener in turn.rpartition(END_OF_REASONING)[2]
+        probe, template = self._template.probe, getattr(self._template.tokenizer, "response_template", None)
+        calls = _parsed(turn, template, probe.generation_prompt, schemas) if template else []
+        opened = probe.call_opener and probe.call_opener in turn.rpartition(END_OF_REASONING)[2]
         return calls or ([Call("", {}, "the call is incomplete")] if opened else [])
 
     def results(self, names: Sequence[str], texts: Sequence[str], template_args: Mapping[str, Any] = {}) -> list[int]:
@@ -150,8 +150,8 @@ class CallFormat:
             return ""
         stop = self._template.stop_pattern.search(answered, answered.index(MARK))
         asked = answered.index(STUB["content"]) + len(STUB["content"])
-        opened = answered.find(self._template.habits.generation_prompt, asked, answered.index(MARK))
-        start = opened + len(self._template.habits.generation_prompt) if opened >= 0 else asked
+        opened = answered.find(self._template.probe.generation_prompt, asked, answered.index(MARK))
+        start = opened + len(self._template.probe.generation_prompt) if opened >= 0 else asked
         return answered[start : stop.end()] if stop else ""
 
     def _render(self, names: Sequence[str], texts: Sequence[str], template_args: Mapping[str, Any] = {}) -> str:
@@ -164,7 +164,7 @@ class CallFormat:
             {"role": "tool", "content": text, "name": name, "tool_call_id": call["id"]}
             for name, text, call in zip(names, texts, calls, strict=True)
         ]
-        written = calls[:1] if PARALLEL_CALLS in self._template.habits.dropped else calls
+        written = calls[:1] if PARALLEL_CALLS in self._template.probe.dropped else calls
         messages = [STUB, {"role": "assistant", "content": "", "tool_calls": written}, *results]
         template = self._template.under(template_args)
-        return template.render(template.adapt(Conversation(messages))[0], template.habits.call_tools, prompt=True)
+        return template.render(template.adapt(Conversation(messages))[0], template.probe.call_tools, prompt=True)

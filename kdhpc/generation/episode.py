@@ -14,10 +14,9 @@ import numpy as np
 
 from kdhpc.data.corpus import EVAL, TRAIN, Corpus
 from kdhpc.data.layouts import Conversation
-from kdhpc.data.messages import Message
-from kdhpc.data.rows import BadRow
+from kdhpc.data.packing import CONTEXT, PROSE, Tree
+from kdhpc.data.rows import BadRow, Message
 from kdhpc.data.template import ChatTemplate
-from kdhpc.data.tree import CONTEXT, PROSE, Tree
 from kdhpc.errors import KdhpcError
 from kdhpc.files import key_of
 from kdhpc.generation.tools import FAILURES, INVALID

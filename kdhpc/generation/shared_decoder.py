@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kdhpc.data.tree import Tree, common_prefix
+from kdhpc.data.packing import Tree, common_prefix
 from kdhpc.generation.decoder import Decoder, Full, Policy, Step, key_of_next
 from kdhpc.generation.episode import Episode
 from kdhpc.model.attention import IMPLEMENTATION, MaskMaker, Options, PackMask, implementation, masks_from

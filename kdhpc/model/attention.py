@@ -20,8 +20,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from kdhpc.data.packing import CostModel
-from kdhpc.data.tree import Pack, Tree, make_pack
+from kdhpc.data.packing import CostModel, Pack, Tree, make_pack
 from kdhpc.model import kernels
 from kdhpc.model.config import other_layer_types, rope_settings
 from kdhpc.model.forest import Forest, Reach, reference_attention

@@ -11,8 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from kdhpc.data.packing import split_into_packs
-from kdhpc.data.tree import Pack, Tree, make_pack
+from kdhpc.data.packing import Pack, Tree, make_pack, split_into_packs
 from kdhpc.errors import KdhpcError
 from kdhpc.model.attention import IMPLEMENTATION, MaskMaker, Method, OwnAttention, PackMask, masks_from
 from kdhpc.model.forest import Forest

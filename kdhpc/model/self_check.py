@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kdhpc.data.tree import CONTEXT, PROSE, Tree, make_pack
+from kdhpc.data.packing import CONTEXT, PROSE, Tree, make_pack
 from kdhpc.devices import fast_paths
 from kdhpc.errors import KdhpcError
 from kdhpc.model import kernels

@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from kdhpc.data.tree import Pack, Tree
+from kdhpc.data.packing import Pack, Tree
 from kdhpc.errors import KdhpcError
 from kdhpc.files import write_json
 from kdhpc.model.compiling import fault_of, first_line, relative_error

@@ -13,8 +13,7 @@ from itertools import product
 import numpy as np
 
 from kdhpc.cache.plan import GPU_FLOPS
-from kdhpc.data.packing import plan_step, step_cost
-from kdhpc.data.tree import CONTEXT, PROSE, Tree
+from kdhpc.data.packing import CONTEXT, PROSE, Tree, plan_step, step_cost
 from kdhpc.model.sizes import ModelSizes, Placement, logits_bytes, place_teacher, value_bytes
 from kdhpc.planning.workload import Packed, Workload, packed
 from kdhpc.spec.arm import Arm

@@ -17,9 +17,8 @@ from kdhpc.cache.plan import PART_BYTES, USUAL_ENTRIES, CacheSetup, cache_bytes,
 from kdhpc.data.build import SAMPLED_CHARACTERS, sample_corpus
 from kdhpc.data.corpus import EVAL, Corpus, Entry, note_lines
 from kdhpc.data.filtering import Convert
-from kdhpc.data.packing import split_into_packs
+from kdhpc.data.packing import Tree, common_prefix, merge_paths, split_into_packs
 from kdhpc.data.sources import source_files
-from kdhpc.data.tree import Tree, common_prefix, merge_paths
 from kdhpc.files import MANIFEST
 from kdhpc.model.sizes import ModelSizes, value_bytes
 from kdhpc.pipeline.run import Run

@@ -6,9 +6,8 @@ from typing import Any, Protocol
 
 from kdhpc.data.build import build_corpus
 from kdhpc.data.corpus import Corpus, write_manifest
-from kdhpc.data.filtering import Converted
-from kdhpc.data.layouts import Fields
-from kdhpc.data.leaks import HeldOut
+from kdhpc.data.filtering import Converted, HeldOut
+from kdhpc.data.rows import Fields
 from kdhpc.files import new_folder
 from kdhpc.plugins import load_plugin
 from kdhpc.spec.sections import DataSettings

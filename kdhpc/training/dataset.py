@@ -9,8 +9,7 @@ import torch
 
 from kdhpc.cache.reader import Cache
 from kdhpc.data.corpus import Corpus
-from kdhpc.data.packing import CostModel, plan_step, share_trees
-from kdhpc.data.tree import Pack, Tree
+from kdhpc.data.packing import CostModel, Pack, Tree, plan_step, share_trees
 from kdhpc.model.head import Head
 from kdhpc.model.mesh import Mesh, native_dtype
 from kdhpc.model.packed import PackedModel

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.utils.checkpoint
 
-from kdhpc.data.tree import Pack
+from kdhpc.data.packing import Pack
 from kdhpc.errors import KdhpcError
 from kdhpc.model.compiling import CompiledRows, Results, with_fixed_width
 from kdhpc.model.head import Head, exp, log_mass, slices_of, weights

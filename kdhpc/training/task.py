@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from kdhpc.data.tree import Pack
+from kdhpc.data.packing import Pack
 from kdhpc.model.mesh import Mesh
 from kdhpc.model.packed import PackedModel
 from kdhpc.training.budget import LARGEST_PACK

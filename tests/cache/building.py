@@ -11,7 +11,7 @@ from kdhpc.cache.plan import CacheSetup
 from kdhpc.cache.reader import Cache
 from kdhpc.cache.writer import teach
 from kdhpc.data.corpus import EVAL, TRAIN, Entry, write_entries, write_manifest
-from kdhpc.data.tree import Tree
+from kdhpc.data.packing import Tree
 from kdhpc.files import key_of
 from kdhpc.model.mesh import Mesh
 from kdhpc.spec.sections import Contents, TeacherSettings

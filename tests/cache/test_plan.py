@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from kdhpc.cache import plan as cutting
 from kdhpc.cache.plan import cache_bytes, gpu_seconds, order_by_prefix, plan_parts
-from kdhpc.data.tree import Tree, common_prefix, make_pack
+from kdhpc.data.packing import Tree, common_prefix, make_pack
 from kdhpc.errors import KdhpcError
 from kdhpc.spec.sections import Contents
 from tests.cache.building import make_setup, random_trees

@@ -15,7 +15,7 @@ from kdhpc.cache.finalize import finalize
 from kdhpc.cache.plan import cache_bytes, describe_work, missing_parts, plan_parts, written_parts
 from kdhpc.cache.reader import Cache
 from kdhpc.cache.writer import TokenTargets, teach
-from kdhpc.data.tree import Tree
+from kdhpc.data.packing import Tree
 from kdhpc.errors import KdhpcError
 from kdhpc.launch.local import LocalRanks
 from kdhpc.model.mesh import Mesh

@@ -8,7 +8,7 @@ import pytest
 
 from kdhpc.cli.inspect import inspect
 from kdhpc.data import corpus
-from kdhpc.data.tree import merge_paths
+from kdhpc.data.packing import merge_paths
 from tests import tiny
 
 # Only the last turn shows its first word, so each earlier turn is a branch.

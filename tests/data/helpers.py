@@ -13,7 +13,7 @@ import tokenizers
 import transformers
 
 from kdhpc.data.corpus import Corpus
-from kdhpc.data.layouts import Fields
+from kdhpc.data.rows import Fields
 from kdhpc.data.tokenise import RowTokeniser
 from kdhpc.spec.sections import DataSettings
 from kdhpc.stages.prepare import prepare

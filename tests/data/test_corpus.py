@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from kdhpc.data.corpus import ROW, TRAIN, Corpus, Entry, corpus_fault, write_entries, write_manifest
-from kdhpc.data.tree import Tree
+from kdhpc.data.packing import Tree
 from kdhpc.errors import KdhpcError
 from tests.data.helpers import TOOLS, dialogue
 

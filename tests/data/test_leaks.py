@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from kdhpc.data.corpus import EVAL, TRAIN, Corpus
-from kdhpc.data.leaks import Beginnings
+from kdhpc.data.filtering import Beginnings
 from kdhpc.errors import KdhpcError
 from kdhpc.spec.sections import DataSettings
 from kdhpc.stages.prepare import prepare

@@ -5,14 +5,15 @@ import pytest
 
 from kdhpc.data.packing import (
     CostModel,
+    Tree,
     level_packs,
+    make_pack,
     plan_step,
     share_by_cost,
     share_trees,
     split_into_packs,
     step_cost,
 )
-from kdhpc.data.tree import Tree, make_pack
 
 MERGES = ("across_trees", "within_trees", "never")
 

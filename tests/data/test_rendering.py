@@ -8,10 +8,10 @@ import re
 import pytest
 
 from kdhpc.data import tokenizer as encoder
+from kdhpc.data.packing import PROSE, TOOL_CALL
 from kdhpc.data.rows import BadRow, Dropped
 from kdhpc.data.template import ChatTemplate
 from kdhpc.data.tokenise import BRANCHED
-from kdhpc.data.tree import PROSE, TOOL_CALL
 from kdhpc.errors import KdhpcError
 from kdhpc.generation.calls import Call, CallFormat
 from kdhpc.generation.episode import Prompts
@@ -137,7 +137,7 @@ def test_no_real_template_raises_a_false_alarm_or_loses_reasoning(tmp_path):
         if re.search(r"_training|_v\d+$|^idefics|^llava|^smolvlm", path.stem):
             continue
         convert = row_tokeniser(folder, chat_template=str(path))
-        calls = 0 if {"tool calls", "tool results"} & set(convert.template.habits.dropped) else 1
+        calls = 0 if {"tool calls", "tool results"} & set(convert.template.probe.dropped) else 1
         messages = dialogue(3, calls, reasoning=True, system=path.stem != "gemma")
         converted, tried = convert({"messages": messages}), tried + 1
         assert set(converted.notes) <= {BRANCHED, "the chat template leaves out text beside tool calls"}, path.name

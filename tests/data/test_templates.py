@@ -9,10 +9,10 @@ import pytest
 
 from kdhpc.data import template as turns
 from kdhpc.data.layouts import Conversation
+from kdhpc.data.packing import PROSE, TOOL_CALL
 from kdhpc.data.rows import BadRow, Dropped
 from kdhpc.data.sources import BUILT_IN_TEMPLATES
 from kdhpc.data.tokenise import BRANCHED
-from kdhpc.data.tree import PROSE, TOOL_CALL
 from kdhpc.errors import KdhpcError
 from tests import tiny
 from tests.data.helpers import (

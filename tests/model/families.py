@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from kdhpc.data.tree import Tree, make_pack
+from kdhpc.data.packing import Tree, make_pack
 from kdhpc.model.mesh import Mesh
 from kdhpc.model.packed import PackedModel
 from tests import tiny

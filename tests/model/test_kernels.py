@@ -7,8 +7,7 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
-from kdhpc.data.packing import CostModel
-from kdhpc.data.tree import Tree, make_pack
+from kdhpc.data.packing import CostModel, Tree, make_pack
 from kdhpc.model import forest as chunks
 from kdhpc.model import kernels
 from kdhpc.model.attention import Call, Method, attend, make_mask

@@ -7,7 +7,7 @@ import torch
 import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from kdhpc.data.tree import Tree
+from kdhpc.data.packing import Tree
 from kdhpc.errors import KdhpcError
 from kdhpc.model import kernels
 from kdhpc.model.forest import masked_attention

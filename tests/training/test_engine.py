@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from kdhpc.data.tree import CONTEXT, PROSE, Tree
+from kdhpc.data.packing import CONTEXT, PROSE, Tree
 from kdhpc.model.packed import PackedModel
 from kdhpc.spec.sections import StudentSettings, TrainSettings
 from kdhpc.training import checkpoints

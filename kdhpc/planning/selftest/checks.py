@@ -22,7 +22,7 @@ from torch import Tensor
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from kdhpc.cache.writer import TokenTargets
-from kdhpc.data.tree import Pack, Tree, make_pack
+from kdhpc.data.packing import Pack, Tree, make_pack
 from kdhpc.devices import fast_paths, require_usable_gpus
 from kdhpc.files import read_json, write_json
 from kdhpc.generation.decoder import Policy, Step, capture

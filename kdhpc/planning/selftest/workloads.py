@@ -16,7 +16,7 @@ import transformers
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from kdhpc.data.tree import CONTEXT, PROSE, Tree
+from kdhpc.data.packing import CONTEXT, PROSE, Tree
 from kdhpc.devices import fast_paths
 from kdhpc.model.mesh import Mesh, common_dtype
 

@@ -14,9 +14,8 @@ import numpy as np
 
 from kdhpc.data.corpus import Corpus
 from kdhpc.data.filtering import Converted
-from kdhpc.data.layouts import Fields
 from kdhpc.data.packing import share_by_cost
-from kdhpc.data.rows import BadRow, Dropped, as_name
+from kdhpc.data.rows import BadRow, Dropped, Fields, as_name
 from kdhpc.data.tokenizer import load_tokenizer
 from kdhpc.errors import KdhpcError
 from kdhpc.files import key_of

@@ -16,10 +16,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kdhpc.data.layouts import Fields
-from kdhpc.data.rows import BadRow, as_name, decoded, shown
+from kdhpc.data.packing import PROSE, Tree, common_prefix
+from kdhpc.data.rows import BadRow, Fields, as_name, decoded, shown
 from kdhpc.data.tokenizer import Encoder, Escaper
-from kdhpc.data.tree import PROSE, Tree, common_prefix
 from kdhpc.errors import KdhpcError
 
 YES_NO, CHOICE, SCORE = "noul", "choice", "score"

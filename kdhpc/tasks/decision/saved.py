@@ -8,9 +8,8 @@ from typing import Any
 
 import torch
 
-from kdhpc.data.layouts import Fields
 from kdhpc.data.readers import RawRow
-from kdhpc.data.rows import BadRow, shown
+from kdhpc.data.rows import BadRow, Fields, shown
 from kdhpc.errors import KdhpcError
 from kdhpc.model.config import saved_dtype
 from kdhpc.model.mesh import Mesh

@@ -22,8 +22,8 @@ from kdhpc.cache.reader import Cache
 from kdhpc.cache.writer import stored_layers
 from kdhpc.data.corpus import EVAL, TRAIN
 from kdhpc.data.filtering import LISTING
+from kdhpc.data.packing import Pack
 from kdhpc.data.tokenizer import load_tokenizer
-from kdhpc.data.tree import Pack
 from kdhpc.errors import KdhpcError
 from kdhpc.files import key_of, new_file
 from kdhpc.model.memory import is_out_of_memory, to_device

@@ -16,8 +16,7 @@ import numpy as np
 import torch
 
 from kdhpc.data.corpus import TRAIN, Corpus
-from kdhpc.data.packing import share_trees
-from kdhpc.data.tree import Tree
+from kdhpc.data.packing import Tree, share_trees
 from kdhpc.errors import KdhpcError
 from kdhpc.files import new_file
 from kdhpc.generation.environment import Environment

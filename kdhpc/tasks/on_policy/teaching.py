@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from kdhpc.data.tree import Pack, Tree
+from kdhpc.data.packing import Pack, Tree
 from kdhpc.errors import KdhpcError
 from kdhpc.model.memory import release_memory
 from kdhpc.model.mesh import Mesh

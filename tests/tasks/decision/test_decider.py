@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from kdhpc.data.layouts import Fields
+from kdhpc.data.rows import Fields
 from kdhpc.errors import KdhpcError
 from kdhpc.model.mesh import Mesh
 from kdhpc.model.packed import PackedModel

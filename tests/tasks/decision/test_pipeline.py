@@ -12,7 +12,7 @@ import yaml
 import kdhpc as package
 from kdhpc.cache.reader import Cache
 from kdhpc.data.corpus import EVAL, TRAIN
-from kdhpc.data.layouts import Fields
+from kdhpc.data.rows import Fields
 from kdhpc.errors import KdhpcError
 from kdhpc.pipeline.run import Run
 from kdhpc.spec.settings import merged

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 from kdhpc.data.corpus import TRAIN
-from kdhpc.data.layouts import Fields
-from kdhpc.data.rows import BadRow
+from kdhpc.data.rows import BadRow, Fields
 from kdhpc.errors import KdhpcError
 from kdhpc.spec.sections import DataSettings
 from kdhpc.spec.settings import read_settings
