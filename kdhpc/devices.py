@@ -27,6 +27,11 @@ def _listed(variable: str, choices: tuple[str, ...]) -> set[str]:
     return names
 
 
+def rank_and_world_size() -> tuple[int, int]:
+    """As the launcher set them. Code that runs on a mesh asks the mesh instead."""
+    return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+
+
 def fast_paths(on_gpu: bool) -> set[str]:
     """Those that may be tried. A CPU compiles only if it is asked to, and has none of the others."""
     asked, without = _listed("KDHPC_WITH", ("compile",)), _listed("KDHPC_WITHOUT", FAST_PATHS)

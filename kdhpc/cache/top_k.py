@@ -18,8 +18,9 @@ from torch import Tensor
 
 from kdhpc.cache.part import BFLOAT16, DIGEST, write_part
 from kdhpc.cache.plan import SCALE_GROUP
-from kdhpc.model.compiling import CompiledRows, with_fixed_width
+from kdhpc.model.compiling import CompiledRows
 from kdhpc.model.head import Head, log_mass, slices_of
+from kdhpc.patches.torch import with_fixed_width
 from kdhpc.spec.sections import Contents
 
 NAMES = ("ids", "gaps", "counts", "normalisers", "tails")
@@ -52,8 +53,8 @@ def _log_mass(logits: Tensor, peaks: Tensor, temperature: Tensor) -> Tensor:
 
 
 @cache
-def _tail_sums(on_gpu: bool) -> CompiledRows:
-    return CompiledRows("The sums of the remaining mass", _log_mass, on_gpu)
+def _tail_sums(device: torch.device) -> CompiledRows:
+    return CompiledRows("The sums of the remaining mass", _log_mass, device)
 
 
 def _remaining_mass(logits: Tensor, peaks: Tensor, temperatures: list[Tensor]) -> Tensor:
@@ -63,7 +64,7 @@ def _remaining_mass(logits: Tensor, peaks: Tensor, temperatures: list[Tensor]) -
         # Detached, they are no views, whose bases' sizes a graph would depend on.
         return {"a sum": torch.cat([function(some.detach(), peaks[rows].detach(), each) for each in temperatures], 1)}
 
-    return _tail_sums(logits.is_cuda)(logits, use)["a sum"]
+    return _tail_sums(logits.device)(logits, use)["a sum"]
 
 
 def entries_of_states(hidden: Tensor, head: Head, contents: Contents, vocabulary: int) -> dict[str, Tensor]:

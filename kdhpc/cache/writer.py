@@ -35,11 +35,10 @@ from kdhpc.data.packing import CostModel, Pack, Tree, level_packs, share_by_cost
 from kdhpc.errors import KdhpcError
 from kdhpc.files import TEMPORARY_PREFIX, write_json
 from kdhpc.model.head import Head
-from kdhpc.model.memory import release_memory, to_device
-from kdhpc.model.mesh import Mesh, with_native_dtype
+from kdhpc.model.memory import RestartNeeded, release_memory, to_device
+from kdhpc.model.mesh import Mesh, patient, watched, with_native_dtype
 from kdhpc.model.packed import PackedModel
-from kdhpc.model.teacher import OutOfStep, Teacher, load_teacher
-from kdhpc.model.watchdog import patient, watched
+from kdhpc.model.teacher import Teacher, load_teacher
 from kdhpc.progress import Progress, log
 from kdhpc.spec.sections import Contents
 from kdhpc.stopping import Interrupted, stop_requested
@@ -344,7 +343,7 @@ class Teaching:
             computed = self._compute(work.pack)
         except torch.OutOfMemoryError:
             return False
-        except OutOfStep as failure:
+        except RestartNeeded as failure:
             self._require_several(work)
             raise self.teacher.restart(work.pack, failure) from None
         if self.teacher.writes:

@@ -20,14 +20,14 @@ from kdhpc.generation.decoder import Decoder, Full, Policy, StockDecoder, captur
 from kdhpc.generation.environment import Environment
 from kdhpc.generation.episode import Episode, Prompt
 from kdhpc.generation.shared_decoder import SharedDecoder
-from kdhpc.model.attention import implementation
 from kdhpc.model.compiling import fault_of
 from kdhpc.model.memory import is_out_of_memory, release_memory
-from kdhpc.model.mesh import Mesh
+from kdhpc.model.mesh import Mesh, beat, patient
 from kdhpc.model.packed import PackedModel
 from kdhpc.model.self_check import typical_error
-from kdhpc.model.structure import is_partitioned, text_config
-from kdhpc.model.watchdog import beat, patient
+from kdhpc.model.structure import text_config
+from kdhpc.patches.deepspeed import is_partitioned
+from kdhpc.patches.transformers import using_attention
 from kdhpc.progress import fall_back
 
 GATHERED_SHARE = 0.7  # of the room: the most that a ZeRO-3 model's whole weights may take
@@ -73,7 +73,7 @@ def shared_decoder_fault(policy: Policy) -> str | None:
             raise
         return fault_of(error)
     device = policy.packed.mesh.device
-    with implementation(text_config(policy.model), "eager"):
+    with using_attention(text_config(policy.model), "eager"):
         plain = [policy.model(input_ids=torch.tensor([path], device=device), use_cache=False) for path in paths]
     error_size = typical_error(torch.cat(seen), torch.stack([output.logits[0, -1] for output in plain]))
     if error_size <= 2 * policy.packed.method.tolerance:

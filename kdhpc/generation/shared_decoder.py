@@ -18,11 +18,12 @@ from torch import Tensor
 from kdhpc.data.packing import Tree, common_prefix
 from kdhpc.generation.decoder import Decoder, Full, Policy, Step, key_of_next
 from kdhpc.generation.episode import Episode
-from kdhpc.model.attention import IMPLEMENTATION, MaskMaker, Options, PackMask, implementation, masks_from
+from kdhpc.model.attention import IMPLEMENTATION, MaskMaker, Options, PackMask, masks_from
 from kdhpc.model.compiling import fault_of
-from kdhpc.model.forest import Forest, Reach
+from kdhpc.model.kernels import Forest, Reach
 from kdhpc.model.memory import to_device
 from kdhpc.model.structure import text_config
+from kdhpc.patches.transformers import using_attention
 from kdhpc.progress import fall_back
 
 UNSEEN = -1e30  # finite, so that a query that sees none of the shared keys gives them the weight 0, and no NaN
@@ -305,7 +306,7 @@ class SharedDecoder(Decoder):
 
     def _forward(self, tokens: Tensor, positions: Tensor, masks: MaskMaker, logits_to_keep: int = 1) -> Tensor:
         """Always through the head, so that ranks in lockstep gather the same weights whatever each is doing."""
-        with masks_from(masks), implementation(self._config, IMPLEMENTATION):
+        with masks_from(masks), using_attention(self._config, IMPLEMENTATION):
             return self._policy.model(
                 input_ids=tokens[None],
                 position_ids=positions[None],

@@ -23,9 +23,8 @@ from torch import Tensor, nn
 from kdhpc.data.packing import CostModel, Pack, Tree, make_pack
 from kdhpc.model import kernels
 from kdhpc.model.config import other_layer_types, rope_settings
-from kdhpc.model.forest import Forest, Reach, reference_attention
 from kdhpc.model.head import Head
-from kdhpc.model.kernels import CUDNN_BLOCK
+from kdhpc.model.kernels import CUDNN_BLOCK, Forest, Reach, reference_attention
 from kdhpc.model.structure import decoder_layers, text_config
 
 IMPLEMENTATION = "kdhpc"
@@ -110,17 +109,6 @@ def _mask(config: Any, local_size: int | None = None, **request: Any) -> PackMas
 
 transformers.AttentionInterface.register(IMPLEMENTATION, attend)
 transformers.AttentionMaskInterface.register(IMPLEMENTATION, _mask)
-
-
-@contextmanager
-def implementation(config: Any, name: str) -> Iterator[None]:
-    """Switches a model's attention for the block alone, so that it is otherwise the stock model."""
-    before = config._attn_implementation
-    config._attn_implementation = name
-    try:
-        yield
-    finally:
-        config._attn_implementation = before
 
 
 @contextmanager

@@ -14,54 +14,21 @@ from torch import Tensor
 
 from kdhpc.devices import fast_paths
 from kdhpc.model.memory import is_out_of_memory
-from kdhpc.model.torch_patches import patch_compiler
+from kdhpc.patches.torch import configure_compiler, traced_graphs
 from kdhpc.progress import fall_back
 
-MOST_GRAPHS = 64  # kernels x layer types x with and without gradients x teacher and student
 CHECKED_ROWS = 128
 Results = Mapping[str, Tensor]
 
 
 def compiled(function: Callable[..., Any], fullgraph: bool = False) -> Callable[..., Any]:
-    import torch._functorch.config as autograd
-    import torch._inductor.config as inductor
-    from torch.fx.experimental import _config as shapes
-
-    dynamo = torch._dynamo.config
-    dynamo.recompile_limit = max(dynamo.recompile_limit, MOST_GRAPHS)
-    dynamo.fail_on_recompile_limit_hit = True  # or the function would run uncompiled, and nothing would say so
-    dynamo.specialize_float = True  # scales and soft-caps are constants, as FlexAttention needs them
-    shapes.use_duck_shape = False  # or sizes that are equal by chance in the first pack are compiled as always equal
-    autograd.force_non_lazy_backward_lowering = True  # a backward graph then fails while there is still a way round it
-    # These have given wrong gradients (pytorch/pytorch#193061), and compile a layer again for each class of sizes.
-    inductor.triton.mix_order_reduction = False
-    inductor.fallback_random = True  # dropout draws the uncompiled function's numbers, so the two can be compared
-    inductor.use_static_cuda_launcher = False  # it holds the GIL while a launch waits, which would stop the watchdog
-    patch_compiler()
+    configure_compiler()
     return torch.compile(function, dynamic=True, fullgraph=fullgraph)
 
 
 def compiler_is_on() -> bool:
     """Variables such as TORCHDYNAMO_DISABLE make `torch.compile` hand back the function as it is."""
     return compiled(lambda: torch.compiler.is_compiling())()
-
-
-def traced_graphs() -> int:
-    """It grows whenever a call compiles."""
-    return torch._dynamo.utils.counters["stats"]["unique_graphs"]
-
-
-def generated_graphs() -> int:
-    """The forward and backward graphs that Inductor has made code for, or found in its cache."""
-    counts = torch._dynamo.utils.counters["inductor"]
-    return sum(counts[f"fxgraph_cache_{outcome}"] for outcome in ("hit", "miss", "bypass"))
-
-
-def with_fixed_width(rows: Tensor) -> Tensor:
-    """Compiles their width in. Unless Triton knows that rows begin aligned, it loads 2 bytes at a time and not 16."""
-    if torch.compiler.is_compiling():
-        torch._dynamo.mark_static(rows, 1)
-    return rows
 
 
 def first_line(error: BaseException) -> str:
@@ -104,9 +71,9 @@ def disagreement(
 class CompiledRows:
     """A function of a chunk's logits, row by row: compiled where that is allowed, and for as long as it is right."""
 
-    def __init__(self, what: str, function: Callable[..., Any], on_gpu: bool) -> None:
+    def __init__(self, what: str, function: Callable[..., Any], device: torch.device) -> None:
         self._what, self._plain, self._checked = what, function, False
-        self._fast = compiled(function) if "compile" in fast_paths(on_gpu) else None
+        self._fast = compiled(function) if "compile" in fast_paths(device.type == "cuda") else None
 
     @property
     def is_compiled(self) -> bool:

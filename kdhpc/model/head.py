@@ -14,6 +14,7 @@ from torch import Tensor
 from kdhpc.model.sizes import chunk_rows
 
 LOG2_E = math.log2(math.e)
+GROUP = 128  # logits under one maximum, in the search for the top k
 
 
 def exp(values: Tensor) -> Tensor:
@@ -57,9 +58,30 @@ class Head:
     def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Head":
         return replace(self, weight=change(self.weight), bias=None if self.bias is None else change(self.bias))
 
-    def chunks(self, rows: int, longer: int = 1) -> list[slice]:
+    def chunks(self, rows: int, training: bool = False) -> list[slice]:
         """The rows whose logits are held at once. Even, as a last few rows would still pay for reading the head."""
-        return _even(rows, longer * chunk_rows(len(self.weight), self.weight.is_cuda))
+        most = chunk_rows(len(self.weight), self.weight.is_cuda)
+        if training and not self.weight.is_cuda:
+            most *= 2  # each chunk adds to the head's whole gradient, so fewer of them are worth the memory
+        return _even(rows, most)
+
+
+def top_k(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The values and ids of each row's largest logits. A CPU's own `topk` already makes a single pass."""
+    return _top_k_by_groups(logits, count) if logits.is_cuda else logits.topk(count)
+
+
+def _top_k_by_groups(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The largest values lie in the groups that have the largest maxima, so only those are searched."""
+    groups = logits.shape[1] // GROUP
+    if groups < 2 * count:
+        return logits.topk(count)
+    grouped = logits[:, : groups * GROUP].unflatten(1, (groups, GROUP))
+    best = grouped.amax(2).topk(count, sorted=False).indices
+    candidates = grouped.gather(1, best[..., None].expand(-1, -1, GROUP)).flatten(1)
+    values, places = torch.cat([candidates, logits[:, groups * GROUP :]], 1).topk(count)
+    starts = F.pad(best, (0, 1), value=groups) * GROUP
+    return values, starts.gather(1, places // GROUP) + places % GROUP
 
 
 def slices_of(logits: torch.Tensor) -> list[slice]:

@@ -1,4 +1,8 @@
-"""The CPU's flash kernel, on the fastest products that it can be given.
+"""Who sees whom in a pack: a node attends to itself and its ancestors, as far back as its layer reaches.
+
+Attention written out, a few queries at a time: any feature on any device, in bounded memory.
+
+The CPU's flash kernel, on the fastest products that it can be given.
 
 Without AMX it gives bfloat16 products to MKL, which is slow at them on AMD's processors. In float32, small ones are
 faster there, and large ones go to oneDNN if they may be rounded to bfloat16, as they would be anyway.
@@ -14,30 +18,168 @@ FlexAttention, for CUDA: any forest in one call, with windows, soft-capping and 
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from itertools import islice
-from typing import Any
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice, pairwise
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
+from torch.utils.checkpoint import checkpoint
 
 from kdhpc.model.compiling import compiled, fault_of
-from kdhpc.model.forest import Forest, Reach, Run, Span
 from kdhpc.model.memory import to_device
+from kdhpc.patches.torch import (
+    compiler_errors,
+    cpu_flash_attention,
+    cpu_flash_attention_backward,
+    cudnn_attention,
+    cudnn_attention_backward,
+)
 from kdhpc.progress import fall_back
 
-aten = torch.ops.aten
+Span = tuple[int, int]
+
+
+class Run(NamedTuple):
+    """Consecutive nodes, each the child of the one before, and the spans that hold the first one's ancestors."""
+
+    start: int
+    stop: int
+    ancestors: tuple[Span, ...]
+
+    def part(self, start: int, stop: int) -> "Run":
+        before = ((self.start, start),) if start > self.start else ()
+        return Run(start, stop, self.ancestors + before)
+
+
+@dataclass(frozen=True)
+class Reach:
+    """How far back a layer looks: over a sliding window, within a chunk, or (by default) to the root."""
+
+    window: int | None = None
+    chunk: int | None = None
+
+    def lowest(self, depth: np.ndarray) -> np.ndarray:
+        """The least depth that a node at each of these depths sees."""
+        if self.chunk:
+            return depth - depth % self.chunk
+        return np.maximum(depth - self.window + 1, 0) if self.window else np.zeros_like(depth)
+
+
+@dataclass(frozen=True)
+class Forest:
+    depth: np.ndarray  # [nodes], in depth-first order
+
+    @cached_property
+    def runs(self) -> list[Run]:
+        starts = np.flatnonzero(np.diff(self.depth, prepend=-2) != 1).tolist()
+        runs: list[Run] = []
+        path: list[Span] = []
+        for start, stop in pairwise([*starts, len(self.depth)]):
+            ancestors, left = [], int(self.depth[start])
+            for first, last in path:
+                if left > 0:
+                    ancestors.append((first, min(last, first + left)))
+                    left -= last - first
+            runs.append(Run(start, stop, tuple(ancestors)))
+            path = [*ancestors, (start, stop)]
+        return runs
+
+    @cached_property
+    def ends(self) -> np.ndarray:
+        """Where each node's subtree ends. Node j is i or an ancestor of i when j <= i < ends[j]."""
+        ends = np.empty(len(self.depth), np.int32)
+        for run in self.runs:
+            for first, last in (*run.ancestors, (run.start, run.stop)):
+                ends[first:last] = run.stop
+        return ends
+
+    def runs_over(self, nodes: np.ndarray, gap: int) -> list[Run]:
+        """Parts of runs that cover the ascending `nodes`, skipping stretches of more than `gap` nodes."""
+        parts = []
+        for run in self.runs:
+            inside = nodes[np.searchsorted(nodes, run.start) : np.searchsorted(nodes, run.stop)]
+            pieces = np.split(inside, np.flatnonzero(np.diff(inside) > gap) + 1) if len(inside) else []
+            parts += [run.part(int(piece[0]), int(piece[-1]) + 1) for piece in pieces]
+        return parts
+
+
+MOST_QUERIES = 512
+MOST_SCORES = {"cuda": 2**27, "cpu": 2**24}
+
+
+@torch.compiler.disable
+def reference_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    forest: Forest,
+    reach: Reach,
+    scale: float,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    dropout: float = 0.0,
+) -> Tensor:
+    def attend_part(part: Run, queries: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None) -> Tensor:
+        depth = forest.depth[part.start : part.stop]
+        lowest = reach.lowest(depth)
+        path = np.concatenate([np.arange(*span) for span in (*part.ancestors, (part.start, part.stop))])
+        seen = to_device(path[lowest[0] :], query.device)  # a node's place in its path is its depth
+        places = torch.arange(int(lowest[0]), len(path), device=query.device)
+        visible = (places >= to_device(lowest, query.device)[:, None]) & (places <= places[-len(depth) :, None])
+        own, keys, values = (states.transpose(1, 2) for states in (queries, key[:, seen], value[:, seen]))
+        return masked_attention(own, keys, values, visible, scale, softcap, sinks, dropout).transpose(1, 2)
+
+    most_keys = min(int(forest.depth.max()) + 1, (reach.window or reach.chunk or len(forest.depth)) + MOST_QUERIES)
+    step = int(np.clip(MOST_SCORES[query.device.type] // (query.shape[2] * most_keys), 16, MOST_QUERIES))
+    parts = [run.part(at, min(at + step, run.stop)) for run in forest.runs for at in range(run.start, run.stop, step)]
+    outputs = []
+    for part, queries in zip(parts, query.split([part.stop - part.start for part in parts], dim=1), strict=True):
+        if torch.is_grad_enabled():  # scores are computed again for the backward pass, not kept
+            outputs.append(checkpoint(attend_part, part, queries, key, value, sinks, use_reentrant=False))
+        else:
+            outputs.append(attend_part(part, queries, key, value, sinks))
+    return torch.cat(outputs, dim=1)
+
+
+def masked_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    visible: Tensor,
+    scale: float,
+    softcap: float | None,
+    sinks: Tensor | None,
+    dropout: float,
+) -> Tensor:
+    """Tensors are [batch, heads, nodes, size] here."""
+    key, value = (states.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for states in (key, value))
+    if softcap is None and sinks is None:
+        return F.scaled_dot_product_attention(query, key, value, visible, dropout, scale=scale)
+    scores = (query @ key.mT).float() * scale
+    if softcap is not None:
+        scores = torch.tanh(scores / softcap) * softcap
+    scores = scores.masked_fill(~visible, -torch.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.float().view(1, -1, 1, 1).expand(*scores.shape[:3], 1)], dim=-1)
+    weights = F.dropout(scores.softmax(-1)[..., : key.shape[2]], dropout)
+    return weights.to(value.dtype) @ value
+
+
 LEAST_FOR_ONEDNN = 256  # queries and keys
 
 
 def cpu_flash(tensors: Sequence[Tensor], causal: bool, scale: float) -> tuple[Tensor, Tensor]:
     """From query, key and value to the output, which may be wider, and the log-sum-exp."""
-    return _call_cpu(aten._scaled_dot_product_flash_attention_for_cpu, tensors, 0.0, causal, scale=scale)
+    return _call_cpu(cpu_flash_attention, tensors, 0.0, causal, scale=scale)
 
 
 def cpu_flash_backward(tensors: Sequence[Tensor], lse: Tensor, causal: bool, scale: float) -> tuple[Tensor, ...]:
-    return _call_cpu(aten._scaled_dot_product_flash_attention_for_cpu_backward, tensors, lse, 0.0, causal, scale=scale)
+    return _call_cpu(cpu_flash_attention_backward, tensors, lse, 0.0, causal, scale=scale)
 
 
 def _call_cpu(kernel: Callable[..., Any], tensors: Sequence[Tensor], *others: Any, scale: float) -> Any:
@@ -91,7 +233,7 @@ def _take(states: Tensor, *spans: Span) -> Tensor:
 
 def _call(query: Tensor, key: Tensor, value: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
     if query.is_cuda:
-        results = aten._scaled_dot_product_cudnn_attention(query, key, value, None, True, 0.0, causal, scale=scale)
+        results = cudnn_attention(query, key, value, None, True, 0.0, causal, scale=scale)
     else:
         results = cpu_flash((query, key, value), causal, scale)
     return results[0], results[1].reshape(*query.shape[:3], 1)
@@ -103,9 +245,7 @@ def _call_backward(tensors: tuple[Tensor, ...], lse: Tensor, causal: bool, scale
         return cpu_flash_backward(tensors, lse[..., 0], causal, scale)
     unused = lse.new_zeros((), dtype=torch.int64)  # dropout's seed and offset
     lengths = tensors[1].shape[2], tensors[2].shape[2]
-    return aten._scaled_dot_product_cudnn_attention_backward(
-        *tensors, lse, unused, unused, None, None, None, *lengths, 0.0, causal, scale=scale
-    )
+    return cudnn_attention_backward(*tensors, lse, unused, unused, None, None, None, *lengths, 0.0, causal, scale=scale)
 
 
 def _blank(like: Tensor, runs: list[Run]) -> Tensor:
@@ -249,7 +389,7 @@ def attend_flex(
         return _attend(*arguments)
     try:
         return None if faults else _compiled()(*arguments)
-    except (NotCompiled, torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit) as error:
+    except (NotCompiled, *compiler_errors()) as error:
         faults.append(fault_of(error))
     fall_back(f"Attention goes without FlexAttention from here on: {faults[0]}.")
     return None
@@ -286,3 +426,40 @@ def _attend(
     output, extra = flex_attention(*states, **settings, return_aux=AuxRequest(lse=True))  # type: ignore[call-overload]
     kept = torch.sigmoid(extra.lse - sinks.float().view(1, -1, 1))
     return (output * kept.unsqueeze(-1)).to(output.dtype).transpose(1, 2)
+
+
+def attend_few_queries(
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scale: float, softcap: float | None
+) -> tuple[Tensor, Tensor]:
+    """For decoding: the output [batch, heads, queries, size], and the log-sum-exp [batch, heads, queries, 1]."""
+    if not query.is_cuda and not softcap and key.shape == value.shape:
+        output, lse = cpu_flash_attention(query, key, value, attn_mask=bias, scale=scale)
+        return output, lse[..., None]
+    # A fused kernel would give each head's few queries to one of a GPU's cores. Products spread over the keys.
+    left, right = query.flatten(0, 1), key.flatten(0, 1).transpose(1, 2)
+    narrow = query.is_cuda and query.dtype != torch.float32
+    scores = torch.bmm(left, right, out_dtype=torch.float32) if narrow else torch.bmm(left.float(), right.float())
+    scores = scores.unflatten(0, query.shape[:2]).mul_(scale / (softcap or 1))
+    scores = scores.tanh_().mul_(softcap) if softcap else scores
+    scores = scores if bias is None else scores.add_(bias)
+    weights = scores.softmax(-1)
+    lse = scores.amax(-1, keepdim=True) - weights.amax(-1, keepdim=True).log()
+    return weights.to(value.dtype) @ value, lse
+
+
+class Tuning(NamedTuple):
+    """Sizes that suit one type of device. They change speed, and results by rounding only."""
+
+    call_tokens: int  # one more padded batch costs about as much as this many tokens
+    inference_tokens: int  # in a batch without gradients
+    short_path: int  # below this many tokens, a call for each branch of a pack costs more than padding does
+    widens_small_products: bool  # they are several times faster in float32
+
+    def small_product_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        return torch.float32 if self.widens_small_products else dtype
+
+
+def tuning(device: torch.device) -> Tuning:
+    if device.type == "cuda":
+        return Tuning(call_tokens=4096, inference_tokens=32768, short_path=0, widens_small_products=False)
+    return Tuning(call_tokens=128, inference_tokens=4096, short_path=256, widens_small_products=True)

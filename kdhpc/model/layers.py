@@ -18,19 +18,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from kdhpc.model.attention import PackMask, Tap, implementation
-from kdhpc.model.compiling import Results, compiled, disagreement, fault_of, traced_graphs
+from kdhpc.model.attention import PackMask, Tap
+from kdhpc.model.compiling import Results, compiled, disagreement, fault_of
 from kdhpc.model.memory import is_out_of_memory
-from kdhpc.model.structure import (
-    decoder,
-    decoder_layers,
-    first_tensor,
-    is_partitioned,
-    mlp_of,
-    text_config,
-    with_first_tensor,
-)
-from kdhpc.model.watchdog import beat
+from kdhpc.model.mesh import beat
+from kdhpc.model.structure import decoder, decoder_layers, first_tensor, mlp_of, text_config, with_first_tensor
+from kdhpc.patches.deepspeed import is_partitioned
+from kdhpc.patches.torch import traced_graphs
+from kdhpc.patches.transformers import using_attention
 
 
 def stock_forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -197,7 +192,7 @@ class Layers:
     @contextlib.contextmanager
     def running(self, current: Pass) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            stack.enter_context(implementation(self.decoder.config, current.attention))
+            stack.enter_context(using_attention(self.decoder.config, current.attention))
             for index, layer in enumerate(self.modules):
                 stack.enter_context(replaced_forward(layer, partial(self._forward, current, index, layer.forward)))
             yield
@@ -267,7 +262,7 @@ class Layers:
 
         def compute(hidden: Tensor) -> Any:
             with contextlib.ExitStack() as stack:
-                stack.enter_context(implementation(self.decoder.config, attention))
+                stack.enter_context(using_attention(self.decoder.config, attention))
                 if mlp is not None and (rows is not None or mlp_tokens):
                     vars(self._mlp_forward).update(module=mlp, rows=rows, most_tokens=mlp_tokens, of_piece=of_piece)
                     stack.enter_context(replaced_forward(mlp, self._mlp_forward))

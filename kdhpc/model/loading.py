@@ -30,10 +30,11 @@ from kdhpc.model.config import (
     with_overrides,
 )
 from kdhpc.model.memory import is_out_of_memory
-from kdhpc.model.mesh import Mesh, import_deepspeed
+from kdhpc.model.mesh import Mesh
 from kdhpc.model.sizes import sizes_of
-from kdhpc.model.structure import decoder_layers, name_of_weight, whole_shape
+from kdhpc.model.structure import decoder_layers, name_of_weight
 from kdhpc.model.weights import Checkpoint, merged_weights, round_stochastically
+from kdhpc.patches.deepspeed import import_deepspeed, whole_shape
 from kdhpc.spec.sections import ModelSettings
 
 LARGE_LAYER = 2**28  # parameters; gathered weight by weight, because gathering in one piece holds a layer twice

@@ -3,12 +3,18 @@
 import gc
 import os
 import resource
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import psutil
 import torch
 
+from kdhpc.errors import KdhpcError, shortened
+
+T = TypeVar("T")
 # The CPU allocator and CUDA's libraries raise a plain RuntimeError.
 OUT_OF_MEMORY_WORDS = ("can't allocate memory", "out of memory", "ALLOC_FAILED", "ALLOCATION_FAILED", "bad_alloc")
 
@@ -45,8 +51,46 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, RuntimeError) and any(words in str(error) for words in OUT_OF_MEMORY_WORDS)
 
 
+class RestartNeeded(KdhpcError):
+    """A rank ran out of memory between collectives. The others wait in the next one, so only a restart can help."""
+
+
+def attempt(work: Callable[[], T], recoverable: bool = True) -> T | None:
+    """`work()`, or None if memory ran out, in which case all that it had allocated is free again.
+
+    Work that enters collectives is not `recoverable`, and raises RestartNeeded instead.
+    """
+    try:
+        with unrecoverable(when=not recoverable):
+            return work()
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+    release_memory()  # only now, because the error's traceback held the tensors
+    return None
+
+
+@contextmanager
+def unrecoverable(when: bool = True) -> Iterator[None]:
+    """Inside, running out of memory raises RestartNeeded."""
+    try:
+        yield
+    except Exception as error:
+        if when and is_out_of_memory(error):
+            cause = shortened(str(error).partition("\n")[0] or type(error).__name__, 200)
+            raise RestartNeeded(f"Out of memory while the ranks work in step: {cause}") from None
+        raise
+
+
+def halve(items: Sequence[T], error_if_single: str) -> list[list[T]]:
+    """The two halves of what did not fit into memory."""
+    if len(items) < 2:
+        raise KdhpcError(error_if_single)
+    return [list(items[: len(items) // 2]), list(items[len(items) // 2 :])]
+
+
 def release_memory() -> None:
-    """Frees what a failed attempt left. Call it after the `except` block, whose traceback holds the tensors."""
+    """Frees unreachable tensors, and returns the allocator's cache to the driver."""
     gc.collect()
     torch.cuda.empty_cache()
 

@@ -1,13 +1,24 @@
-"""The processes that run one stage together, and how they agree on things.
+"""Ends a stage whose ranks have stalled, with a stack trace of each.
+
+A collective's own time-out cannot tell a rank that hangs from one that loads a model, plays a long episode or has more
+parts to teach, so it stays long. Instead, each rank gives a sign of life at every layer and every exchange, and a
+thread adds them to one counter that all ranks share. Inside `watched`, a counter that stands still is a stall.
+
+The processes that run one stage together, and how they agree on things.
 
 The type in which a device computes, where the job names none.
 """
 
+import faulthandler
+import math
 import os
 import socket
+import sys
+import threading
+import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
@@ -19,22 +30,152 @@ from kdhpc import devices, progress
 from kdhpc.errors import KdhpcError
 from kdhpc.files import read_json
 from kdhpc.model.compiling import first_line
-from kdhpc.model.watchdog import Watchdog, beat, stall_seconds, watched
+from kdhpc.patches.torch import main_thread_is_compiling, use_expandable_segments
 from kdhpc.progress import fall_back
 from kdhpc.spec.sections import TeacherSettings, TrainSettings
+
+STALL_SECONDS = 300
+LOOKS = 60  # within that time
+BUSY_SHARE = 0.1  # of a core: a CPU rank that uses more is inside a long product, since waiting uses none
+
+
+@dataclass(frozen=True)
+class _Watch:
+    work: str
+    alone: bool  # this rank waits for no other, so their progress does not excuse it
+    advice: str
+
+
+_watch: _Watch | None = None
+_beats = 0
+
+
+def beat() -> None:
+    """A sign of life."""
+    global _beats
+    _beats += 1
+
+
+@contextmanager
+def _under(watch: _Watch | None) -> Iterator[None]:
+    global _watch
+    before, _watch = _watch, watch
+    beat()
+    try:
+        yield
+    finally:
+        _watch = before
+        beat()
+
+
+def watched(work: str, alone: bool = False, advice: str = "") -> AbstractContextManager[None]:
+    """`work` completes the sentence "No progress while ..."."""
+    return _under(_Watch(work, alone, advice))
+
+
+def patient() -> AbstractContextManager[None]:
+    """For what may be silent for long inside `watched`: loading, saving and tools. Compiling needs no such mark."""
+    return _under(None)
+
+
+def stall_seconds() -> float:
+    given = os.environ.get("KDHPC_STALL_SECONDS", str(STALL_SECONDS))
+    with suppress(ValueError):
+        if 0 < float(given) < math.inf:
+            return float(given)
+    raise KdhpcError(f"KDHPC_STALL_SECONDS must be a number of seconds above 0, not '{given}'.")
+
+
+class Watchdog:
+    """Two threads, because the one that talks to the store hangs if the store's host has frozen."""
+
+    def __init__(self, store: dist.Store, rank: int, on_gpu: bool) -> None:
+        self._store, self._rank, self._on_gpu, self._seconds = store, rank, on_gpu, stall_seconds()
+        self._interval = self._seconds / LOOKS
+        self._own = self._shared = 0  # intervals in which this rank, and any rank, made progress
+        self._stalled_here = self._stalled_elsewhere = False
+        self._closed = threading.Event()
+        for loop in self._exchange, self._judge:
+            threading.Thread(target=loop, name=f"watchdog{loop.__name__}", daemon=True).start()
+
+    def close(self) -> None:
+        self._closed.set()
+
+    def _exchange(self) -> None:
+        sent = 0
+        with suppress(dist.DistError):  # the store has gone with its rank, and the launcher ends the others
+            while not self._closed.wait(self._interval):
+                own = self._own
+                self._shared, sent = self._store.add("progress", own - sent), own
+                self._stalled_elsewhere = self._store.add("stalled", int(self._stalled_here)) > 0
+
+    def _judge(self) -> None:
+        # Looks are counted, not seconds, so that a job that SLURM suspends has not stalled when it goes on.
+        beats, shared, worked, silent = _beats, 0, time.process_time(), 0
+        while not self._closed.wait(self._interval):
+            watch, used = _watch, time.process_time() - worked
+            busy = not self._on_gpu and used > BUSY_SHARE * self._interval
+            alive = watch is None or _beats != beats or busy or main_thread_is_compiling()
+            excused = watch is not None and not watch.alone and self._shared != shared
+            self._own += alive
+            beats, shared, worked = _beats, self._shared, worked + used
+            silent = 0 if alive or excused else silent + 1
+            if silent >= LOOKS or self._stalled_elsewhere:
+                self._end(watch)
+
+    def _end(self, watch: _Watch | None) -> None:
+        self._stalled_here = True
+        message = f"No progress for {self._seconds:g} s{f' while {watch.work}' if watch else ''}."
+        print(f"Rank {self._rank} on {socket.gethostname()}: {message} Its threads:", file=sys.stderr, flush=True)
+        faulthandler.dump_traceback(2)
+        advice = "The log has each rank's stack trace. Saved work is kept. KDHPC_STALL_SECONDS sets the limit."
+        progress.report_end("failed", " ".join(filter(None, [message, watch.advice if watch else "", advice])))
+        time.sleep(1 + 3 * self._interval)  # for the other ranks to hear of it, and write theirs
+        sys.stdout.flush()
+        os._exit(1)
+
 
 T = TypeVar("T")
 PATIENCE = timedelta(hours=3)  # a rank may wait while another reads or writes a whole model; the watchdog ends stalls
 
 
 @dataclass(frozen=True)
+class Group:
+    """Some of a mesh's ranks, and this rank's place among them."""
+
+    rank: int
+    size: int
+    process_group: Any  # for collectives on the device; None in a mesh that has not been joined
+
+
+@dataclass(frozen=True)
 class Mesh:
-    """Agreement runs on the host, so that it never waits for the GPU. The default is one process alone."""
+    """All ranks of a stage, as a grid of data-parallel by sequence-parallel groups. The default is one process.
+
+    Code that divides examples asks `data_parallel`. `rank` and `size` serve what spans all ranks, such as ZeRO's
+    shards. The methods that exchange values do so on the host, so that they never wait for the GPU.
+    """
 
     rank: int = 0
     size: int = 1
     device: torch.device = torch.device("cpu")  # noqa: RUF009 (immutable)
     host_group: Any = None
+    sequence_parallel: Group = Group(0, 1, None)  # neighbouring ranks, which work on the same examples
+    data_process_group: Any = None
+
+    @property
+    def data_parallel(self) -> Group:
+        """One rank of each sequence-parallel group: those that work on different examples."""
+        width = self.sequence_parallel.size
+        return Group(self.rank // width, self.size // width, self.data_process_group)
+
+    def split(self, sequence_parallel: int) -> "Mesh":
+        """The same ranks, in sequence-parallel groups of this size. All ranks call it together."""
+        if sequence_parallel < 1 or self.size % sequence_parallel:
+            raise KdhpcError(f"{self.size} ranks cannot form sequence-parallel groups of {sequence_parallel}.")
+        grid = torch.arange(self.size).view(-1, sequence_parallel)
+        sequence = Group(self.rank % sequence_parallel, sequence_parallel, _process_group(grid.tolist()))
+        return replace(self, sequence_parallel=sequence, data_process_group=_process_group(grid.T.tolist()))
 
     @property
     def is_first(self) -> bool:
@@ -72,12 +213,18 @@ class Mesh:
                 progress.fall_back(line, quietly=not self.is_first)
 
 
-def import_deepspeed() -> Any:
-    """DeepSpeed, without the shared-memory operator that it would compile at every start on a CPU."""
-    import deepspeed
+def _process_group(groups: list[list[int]]) -> Any:
+    """Creates each of these groups of ranks, and returns this rank's own."""
+    if len(groups) == 1:
+        return dist.group.WORLD  # a second one of all ranks would take NCCL's buffers again
+    return dist.new_subgroups_by_enumeration(groups, timeout=PATIENCE)[0]
 
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    return deepspeed
+
+def default_device() -> torch.device:
+    """The current GPU, unless there is none or the user wants none. It changes nothing, unlike `take_device`."""
+    if devices.cpu_only() or not torch.cuda.is_available():
+        return torch.device("cpu")
+    return torch.device("cuda", torch.cuda.current_device())
 
 
 def take_device() -> torch.device:
@@ -89,7 +236,7 @@ def take_device() -> torch.device:
         return torch.device("cpu")
     if not torch.version.hip and os.environ.keys().isdisjoint(["PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"]):
         # No two packs have the same size, so segments of fixed sizes would fragment the memory.
-        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+        use_expandable_segments()
     # Where SLURM binds one GPU to each task, that GPU is number 0 in every task.
     device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
     os.environ["LOCAL_RANK"] = str(device.index)
@@ -122,7 +269,7 @@ def _require_own_gpus(mesh: Mesh) -> None:
 @contextmanager
 def join_mesh() -> Iterator[Mesh]:
     """Joins the group that RANK, LOCAL_RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT describe."""
-    device, rank, size = take_device(), int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    device, (rank, size) = take_device(), devices.rank_and_world_size()
     on_gpu, store = device.type == "cuda", _meet(size)
     allowed = devices.fast_paths(on_gpu)
     if on_gpu and (unused := [name for name in devices.FAST_PATHS if name not in allowed]):
@@ -134,7 +281,7 @@ def join_mesh() -> Iterator[Mesh]:
             dist.init_process_group(
                 "nccl" if on_gpu else "gloo", store=own, rank=rank, world_size=size, timeout=PATIENCE
             )
-            mesh = Mesh(rank, size, device, dist.new_group(backend="gloo", timeout=PATIENCE))
+            mesh = Mesh(rank, size, device, dist.new_group(backend="gloo", timeout=PATIENCE)).split(1)
             if on_gpu and size > 1:
                 _require_own_gpus(mesh)
                 dist.all_reduce(torch.zeros(1, device=device))  # NCCL connects at its first use

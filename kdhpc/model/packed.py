@@ -14,17 +14,15 @@ from torch import Tensor, nn
 from kdhpc.data.packing import Pack, Tree, make_pack, split_into_packs
 from kdhpc.errors import KdhpcError
 from kdhpc.model.attention import IMPLEMENTATION, MaskMaker, Method, OwnAttention, PackMask, masks_from
-from kdhpc.model.forest import Forest
 from kdhpc.model.head import Head
-from kdhpc.model.kernels import encode_runs
+from kdhpc.model.kernels import Forest, encode_runs
 from kdhpc.model.layers import Layers, Pass, replaced_forward
 from kdhpc.model.loading import load_model
 from kdhpc.model.memory import to_device
-from kdhpc.model.mesh import Mesh
+from kdhpc.model.mesh import Mesh, patient
 from kdhpc.model.self_check import find_method
 from kdhpc.model.sizes import sizes_of
-from kdhpc.model.structure import is_partitioned
-from kdhpc.model.watchdog import patient
+from kdhpc.patches.deepspeed import is_partitioned
 from kdhpc.progress import fall_back
 from kdhpc.spec.sections import ModelSettings
 

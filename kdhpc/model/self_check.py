@@ -27,18 +27,17 @@ from kdhpc.model.attention import (
     PackMask,
     Watcher,
     attend,
-    implementation,
     make_mask,
     recurrence,
     rope_switches,
 )
 from kdhpc.model.compiling import compiler_is_on, first_line, relative_error
-from kdhpc.model.forest import Forest, Reach
 from kdhpc.model.head import Head
-from kdhpc.model.kernels import CUDNN_BLOCK, has_cudnn_attention
+from kdhpc.model.kernels import CUDNN_BLOCK, Forest, Reach, has_cudnn_attention
 from kdhpc.model.memory import is_out_of_memory
 from kdhpc.model.sizes import EXPERT_TOKENS
 from kdhpc.model.structure import decoder, text_config
+from kdhpc.patches.transformers import using_attention
 from kdhpc.progress import fall_back
 
 BLOCK_DEPTHS = (0, 1, 1, 2, 2, 0)  # a branch, a branch of that branch, and another root
@@ -163,7 +162,7 @@ def _plain_pass(model: Any, paths: Tensor) -> tuple[Tensor, Head]:
     hooks.append((decoder(model), lambda _, __, output: seen.update(last=output[0])))
     handles = [module.register_forward_hook(hook) for module, hook in hooks]
     try:
-        with implementation(text_config(model), "eager"):
+        with using_attention(text_config(model), "eager"):
             logits = model(input_ids=paths.repeat(2, 1), use_cache=False).logits.flatten().float()
     finally:
         for handle in handles:

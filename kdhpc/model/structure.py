@@ -2,11 +2,11 @@
 
 from typing import Any
 
-import torch
 import transformers
 from torch import nn
 
 from kdhpc.errors import KdhpcError
+from kdhpc.patches.deepspeed import whole_shape
 
 MLP_NAMES = ("mlp", "feed_forward", "block_sparse_moe")
 
@@ -45,16 +45,6 @@ def name_of(model: nn.Module, module: nn.Module) -> str:
 
 def name_of_weight(model: nn.Module, module: nn.Module) -> str:
     return f"{name_of(model, module)}.weight"
-
-
-def is_partitioned(model: nn.Module) -> bool:
-    """Whether ZeRO-3 holds the weights, so that each forward pass is a collective."""
-    return hasattr(next(model.parameters()), "ds_id")
-
-
-def whole_shape(weight: nn.Parameter) -> torch.Size:
-    """Also while ZeRO-3 holds only a slice of it."""
-    return getattr(weight, "ds_shape", weight.shape)
 
 
 def trained_values(module: nn.Module) -> int:

@@ -21,15 +21,16 @@ from torch import Tensor, nn
 from kdhpc.data.packing import Pack, Tree
 from kdhpc.errors import KdhpcError
 from kdhpc.files import write_json
-from kdhpc.model.compiling import fault_of, first_line, relative_error
+from kdhpc.model.compiling import fault_of, relative_error
 from kdhpc.model.head import Head
 from kdhpc.model.loading import load_model, shard_by_layer
-from kdhpc.model.memory import free_bytes, is_out_of_memory, total_bytes
-from kdhpc.model.mesh import Mesh, import_deepspeed
+from kdhpc.model.memory import RestartNeeded, attempt, free_bytes, is_out_of_memory, total_bytes, unrecoverable
+from kdhpc.model.mesh import Mesh, patient
 from kdhpc.model.packed import PackedModel
 from kdhpc.model.sizes import Placement, chunk_rows, model_sizes, place_teacher
-from kdhpc.model.structure import decoder, is_partitioned, text_config
-from kdhpc.model.watchdog import patient
+from kdhpc.model.structure import decoder, text_config
+from kdhpc.patches.deepspeed import import_deepspeed, split_linear_layers
+from kdhpc.patches.torch import scaled_matmul
 from kdhpc.progress import fall_back
 from kdhpc.spec.sections import TeacherSettings
 from kdhpc.stopping import Interrupted
@@ -48,25 +49,10 @@ def split_layers(model: Any, mesh: Mesh) -> list[nn.Module]:
     if others or not plan:
         lack = f"needs the style '{others[0]}'" if others else "has no plan for it"
         raise KdhpcError(f"Tensor parallelism cannot be used: {type(model).__name__} {lack}. Set `sharding: zero3`.")
-    deepspeed = import_deepspeed()
-    deepspeed.init_distributed()
-    from deepspeed.module_inject.auto_tp import AutoTP
-    from deepspeed.module_inject.autotp_config import AutoTPConfig
-    from deepspeed.module_inject.layers import LinearAllreduce
-    from deepspeed.module_inject.tp_plan_converter import TPPlanConverter
-
-    # AutoTP alone, not an engine: that would first copy the whole model to the device.
-    specs = TPPlanConverter.convert({name: style for name, style in plan.items() if style in STYLES})
-    inner = decoder(model)
-    splitter = AutoTP(
-        inner, (), "", None, (nn.Linear, nn.Embedding), None,
-        partition_config=AutoTPConfig(tp_size=mesh.size, layer_specs=specs), model_config=config, training_mode=False,
-    )  # fmt: skip
-    splitter.set_tensor_parallel_config(mesh.size, torch.distributed.group.WORLD)
-    splitter.update_linear_policies()
-    splitter._replace_module(inner)
+    linear = {name: style for name, style in plan.items() if style in STYLES}
+    reducers = split_linear_layers(decoder(model), linear, mesh.size)
     model.to(mesh.device)
-    return [module for module in inner.modules() if isinstance(module, LinearAllreduce)]
+    return reducers
 
 
 class Agreement:
@@ -115,8 +101,7 @@ def _product(states: Tensor, weight: Tensor) -> Tensor:
     if not states.is_cuda:
         return _emulated(states, weight)  # the same numbers, no faster
     (rows, row_scales), (weight, weight_scales) = _rounded(states), _rounded(weight)
-    scales = row_scales, weight_scales.view(1, -1)
-    return torch._scaled_mm(rows, weight.T, *scales, out_dtype=torch.bfloat16, use_fast_accum=True)
+    return scaled_matmul(rows, weight, row_scales, weight_scales)
 
 
 def product_fault(device: torch.device) -> str | None:
@@ -184,16 +169,6 @@ T = TypeVar("T")
 BUDGET_FILE = "teacher-budget.json"
 
 
-class OutOfStep(KdhpcError):
-    """A rank ran out of memory between ZeRO-3's gathers, so it cannot go on with the others."""
-
-    def __init__(self, error: BaseException) -> None:
-        super().__init__(
-            f"The teacher is out of memory while it gathers weights: {first_line(error)}. Give each task more ranks, "
-            "or set teacher.sharding to offload."
-        )
-
-
 def load_teacher(
     folder: Path, settings: TeacherSettings, mesh: Mesh, longest: int = 0, notes: Path | None = None
 ) -> "Teacher":
@@ -235,6 +210,7 @@ class Teacher:
         learnt = mesh.read_note(self._budget_file)
         self.learnt_tokens: int | None = learnt["tokens"] if learnt.get("layout") == self._layout else None
         parallel, partitioned = self.sharding == "tensor", self.sharding in ("zero3", "offload")
+        self._partitioned = partitioned
         # Tensor-parallel ranks read the same conversations, and the first one writes.
         self.share, self.shares = (0, 1) if parallel else (mesh.rank, mesh.size)
         self.writes = mesh.is_first or not parallel
@@ -280,22 +256,34 @@ class Teacher:
             nonlocal failure
             try:
                 results.append(function(self.packed))
-            except (RuntimeError, MemoryError) as error:
-                if not is_out_of_memory(error):
+            except Exception as error:
+                if is_out_of_memory(error) and not (self._partitioned and self.packed.finished_passes == passes):
+                    failure = str(error) or "out of memory"
+                else:
                     raise
-                if is_partitioned(self.packed.model) and self.packed.finished_passes == passes:
-                    raise OutOfStep(error) from None
-                failure = str(error) or "out of memory"
 
-        with torch.no_grad():
-            self._root(work)
+        try:
+            with torch.no_grad(), unrecoverable(self._partitioned):
+                self._root(work)
+        except RestartNeeded as error:
+            raise RestartNeeded(
+                f"The teacher is out of memory while it gathers weights. Give each task more ranks, or set "
+                f"teacher.sharding to offload. {error}"
+            ) from None
         if self._agreement is not None:
             failure = self._agreement.settle(failure)
         if failure:
             raise torch.OutOfMemoryError(failure)
         return results[0]
 
-    def restart(self, pack: Pack, failure: OutOfStep) -> Exception:
+    def attempt(self, function: Callable[[PackedModel], T], pack: Pack) -> T | None:
+        """`run`, or None if `pack` does not fit. Where only a restart can help, it asks for one with smaller packs."""
+        try:
+            return attempt(lambda: self.run(function))
+        except RestartNeeded as failure:
+            raise self.restart(pack, failure) from None
+
+    def restart(self, pack: Pack, failure: RestartNeeded) -> Exception:
         """What to raise: a request to start again with smaller packs, or `failure` if there can be none."""
         if self._budget_file is None or len(pack.nodes_of) < 2:
             return failure

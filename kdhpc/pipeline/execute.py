@@ -204,8 +204,7 @@ def _on_host(run: Run, stage: Stage) -> None:
 
 
 def _on_ranks(run: Run, stage: Stage, task: int, tasks: int) -> None:
-    from kdhpc.model.mesh import join_mesh
-    from kdhpc.model.watchdog import beat
+    from kdhpc.model.mesh import beat, join_mesh
 
     with join_mesh() as mesh:
         progress.report_gpus(mesh.size if mesh.device.type == "cuda" else 0)

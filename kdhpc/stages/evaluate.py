@@ -6,8 +6,7 @@ from pathlib import Path
 
 import torch
 
-from kdhpc.model.mesh import Mesh
-from kdhpc.model.watchdog import watched
+from kdhpc.model.mesh import Mesh, watched
 from kdhpc.plugins import load_plugin
 from kdhpc.progress import Progress
 from kdhpc.stopping import Interrupted, stop_requested

@@ -7,8 +7,9 @@ from typing import Any, TypeVar
 import torch
 
 from kdhpc.model.loading import shard_by_layer
-from kdhpc.model.mesh import Mesh, import_deepspeed
-from kdhpc.model.structure import decoder_layers, trained_values, whole_shape
+from kdhpc.model.mesh import Mesh
+from kdhpc.model.structure import decoder_layers, trained_values
+from kdhpc.patches.deepspeed import import_deepspeed, whole_shape
 from kdhpc.spec.sections import TrainSettings
 from kdhpc.training.budget import BUCKET_VALUES
 from kdhpc.training.task import Task

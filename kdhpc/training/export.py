@@ -15,12 +15,12 @@ from torch import Tensor, nn
 
 from kdhpc.errors import KdhpcError
 from kdhpc.files import discard, new_folder
-from kdhpc.model.attention import implementation
 from kdhpc.model.config import SIDE_FILES, saved_dtype
 from kdhpc.model.loading import load_model
 from kdhpc.model.mesh import Mesh
 from kdhpc.model.saving import follow_umask
 from kdhpc.model.structure import decoder_layers, text_config
+from kdhpc.patches.transformers import using_attention
 from kdhpc.spec.sections import ModelSettings
 from kdhpc.training import checkpoints
 from kdhpc.training.arm import ADAPTER, CARD, ArmFolder, facts_of, is_written_by_kdhpc, model_card
@@ -86,7 +86,7 @@ def _visit_device(model: Any, device: torch.device) -> None:
 
 def _logits(model: Any, tokens: Tensor) -> Tensor:
     """[tokens, vocabulary] on the host, less each row's mean, which changes no probability."""
-    with implementation(text_config(model), "eager"):
+    with using_attention(text_config(model), "eager"):
         logits = model(input_ids=tokens, use_cache=False).logits[0].float().cpu()
     logits = logits.nan_to_num(0, 0, 0)  # an overflow of float16 is not the export's fault
     return logits - logits.mean(1, keepdim=True)

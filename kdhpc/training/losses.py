@@ -19,10 +19,11 @@ import torch.utils.checkpoint
 
 from kdhpc.data.packing import Pack
 from kdhpc.errors import KdhpcError
-from kdhpc.model.compiling import CompiledRows, Results, with_fixed_width
+from kdhpc.model.compiling import CompiledRows, Results
 from kdhpc.model.head import Head, exp, log_mass, slices_of, weights
 from kdhpc.model.memory import to_device
 from kdhpc.model.packed import PackedModel
+from kdhpc.patches.torch import with_fixed_width
 from kdhpc.plugins import load_plugin
 from kdhpc.spec.sections import LossTerm
 
@@ -298,7 +299,7 @@ class HeadLoss:
         ]
         self._has_plugins = any(term.is_plugin for term in terms.values())
         compiles = compiles and not self._has_plugins
-        self._fused = CompiledRows("The losses", self._values, device.type == "cuda") if compiles else None
+        self._fused = CompiledRows("The losses", self._values, device) if compiles else None
 
     def _values(self, products: torch.Tensor, head: Head, targets: Targets) -> tuple[torch.Tensor, torch.Tensor]:
         """The weighted sum, and [rows, 1 + terms] without a gradient: each row's part of it, and its terms."""
@@ -346,8 +347,7 @@ class HeadLoss:
         }
         gradients = {name: torch.zeros_like(tensor, dtype=torch.float32) for name, tensor in trained.items()}
         head, sums = head.map(torch.Tensor.detach), torch.zeros(1 + len(self.terms), device=hidden.device)
-        # Each chunk adds to the head's whole gradient, which on a CPU is worth the memory for fewer of them.
-        for rows in head.chunks(len(hidden), longer=1 if hidden.is_cuda else 2):
+        for rows in head.chunks(len(hidden), training=True):
             states = hidden[rows].detach().to(head.weight.dtype)
             outer = self._of_chunk(head.products(states), head, targets.of(rows, teacher_head), sums)
             if "hidden" in gradients:

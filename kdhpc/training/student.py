@@ -31,11 +31,12 @@ from kdhpc.errors import KdhpcError
 from kdhpc.files import read_json, write_json
 from kdhpc.model.config import SIDE_FILES, TOKENIZER_SIDE_FILES
 from kdhpc.model.loading import load_model, merge_adapter
-from kdhpc.model.mesh import Mesh, import_deepspeed
+from kdhpc.model.mesh import Mesh
 from kdhpc.model.packed import PackedModel
 from kdhpc.model.saving import copy_files, save_model
 from kdhpc.model.sizes import model_sizes, sizes_of
-from kdhpc.model.structure import decoder, decoder_layers, is_partitioned, name_of, sees_more_than_text, whole_shape
+from kdhpc.model.structure import decoder, decoder_layers, name_of, sees_more_than_text
+from kdhpc.patches.deepspeed import import_deepspeed, is_partitioned, whole_shape
 from kdhpc.progress import log
 from kdhpc.spec.arm import Arm
 from kdhpc.spec.sections import LoraSettings, StudentSettings

@@ -21,10 +21,9 @@ from kdhpc.data.corpus import Corpus
 from kdhpc.errors import KdhpcError
 from kdhpc.files import TEMPORARY_PREFIX, discard, write_json
 from kdhpc.model.memory import is_out_of_memory, peak_bytes, release_memory, total_bytes
-from kdhpc.model.mesh import Mesh, with_native_dtype
+from kdhpc.model.mesh import Mesh, patient, watched, with_native_dtype
 from kdhpc.model.sizes import model_sizes, value_bytes
 from kdhpc.model.structure import trained_values
-from kdhpc.model.watchdog import patient, watched
 from kdhpc.progress import Progress, log
 from kdhpc.stopping import Interrupted, stop_requested
 from kdhpc.training import checkpoints, export

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from kdhpc.model.attention import Call
-from kdhpc.model.forest import Reach
+from kdhpc.model.kernels import Reach
 from kdhpc.model.mesh import Mesh
 from kdhpc.model.packed import PackedModel
 from kdhpc.model.self_check import kernel_fault

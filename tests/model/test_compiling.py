@@ -12,11 +12,11 @@ from kdhpc import progress
 from kdhpc.cache import top_k
 from kdhpc.model import kernels
 from kdhpc.model.attention import attend, make_mask
-from kdhpc.model.compiling import traced_graphs
-from kdhpc.model.forest import Forest, Reach
 from kdhpc.model.head import Head
+from kdhpc.model.kernels import Forest, Reach
 from kdhpc.model.self_check import find_method
 from kdhpc.model.sizes import EXPERT_TOKENS
+from kdhpc.patches.torch import traced_graphs
 from kdhpc.spec.sections import Contents, LossTerm
 from kdhpc.training.losses import HeadLoss, SparseTargets, Targets
 from tests.model import families

@@ -8,11 +8,10 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 from kdhpc.data.packing import CostModel, Tree, make_pack
-from kdhpc.model import forest as chunks
 from kdhpc.model import kernels
 from kdhpc.model.attention import Call, Method, attend, make_mask
-from kdhpc.model.forest import Forest, Reach
 from kdhpc.model.head import Head
+from kdhpc.model.kernels import Forest, Reach
 from kdhpc.model.self_check import kernel_fault
 from tests.model import families
 from tests.model.families import error
@@ -87,7 +86,7 @@ def test_runs_in_bfloat16_err_by_rounding_alone_also_with_large_scores(amx, leas
 @pytest.mark.parametrize("reach", REACHES[:3] + REACHES[4:5], ids=str)
 @pytest.mark.parametrize("extras", [{}, {"softcap": 1.5, "sinks": True}], ids=str)
 def test_chunks(reach, extras, monkeypatch):
-    monkeypatch.setattr(chunks, "MOST_QUERIES", 24)
+    monkeypatch.setattr(kernels, "MOST_QUERIES", 24)
     compare("chunks", forest_of(0), reach, **extras)
 
 

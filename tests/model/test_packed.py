@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from kdhpc.data.packing import Tree
 from kdhpc.errors import KdhpcError
 from kdhpc.model import kernels
-from kdhpc.model.forest import masked_attention
+from kdhpc.model.kernels import masked_attention
 from tests import tiny
 from tests.model import families
 from tests.model.families import error, gradients, packed_logits, plain_logits, verified
@@ -64,7 +64,7 @@ def test_the_last_layer_skips_what_nothing_reads():
 
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
 def test_nothing_grows_with_the_square_of_a_long_row(family, monkeypatch):
-    monkeypatch.setattr("kdhpc.model.forest.MOST_SCORES", {"cpu": 2**18})
+    monkeypatch.setattr("kdhpc.model.kernels.MOST_SCORES", {"cpu": 2**18})
 
     class Largest(TorchDispatchMode):
         values = 0

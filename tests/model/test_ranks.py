@@ -10,8 +10,7 @@ import torch
 
 from kdhpc.errors import KdhpcError
 from kdhpc.launch.local import LocalRanks
-from kdhpc.model.mesh import join_mesh
-from kdhpc.model.watchdog import beat, patient, watched
+from kdhpc.model.mesh import beat, join_mesh, patient, watched
 
 LIMIT = 4
 

@@ -8,8 +8,8 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from kdhpc.model.loading import load_model, shard_by_layer
-from kdhpc.model.mesh import import_deepspeed
 from kdhpc.model.packed import PackedModel
+from kdhpc.patches.deepspeed import import_deepspeed
 from kdhpc.spec.sections import ModelSettings
 from tests.model import families
 from tests.ranks import run_ranks

@@ -9,9 +9,9 @@ import torch
 from torch._dynamo.backends.common import aot_autograd
 
 from kdhpc.model import mesh as dtypes
-from kdhpc.model.compiling import generated_graphs
 from kdhpc.model.mesh import Mesh
 from kdhpc.model.sizes import sizes_of
+from kdhpc.patches.torch import generated_graphs
 from kdhpc.pipeline.run import Run
 from kdhpc.spec.arm import Arm
 from kdhpc.spec.sections import TrainSettings

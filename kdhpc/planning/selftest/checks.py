@@ -29,17 +29,16 @@ from kdhpc.generation.decoder import Policy, Step, capture
 from kdhpc.generation.episode import Episode, Prompt
 from kdhpc.generation.sampler import decoder_for
 from kdhpc.model.attention import Call
-from kdhpc.model.compiling import generated_graphs, relative_error
-from kdhpc.model.forest import Reach
-from kdhpc.model.kernels import has_cudnn_attention
+from kdhpc.model.compiling import relative_error
+from kdhpc.model.kernels import Reach, has_cudnn_attention
 from kdhpc.model.memory import free_bytes, peak_bytes, release_memory, to_device
-from kdhpc.model.mesh import Mesh
+from kdhpc.model.mesh import Mesh, patient
 from kdhpc.model.packed import PackedModel
 from kdhpc.model.self_check import kernel_fault, typical_error
 from kdhpc.model.sizes import place_teacher, sizes_of
 from kdhpc.model.structure import trained_values
 from kdhpc.model.teacher import Teacher, product_fault
-from kdhpc.model.watchdog import patient
+from kdhpc.patches.torch import generated_graphs
 from kdhpc.planning.selftest import workloads
 from kdhpc.planning.selftest.workloads import CODER_480B, QWEN3_8B, QWEN3_600M, Bench, Figures, speeds, tokens_in
 from kdhpc.spec.sections import Contents, LossTerm, StudentSettings, TeacherSettings, TrainSettings

@@ -97,8 +97,7 @@ def _rank(checks: list[Check], folder: Path) -> int:
     os.environ.update(HF_HUB_OFFLINE="1", KDHPC_WITH="compile")
     os.environ.setdefault("KDHPC_STALL_SECONDS", str(STALL_SECONDS))
     from kdhpc.model.compiling import first_line
-    from kdhpc.model.mesh import join_mesh
-    from kdhpc.model.watchdog import watched
+    from kdhpc.model.mesh import join_mesh, watched
     from kdhpc.planning.selftest.workloads import Bench
 
     try:

@@ -27,7 +27,7 @@ from kdhpc.model.layers import replaced_forward
 from kdhpc.model.memory import to_device
 from kdhpc.model.mesh import Mesh
 from kdhpc.model.packed import PackedModel
-from kdhpc.model.structure import is_partitioned
+from kdhpc.patches.deepspeed import is_partitioned
 from kdhpc.progress import log
 from kdhpc.spec.decision import ThinkSettings
 from kdhpc.spec.sections import ModelSettings

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from kdhpc.model.attention import Options
-from kdhpc.model.forest import Reach, masked_attention
+from kdhpc.model.kernels import Reach, masked_attention
 from kdhpc.model.memory import to_device
 from kdhpc.model.packed import PackedModel, States
 from kdhpc.model.structure import first_tensor

@@ -26,11 +26,11 @@ from kdhpc.data.packing import Pack
 from kdhpc.data.tokenizer import load_tokenizer
 from kdhpc.errors import KdhpcError
 from kdhpc.files import key_of, new_file
-from kdhpc.model.memory import is_out_of_memory, to_device
+from kdhpc.model.memory import RestartNeeded, is_out_of_memory, to_device
 from kdhpc.model.mesh import Mesh
 from kdhpc.model.packed import PackedModel
-from kdhpc.model.structure import is_partitioned, trained_values
-from kdhpc.model.teacher import OutOfStep
+from kdhpc.model.structure import trained_values
+from kdhpc.patches.deepspeed import is_partitioned
 from kdhpc.progress import log
 from kdhpc.spec.decision import DecisionSettings, ThinkSettings
 from kdhpc.tasks.decision.corpus import Decisions, Example
@@ -89,7 +89,7 @@ class DecisionTargets:
                 self._read(decider, [decider.idle_prompt])
         except (RuntimeError, MemoryError) as error:
             if sharded and is_out_of_memory(error):  # the other ranks are in the middle of their passes
-                raise OutOfStep(error) from None
+                raise RestartNeeded(str(error)) from None
             raise
         owners = np.concatenate([np.full(len(prompts[n].slots), n) for members in batches for n in members])
         order = to_device(np.argsort(owners, kind="stable"), packed.mesh.device)

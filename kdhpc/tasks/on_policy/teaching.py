@@ -8,10 +8,10 @@ import torch
 
 from kdhpc.data.packing import Pack, Tree
 from kdhpc.errors import KdhpcError
-from kdhpc.model.memory import release_memory
+from kdhpc.model.memory import RestartNeeded, release_memory
 from kdhpc.model.mesh import Mesh
 from kdhpc.model.packed import PackedModel
-from kdhpc.model.teacher import OutOfStep, Teacher, load_teacher
+from kdhpc.model.teacher import Teacher, load_teacher
 from kdhpc.spec.sections import TeacherSettings
 from kdhpc.training.budget import MemoryShares
 from kdhpc.training.losses import Targets
@@ -60,7 +60,7 @@ def _last_states(teacher: Teacher, pack: Pack) -> torch.Tensor | None:
         return teacher.run(lambda packed: packed(pack).last).cpu()
     except torch.OutOfMemoryError:
         return None
-    except OutOfStep as failure:
+    except RestartNeeded as failure:
         raise teacher.restart(pack, failure) from None
 
 

@@ -1,0 +1,115 @@
+"""What kdhpc patches in DeepSpeed, and every private name of it that kdhpc uses.
+
+Under ZeRO-3 a weight is an empty tensor with attributes: `ds_tensor` is this rank's slice of the flattened weight,
+padded so that all slices are equal, and `ds_shape` is the whole's shape. DeepSpeed takes seconds to import, so only
+the functions that need it do so. tests/patches fails when a version changes what a function here relies on.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
+
+
+def import_deepspeed() -> Any:
+    """DeepSpeed, without the shared-memory operator that it would compile at every start on a CPU."""
+    import deepspeed
+
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    return deepspeed
+
+
+def allow_float16_on_cpu() -> None:
+    """DeepSpeed refuses it on most CPUs, where it is only slow, and serves to rehearse a job for older GPUs."""
+    import_deepspeed().get_accelerator().is_fp16_supported = lambda: True
+
+
+def is_partitioned(holder: nn.Module | Tensor) -> bool:
+    """Whether ZeRO-3 holds this weight, or this module's weights, so that each forward pass is a collective."""
+    return hasattr(next(holder.parameters()) if isinstance(holder, nn.Module) else holder, "ds_id")
+
+
+def whole_shape(weight: Tensor) -> torch.Size:
+    """The weight's shape, also while ZeRO-3 holds only a slice of it."""
+    return getattr(weight, "ds_shape", weight.shape)
+
+
+def gathered_copy(weight: Any, device: torch.device, ranks: int) -> nn.Parameter:
+    """A whole, frozen copy. DeepSpeed's own gathering fails on the weights that its engine has begun to prefetch."""
+    own = weight.ds_tensor.to(device)
+    whole = own.new_empty(ranks, len(own))
+    dist.all_gather(list(whole), own)
+    return nn.Parameter(whole.flatten()[: weight.ds_numel].view(weight.ds_shape), requires_grad=False)
+
+
+def slice_for(weight: Any, whole: Tensor, rank: int) -> Tensor:
+    """That rank's padded slice of `whole`. DeepSpeed's own slicing fails on a tensor that does not divide evenly."""
+    size = weight.ds_tensor.ds_numel
+    own = whole.flatten()[rank * size :][:size]
+    return nn.functional.pad(own, (0, size - len(own)))
+
+
+def partition(weight: Any, zero_init: Any, rank: int, read_range: Callable[[int, int], Tensor]) -> None:
+    """Hands an uninitialised weight to ZeRO-3, and fills this rank's slice from that range of the flattened weight.
+
+    As a context manager, `zero.Init` would also broadcast each whole weight from the first rank.
+    """
+    zero_init._convert_to_deepspeed_param(weight)
+    weight.partition()
+    size = weight.ds_tensor.numel()
+    start, stop = (min(each * size, weight.ds_numel) for each in (rank, rank + 1))
+    weight.ds_tensor[: stop - start] = read_range(start, stop)
+
+
+def gather_as_one(layer: nn.Module, reduce_as_one: bool) -> None:
+    """Makes `layer` a ZeRO-3 leaf, whose weights are gathered in one piece.
+
+    DeepSpeed reduces a leaf's gradients after each of its calls. That is too early for a layer that runs twice before
+    one backward pass, or whose input is frozen. So unless `reduce_as_one`, each is reduced when it is there.
+    """
+    deepspeed = import_deepspeed()
+    deepspeed.utils.set_z3_leaf_module(layer, True)
+    for weight in layer.parameters():
+        weight.reduced_with_layer = reduce_as_one  # type: ignore[attr-defined]
+    deepspeed.runtime.zero.stage3.z3_leaf_parameter = lambda weight: getattr(weight, "reduced_with_layer", False)
+
+
+def split_linear_layers(decoder: Any, plan: dict[str, str], ranks: int) -> list[nn.Module]:
+    """Applies a tensor-parallel plan of transformers, and returns the modules that end in an all-reduce.
+
+    It uses AutoTP alone, because an engine would first copy the whole model to the device.
+    """
+    import_deepspeed().init_distributed()
+    from deepspeed.module_inject.auto_tp import AutoTP
+    from deepspeed.module_inject.autotp_config import AutoTPConfig
+    from deepspeed.module_inject.layers import LinearAllreduce
+    from deepspeed.module_inject.tp_plan_converter import TPPlanConverter
+
+    config = AutoTPConfig(tp_size=ranks, layer_specs=TPPlanConverter.convert(plan))
+    splitter = AutoTP(
+        decoder, (), "", None, (nn.Linear, nn.Embedding), None,
+        partition_config=config, model_config=decoder.config, training_mode=False,
+    )  # fmt: skip
+    splitter.set_tensor_parallel_config(ranks, dist.group.WORLD)
+    splitter.update_linear_policies()
+    splitter._replace_module(decoder)
+    return [module for module in decoder.modules() if isinstance(module, LinearAllreduce)]
+
+
+def relink_optimizer_state(engine: Any) -> None:
+    """Below ZeRO-3, DeepSpeed links Adam's moments to weights after the first group's update, and misses the others."""
+    engine.optimizer._relink_hp_params_optimizer_state()
+
+
+def loss_scaler_state(engine: Any) -> dict[str, Any]:
+    """The float16 loss scaler has no `state_dict`: DeepSpeed's own checkpoints pickle it."""
+    return {name: getattr(engine.optimizer.loss_scaler, name) for name in SCALER_FIELDS}
+
+
+def set_loss_scaler_state(engine: Any, state: dict[str, Any]) -> None:
+    for name, value in state.items():
+        setattr(engine.optimizer.loss_scaler, name, value)
