@@ -20,7 +20,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from kdhpc.data.packing import CostModel, Pack, Tree, make_pack
+from kdhpc.data.packing import CostModel, Merge, Pack, Tree, make_pack
 from kdhpc.model import kernels
 from kdhpc.model.config import other_layer_types, rope_settings
 from kdhpc.model.head import Head
@@ -237,12 +237,12 @@ class Method:
     def group(self, path: int, length: int) -> Hashable:
         return path if not self.shares_prefixes else self.rope_switch is not None and length > self.rope_switch
 
-    def pack(self, trees: Sequence[Tree], cost: CostModel) -> Pack:
+    def pack(self, trees: Sequence[Tree], cost: CostModel, merge: Merge = "across_trees") -> Pack:
         """Padded for cuDNN where its speed pays for the padding."""
-        tight = make_pack(trees, 1, self.multiple, self.group)
+        tight = make_pack(trees, 1, self.multiple, self.group, merge)
         if "runs" not in self.kernels or self.block == 1:
             return tight
-        aligned = make_pack(trees, self.block, self.multiple, self.group)
+        aligned = make_pack(trees, self.block, self.multiple, self.group, merge)
         slowdown = SLOWER_THAN_CUDNN["flex" if "flex" in self.kernels else "chunks"]
         pays = cost.of_nodes(aligned.depth) <= CostModel(cost.pair * slowdown).of_nodes(tight.depth)
         return aligned if pays and len(aligned) <= MOST_PADDING * len(tight) + self.block else tight

@@ -126,7 +126,7 @@ class Watchdog:
     def _end(self, watch: _Watch | None) -> None:
         self._stalled_here = True
         message = f"No progress for {self._seconds:g} s{f' while {watch.work}' if watch else ''}."
-        print(f"Rank {self._rank} on {socket.gethostname()}: {message} Its threads:", file=sys.stderr, flush=True)
+        progress.log_error(f"Rank {self._rank} on {socket.gethostname()}: {message} Its threads:")
         faulthandler.dump_traceback(2)
         advice = "The log has each rank's stack trace. Saved work is kept. KDHPC_STALL_SECONDS sets the limit."
         progress.report_end("failed", " ".join(filter(None, [message, watch.advice if watch else "", advice])))

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from kdhpc.data.packing import Pack, Tree, make_pack, split_into_packs
+from kdhpc.data.packing import Merge, Pack, Tree, make_pack, plan_step, split_into_packs
 from kdhpc.errors import KdhpcError
 from kdhpc.model.attention import IMPLEMENTATION, MaskMaker, Method, OwnAttention, PackMask, masks_from
 from kdhpc.model.head import Head
@@ -82,11 +82,19 @@ class PackedModel(nn.Module):
     def set_checkpointing(self, on: bool) -> None:
         self.layers.checkpointing = on
 
-    def split(self, trees: Sequence[Tree], budget: int) -> list[list[int]]:
+    def split(self, trees: Sequence[Tree], budget: int, merge: Merge = "across_trees") -> list[list[int]]:
         """Which trees go into each pack of at most `budget` tokens."""
-        return split_into_packs(trees, budget, "across_trees" if self.method.shares_prefixes else "never")
+        return split_into_packs(trees, budget, self._possible(merge))
 
-    def pack(self, trees: Sequence[Tree]) -> Pack:
+    def plan_step(self, trees: Sequence[Tree], budget: int, merge: Merge = "across_trees") -> list[list[int]]:
+        """This rank's packs of a step, as indices of `trees`, which all ranks give alike."""
+        group = self.mesh.data_parallel
+        return plan_step(trees, group.size, budget, self.sizes.cost, self._possible(merge))[group.rank]
+
+    def _possible(self, merge: Merge) -> Merge:
+        return merge if self.method.shares_prefixes else "never"
+
+    def pack(self, trees: Sequence[Tree], merge: Merge = "across_trees") -> Pack:
         """Works on the host alone, in any thread."""
         longest = max((int(tree.depth.max()) + 1 for tree in trees), default=0)
         if self.sizes.context is not None and longest > self.sizes.context:
@@ -94,7 +102,7 @@ class PackedModel(nn.Module):
                 f"A conversation has {longest:,} tokens, and the model's context is {self.sizes.context:,}. "
                 "Lower `data.max_tokens`."
             )
-        return self.method.pack(trees, self.sizes.cost)
+        return self.method.pack(trees, self.sizes.cost, merge)
 
     def idle_pack(self) -> Pack:
         """No targets and next to no work, for a rank that only has to keep step."""

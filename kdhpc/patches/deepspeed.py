@@ -46,11 +46,22 @@ def gathered_copy(weight: Any, device: torch.device, ranks: int) -> nn.Parameter
     return nn.Parameter(whole.flatten()[: weight.ds_numel].view(weight.ds_shape), requires_grad=False)
 
 
-def slice_for(weight: Any, whole: Tensor, rank: int) -> Tensor:
-    """That rank's padded slice of `whole`. DeepSpeed's own slicing fails on a tensor that does not divide evenly."""
-    size = weight.ds_tensor.ds_numel
-    own = whole.flatten()[rank * size :][:size]
-    return nn.functional.pad(own, (0, size - len(own)))
+def set_state(weight: Any, kind: str, whole: Tensor, rank: int) -> None:
+    """Sets the float32 master weight, for the `kind` "weight", or else that entry of the optimizer's state.
+
+    Under ZeRO-3, DeepSpeed's own slicing fails on a tensor that does not divide evenly, so it is sliced here.
+    """
+    utils = import_deepspeed().utils
+    set_weight, set_entry = utils.safe_set_full_fp32_param, utils.safe_set_full_optimizer_state
+    if is_partitioned(weight):
+        set_weight, set_entry = utils.safe_set_local_fp32_param, utils.safe_set_local_optimizer_state
+        size = weight.ds_tensor.ds_numel
+        own = whole.flatten()[rank * size :][:size]
+        whole = nn.functional.pad(own, (0, size - len(own)))
+    if kind == "weight":
+        set_weight(weight, whole)
+    else:
+        set_entry(weight, whole, kind)
 
 
 def partition(weight: Any, zero_init: Any, rank: int, read_range: Callable[[int, int], Tensor]) -> None:
