@@ -9,10 +9,9 @@ import numpy as np
 
 from benchmarks.harness import Bench, Result
 from benchmarks.workloads import DIALOGUES, GPU_SHAPES, H100_BYTES, LONG, Workload, job
-from kdhpc.cache.plan import CacheSetup, plan_parts
-from kdhpc.cache.writer import packs_in_a_part
+from kdhpc.cache.plan import CacheSetup, lockstep_packs, plan_parts
 from kdhpc.data.corpus import TRAIN, Corpus, Entry, write_entries, write_manifest
-from kdhpc.data.packing import CostModel, Tree, common_prefix, level_packs, make_pack, plan_step, step_cost
+from kdhpc.data.packing import CostModel, Tree, common_prefix, make_pack, plan_step, step_cost
 from kdhpc.files import write_json
 from kdhpc.model.sizes import place_teacher, sizes_of
 from kdhpc.pipeline.run import Run
@@ -57,18 +56,17 @@ def _setup(run: Run, corpus: Path, name: str, config: dict) -> CacheSetup:
 def _replicas(setup: CacheSetup, corpus: Corpus, work: str) -> Result:
     plan, cost = plan_parts(setup), setup.sizes.cost
     shares = (plan.share(rank, RANKS) for rank in range(RANKS))
-    loads = [sum(_cost(list(map(corpus.tree, plan.rows_of(part))), cost) for part in share) for share in shares]
+    loads = [sum(_cost(plan.trees_of(part, corpus), cost) for part in share) for share in shares]
     return _busy(f"{work} on {RANKS} ranks", np.mean(loads), max(loads), round(1 / 1.05, 3))
 
 
 def _sharded(setup: CacheSetup, corpus: Corpus, work: str) -> Result:
     plan, cost = plan_parts(setup), setup.sizes.cost
     budget = place_teacher(setup.sizes, setup.teacher, H100_BYTES, SHARDED_RANKS, 32768).pack_tokens
-    count, costs = packs_in_a_part(plan, corpus, budget, cost), [[] for _ in range(SHARDED_RANKS)]
-    for rank, own in enumerate(costs):
-        for part in sorted(plan.share(rank, SHARDED_RANKS), key=lambda part: -part.cost):
-            trees = list(map(corpus.tree, plan.rows_of(part)))
-            own += [_cost([trees[index] for index in pack], cost) for pack in level_packs(trees, count, budget, cost)]
+    costs = []
+    for rank in range(SHARDED_RANKS):
+        parts = lockstep_packs(plan, plan.share(rank, SHARDED_RANKS), corpus, budget, cost)
+        costs.append([_cost([trees[index] for index in pack], cost) for _, trees, packs in parts for pack in packs])
     taken = sum(map(max, zip_longest(*costs, fillvalue=0)))
     return _busy(f"{work}, 480B in lockstep on {SHARDED_RANKS} ranks", np.mean(list(map(sum, costs))), taken)
 

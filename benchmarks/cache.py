@@ -11,10 +11,9 @@ import torch
 from benchmarks.harness import Bench, Result, in_fresh_process, kdhpc
 from benchmarks.workloads import DIALOGUES, job
 from kdhpc import open_cache
-from kdhpc.cache import other_formats
 from kdhpc.cache.finalize import finalize
 from kdhpc.cache.format import LAST, layer_name, summarise
-from kdhpc.cache.other_formats import Imported, Importer, export_cache, write_imported
+from kdhpc.cache.other_formats import DEEPSPEC_INDEX, DEEPSPEC_RECORD, Imported, Importer, export_cache, write_imported
 from kdhpc.cache.part import BFLOAT16, write_part
 from kdhpc.cache.plan import plan_parts
 from kdhpc.cache.reader import Cache
@@ -116,7 +115,7 @@ def hidden_reads(bench: Bench) -> Result:
 
     def theirs() -> float:
         shard = np.memmap(folder / "plain" / "shard-00000.bin", np.uint8, "r")
-        starts = np.fromfile(folder / "plain" / other_formats.INDEX_FILE, other_formats.RECORD)["offsets"][:, 3]
+        starts = np.fromfile(folder / "plain" / DEEPSPEC_INDEX, DEEPSPEC_RECORD)["offsets"][:, 3]
         each = len(names) * DRAFT_WIDTH * 2
         return sum(np.array(shard[int(starts[number]) :][: lengths[number] * each]).nbytes for number in order) / 1e9
 

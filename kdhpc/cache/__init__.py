@@ -1,1 +1,1 @@
-"""What the teacher leaves behind: format, writer, reader."""
+"""The cache of a teacher's targets: its format, and how it is planned, written and read."""

@@ -1,20 +1,22 @@
-"""finalize: checks that every part is there, and gathers corpus and parts into one self-contained cache.
+"""Gathers the corpus and the parts that the teacher wrote into one self-contained cache.
 
 Parts are linked from the teacher's pool. One that also holds conversations that this cache does not use is copied
-without them, since a cache may be passed on.
+without them, since a cache may be passed on. The manifest is written last, so an interrupted run can start again.
 """
 
+import errno
+import os
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 
 from kdhpc.cache import format as cache
-from kdhpc.cache.format import corpus_faults
 from kdhpc.cache.part import Damaged, Part
 from kdhpc.cache.plan import CacheSetup, Plan, PlannedPart, find_parts, plan_parts
 from kdhpc.data.corpus import Corpus
 from kdhpc.errors import KdhpcError
-from kdhpc.files import read_json
+from kdhpc.files import point, read_json, temporary_beside
 from kdhpc.progress import Progress, log
 from kdhpc.stopping import Interrupted, stop_requested
 
@@ -32,7 +34,7 @@ def finalize(setup: CacheSetup) -> None:
     for number, (planned, part) in enumerate(zip(plan.parts, parts, strict=True)):
         rows = plan.rows_of(planned)
         index["part"][rows], index["position"][rows] = number, _positions(digests[rows], part)
-        cache.link(part.path, linked / part.path.name)
+        _link(part.path, linked / part.path.name)
     for path in set(linked.glob("[!.]*")) - {linked / part.path.name for part in parts}:
         path.unlink(missing_ok=True)  # it was redone or copied under another name
 
@@ -46,7 +48,7 @@ def finalize(setup: CacheSetup) -> None:
 
     for path in corpus.folder.rglob("*"):
         if path.is_file():
-            cache.link(path, setup.folder / cache.CORPUS / path.relative_to(corpus.folder))
+            _link(path, setup.folder / cache.CORPUS / path.relative_to(corpus.folder))
     origin = setup.origin | {"dtype": setup.teacher.dtype, "precision": setup.teacher.precision}
     origin |= {"config": setup.teacher.config, "targets": setup.pool.name}
     if (setup.pool / cache.FP8_NOTE).exists():
@@ -80,7 +82,7 @@ def _without_other_rows(setup: CacheSetup, plan: Plan, digests: np.ndarray, part
             copied = part.copy(_positions(digests[plan.rows_of(planned)], part), setup.pool / name)
         except Damaged as error:
             raise KdhpcError(f"{error} {cache.mark_damaged(setup.folder, {}, part.path.name, str(error))}") from None
-        cache.link(copied.path, setup.folder / cache.PARTS / name)
+        _link(copied.path, setup.folder / cache.PARTS / name)
         return copied
 
     larger = {
@@ -112,7 +114,7 @@ def _require_sound_corpus(setup: CacheSetup, suspects: set[str]) -> None:
         manifest = cache.read_cache_manifest(setup.folder)
     except KdhpcError:
         return
-    for name in corpus_faults(setup.folder, manifest, tokens="tokens.bin" in suspects):
+    for name in cache.corpus_faults(setup.folder, manifest, tokens="tokens.bin" in suspects):
         ours, source = setup.folder / name, setup.corpus / name.partition("/")[2]
         if ours.exists() and source.exists() and ours.samefile(source):
             raise KdhpcError(f"{source} is damaged. Delete {setup.corpus} and run again; the teacher's work is kept.")
@@ -123,3 +125,18 @@ def _places(wanted: np.ndarray, held: np.ndarray) -> np.ndarray:
     order = np.argsort(held)
     places = order.take(np.searchsorted(held, wanted, sorter=order), mode="clip")
     return np.where(held[places] == wanted, places, -1)
+
+
+def _link(source: Path, destination: Path) -> None:
+    """Gives a file a second name, in place of whatever has that name."""
+    if destination.exists() and destination.samefile(source):
+        return
+    temporary = temporary_beside(destination)
+    try:
+        os.link(source.resolve(), temporary)
+    except OSError as error:
+        if error.errno not in (errno.EXDEV, errno.EPERM, errno.EOPNOTSUPP):
+            raise
+        point(temporary, source)  # some file systems have no hard links between folders, and a copy may be terabytes
+    temporary.replace(destination)
+    temporary.unlink(missing_ok=True)  # a rename does nothing where a racing process has made the same link

@@ -1,14 +1,11 @@
-"""A cache folder: its names, its index and manifest, and the marks on what is damaged. See docs/cache-format.md.
+"""A finished cache on disk: its manifest and index, and how it is opened, verified and summarised, without torch.
 
-A finished cache, opened without torch: from a row of its corpus to the part that holds it.
-
-Reads every byte of a finished cache, and marks what is damaged for the next run.
-
-What `kdhpc cache info` tells: size, contents, origin and the probability mass kept.
+The index gives each row of the corpus a part and a position in it, and the manifest holds the checksum of every file.
+Whoever finds a file damaged leaves a mark under `damaged/`, and the job's next run redoes that file alone.
+docs/cache-format.md specifies the format.
 """
 
 import contextlib
-import errno
 import json
 import os
 from collections import OrderedDict
@@ -31,10 +28,8 @@ from kdhpc.files import (
     file_digest,
     key_of,
     new_file,
-    point,
     provenance,
     read_manifest,
-    temporary_beside,
     with_checksum,
     write_json,
 )
@@ -42,10 +37,74 @@ from kdhpc.spec.sections import Contents
 
 FORMAT, FORMAT_VERSION = "kdhpc cache", 1
 CORPUS, PARTS, DAMAGED, INDEX_FILE = "corpus", "parts", "damaged", "index.bin"
-HEAD = f"head{SUFFIX}"  # a part with one entry: the teacher's output head
+HEAD = f"head{SUFFIX}"  # a part that holds the teacher's output head alone
 INDEX = np.dtype([("part", "<i4"), ("position", "<i4")])  # for each row of the corpus; -1 without targets
 FP8_NOTE = "fp8-kl.json"  # in the pool: how far an fp8 teacher was from the 16-bit one
-LAST = "last"
+TOKENS = f"{CORPUS}/tokens.bin"
+LAST = "last"  # the array of last hidden states
+
+OPEN_FILES = 32  # the most parts that one reader keeps open
+READERS = 8  # a parallel file system gives one reader a fraction of its speed
+SAMPLED_CONVERSATIONS = 2000  # on which a summary measures the mass kept
+
+
+class CacheFolder:
+    """A finished cache, which finds the part that holds each row of its corpus, and marks whatever it finds damaged.
+
+    It can be used from threads, and from forked or spawned workers.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder.resolve()
+        self.manifest = read_cache_manifest(self.folder)
+        self.contents = Contents.model_validate(self.manifest["contents"])
+        self.normalised: bool = self.manifest["normalised"]  # if not, the top-k probabilities alone sum to 1
+        self.has_top_k: bool = self.manifest["entries"]
+        self.has_head = HEAD in self.manifest["parts"]
+        self.index = np.frombuffer(self._checked(INDEX_FILE), INDEX)
+        self._checked(f"{CORPUS}/rows.bin")
+        self.corpus = Corpus(self.folder / CORPUS)
+        self._names = list(self.manifest["parts"])
+        self._parts: dict[str, tuple[Part, Contents]] = {}
+        self._open: OrderedDict[str, Part] = OrderedDict()
+
+    def __reduce__(self) -> tuple[type, tuple[Path]]:
+        return type(self), (self.folder,)
+
+    @contextmanager
+    def conversation(self, row: int) -> Iterator[tuple[Part, Contents, int]]:
+        """Its part, what that part holds, which may be more than the cache promises, and its position there."""
+        number, position = self.index[row].item()
+        if number < 0:
+            raise KdhpcError(f"Row {row} of the cache in {self.folder} has no targets.")
+        name = self._names[number]
+        with self.watching(name):
+            if name not in self._parts:
+                part = open_listed(self.folder / PARTS / name, self.manifest)
+                self._parts[name] = part, Contents.model_validate(part.facts["contents"])
+            part, stored = self._parts[name]
+            if position >= len(part) or part.digests[position] != self.corpus.rows["digest"][row]:
+                raise Damaged(part.path, f"it was made for other tokens than those of row {row}")
+            self._open[name] = self._open.pop(name, part)
+            while len(self._open) > OPEN_FILES:
+                self._open.popitem(last=False)[1].close()
+            yield part, stored, position
+
+    @contextmanager
+    def watching(self, name: str) -> Iterator[None]:
+        """Marks the file `name` if the block finds it damaged or missing."""
+        try:
+            yield
+        except (Damaged, FileNotFoundError) as error:
+            reason = str(error) if isinstance(error, Damaged) else f"{error.filename} is missing."
+            raise KdhpcError(f"{reason} {mark_damaged(self.folder, self.manifest, name, reason)}") from None
+
+    def _checked(self, name: str) -> bytes:
+        with self.watching(name):
+            data = (self.folder / name).read_bytes()
+            if xxhash.xxh3_128_hexdigest(data) != self.manifest["files"][name]:
+                raise Damaged(self.folder / name, "it does not match the manifest")
+        return data
 
 
 def layer_name(layer: int) -> str:
@@ -99,21 +158,33 @@ def read_cache_manifest(folder: Path) -> dict[str, Any]:
 
 
 def open_listed(path: Path, manifest: dict[str, Any]) -> Part:
+    """Opens a part, which has to be the one that the manifest lists under its name."""
     part = Part(path)
     if part.checksum != manifest["parts"][path.name]["checksum"]:
         raise Damaged(path, "it is not the file that the manifest lists")
     return part
 
 
-def require_contents(folder: Path, needs: Contents, reader: str, entries: bool = True) -> None:
-    """Refuses a finished cache that cannot give what `reader` needs. It may have fewer entries than were asked for."""
+def is_finished(folder: Path) -> bool:
+    """Whether it has a manifest, no mark of damage, every part at its full size, and no targets but its own."""
+    try:
+        manifest = read_cache_manifest(folder)
+        whole = all((folder / PARTS / name).stat().st_size == part["bytes"] for name, part in manifest["parts"].items())
+        whole = whole and not surplus(folder, manifest)
+    except (KdhpcError, FileNotFoundError):
+        return False
+    return whole and (folder / INDEX_FILE).exists() and (folder / CORPUS / MANIFEST).exists() and not marked(folder)
+
+
+def require_contents(folder: Path, needs: Contents, reader: str, top_k: bool = True) -> None:
+    """Refuses a finished cache that cannot give what `reader` needs. Its top-k may be narrower than was asked for."""
     manifest = read_cache_manifest(folder)
     stored = Contents.model_validate(manifest["contents"])
     given: dict[str, Any] = {"top_k": stored.top_k, "min_p": stored.min_p, "layer_dtype": stored.layer_dtype}
-    if not manifest["normalised"]:  # a distribution over the entries alone has every temperature
+    if not manifest["normalised"]:  # a distribution over the top-k tokens alone has every temperature
         given["temperatures"] = stored.temperatures
     lacking = stored.lacks(needs.model_copy(update=given))
-    if entries and not manifest["entries"]:
+    if top_k and not manifest["entries"]:
         lacking.append("the teacher's distributions")
     if needs.last_hidden and stored.last_hidden and HEAD not in manifest["parts"]:
         lacking.append("the teacher's head")
@@ -122,6 +193,19 @@ def require_contents(folder: Path, needs: Contents, reader: str, entries: bool =
         if "imported" in manifest["origin"]:
             remedy = "It was imported: only a teacher can add that (see `kdhpc cache import --help`)"
         raise KdhpcError(f"{reader} needs {', '.join(lacking)}, which the cache in {folder} does not hold. {remedy}.")
+
+
+def surplus(folder: Path, manifest: dict[str, Any]) -> int:
+    """How many conversations its parts hold that no row of its corpus uses. An older manifest does not record it."""
+    if "surplus" in manifest:
+        return manifest["surplus"]
+    parts = (Part(folder / PARTS / name) for name in manifest["parts"])
+    return _count_surplus(np.fromfile(folder / INDEX_FILE, INDEX), parts)
+
+
+def _count_surplus(index: np.ndarray, parts: Iterable[Part]) -> int:
+    used = np.unique(index[index["part"] >= 0].view("<i8"))
+    return sum(len(part) for part in parts if part.path.name != HEAD) - len(used)
 
 
 def mark_damaged(folder: Path, manifest: dict[str, Any], name: str, reason: str) -> str:
@@ -148,109 +232,8 @@ def clear_marks(folder: Path, names: set[str]) -> None:
             (folder / DAMAGED / name).unlink()
 
 
-def _count_surplus(index: np.ndarray, parts: Iterable[Part]) -> int:
-    used = np.unique(index[index["part"] >= 0].view("<i8"))
-    return sum(len(part) for part in parts if part.path.name != HEAD) - len(used)
-
-
-def surplus(folder: Path, manifest: dict[str, Any]) -> int:
-    """How many conversations its parts hold that no row of its corpus uses. An older manifest does not record it."""
-    if "surplus" in manifest:
-        return manifest["surplus"]
-    parts = (Part(folder / PARTS / name) for name in manifest["parts"])
-    return _count_surplus(np.fromfile(folder / INDEX_FILE, INDEX), parts)
-
-
-def is_finished(folder: Path) -> bool:
-    """Whether it has a manifest, no mark of damage, every part at its full size, and no targets but its own."""
-    try:
-        manifest = read_cache_manifest(folder)
-        whole = all((folder / PARTS / name).stat().st_size == part["bytes"] for name, part in manifest["parts"].items())
-        whole = whole and not surplus(folder, manifest)
-    except (KdhpcError, FileNotFoundError):
-        return False
-    return whole and (folder / INDEX_FILE).exists() and (folder / CORPUS / MANIFEST).exists() and not marked(folder)
-
-
-def link(source: Path, destination: Path) -> None:
-    """Gives a file a second name, in place of whatever has that name."""
-    if destination.exists() and destination.samefile(source):
-        return
-    temporary = temporary_beside(destination)
-    try:
-        os.link(source.resolve(), temporary)
-    except OSError as error:
-        if error.errno not in (errno.EXDEV, errno.EPERM, errno.EOPNOTSUPP):
-            raise
-        point(temporary, source)  # some file systems have no hard links between folders, and a copy may be terabytes
-    temporary.replace(destination)
-    temporary.unlink(missing_ok=True)  # a rename does nothing where a racing process has made the same link
-
-
-OPEN_FILES = 32
-
-
-class CacheFolder:
-    """Usable from threads, and from forked or spawned workers. Whatever it finds damaged, it marks for the next run."""
-
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder.resolve()
-        self.manifest = read_cache_manifest(self.folder)
-        self.contents = Contents.model_validate(self.manifest["contents"])
-        self.normalised: bool = self.manifest["normalised"]  # if not, the entries alone sum to 1
-        self.has_entries: bool = self.manifest["entries"]
-        self.has_head = HEAD in self.manifest["parts"]
-        self.index = np.frombuffer(self._checked(INDEX_FILE), INDEX)
-        self._checked(f"{CORPUS}/rows.bin")
-        self.corpus = Corpus(self.folder / CORPUS)
-        self._names = list(self.manifest["parts"])
-        self._parts: dict[str, tuple[Part, Contents]] = {}
-        self._open: OrderedDict[str, Part] = OrderedDict()
-
-    def __reduce__(self) -> tuple[type, tuple[Path]]:
-        return type(self), (self.folder,)
-
-    @contextmanager
-    def conversation(self, row: int) -> Iterator[tuple[Part, Contents, int]]:
-        """Its part, what that part holds, which may be more than the cache promises, and its position there."""
-        number, position = self.index[row].item()
-        if number < 0:
-            raise KdhpcError(f"Row {row} of the cache in {self.folder} has no targets.")
-        name = self._names[number]
-        with self.watching(name):
-            if name not in self._parts:
-                part = open_listed(self.folder / PARTS / name, self.manifest)
-                self._parts[name] = part, Contents.model_validate(part.facts["contents"])
-            part, stored = self._parts[name]
-            if position >= len(part) or part.digests[position] != self.corpus.rows["digest"][row]:
-                raise Damaged(part.path, f"it was made for other tokens than those of row {row}")
-            self._open[name] = self._open.pop(name, part)
-            while len(self._open) > OPEN_FILES:
-                self._open.popitem(last=False)[1].close()
-            yield part, stored, position
-
-    @contextmanager
-    def watching(self, name: str) -> Iterator[None]:
-        try:
-            yield
-        except (Damaged, FileNotFoundError) as error:
-            reason = str(error) if isinstance(error, Damaged) else f"{error.filename} is missing."
-            raise KdhpcError(f"{reason} {mark_damaged(self.folder, self.manifest, name, reason)}") from None
-
-    def _checked(self, name: str) -> bytes:
-        with self.watching(name):
-            data = (self.folder / name).read_bytes()
-            if xxhash.xxh3_128_hexdigest(data) != self.manifest["files"][name]:
-                raise Damaged(self.folder / name, "it does not match the manifest")
-        return data
-
-
-READERS = 8  # a parallel file system gives one reader a fraction of its speed
-TOKENS = f"{CORPUS}/tokens.bin"
-
-
 def verify(folder: Path) -> str:
-    """A line on what was checked. Raises an error that names each damaged file."""
+    """Reads every byte, and returns a line on what it checked. Marks each damaged file, and names it in an error."""
     suspects, manifest = marked(folder), read_cache_manifest(folder)
     faults = corpus_faults(folder, manifest)
     faults |= _file_faults(folder, {INDEX_FILE: manifest["files"][INDEX_FILE]})
@@ -303,42 +286,40 @@ def _part_fault(folder: Path, manifest: dict[str, Any], name: str) -> str | None
     return None
 
 
-SAMPLED_CONVERSATIONS = 2000
-
-
 def summarise(folder: Path) -> dict[str, Any]:
+    """What `kdhpc cache info` shows: size, contents, origin and the probability mass kept."""
     cache = CacheFolder(folder)
     manifest, rows = cache.manifest, cache.corpus.supervised_rows()
     sample = np.sort(np.random.default_rng(0).permutation(rows)[:SAMPLED_CONVERSATIONS])
-    told = ("origin", "contents", "hidden_size", "entries", "normalised", "conversations", "tokens", "targets", "made")
-    return {name: manifest[name] for name in told} | {
+    keys = ("origin", "contents", "hidden_size", "entries", "normalised", "conversations", "tokens", "targets", "made")
+    return {name: manifest[name] for name in keys} | {
         "eval_conversations": len(cache.corpus.supervised_rows(EVAL)),
         "parts": len(manifest["parts"]) - cache.has_head,
         "head": cache.has_head,
         "part_bytes": sum(part["bytes"] for part in manifest["parts"].values()),
         "corpus_bytes": sum(path.stat().st_size for path in (folder / CORPUS).rglob("*") if path.is_file()),
         "sampled_conversations": len(sample),
-        "kept": _kept(cache, sample) if cache.has_entries else [],
+        "kept": _kept(cache, sample) if cache.has_top_k else [],
         "surplus": surplus(folder, manifest),
         "damaged": sorted(marked(folder)),
     }
 
 
 def _kept(cache: CacheFolder, rows: np.ndarray) -> list[dict[str, float | None]]:
-    """For each temperature: the mean number of entries, and their mean and least mass, as they are stored."""
+    """For each temperature: how many tokens a target keeps on average, and their mean and least mass, as stored."""
     temperatures = cache.contents.temperatures
-    entries, lost, most_lost = np.zeros((3, len(temperatures)))
+    counts, lost, most_lost = np.zeros((3, len(temperatures)))
     for row in rows:
         with cache.conversation(row) as (part, stored, position):
             columns = [stored.temperatures.index(temperature) for temperature in temperatures]
-            tails = np.exp(part.read(position, "tails")[:, columns])
-            entries += part.read(position, "counts")[:, columns].sum(0)
-        lost, most_lost = lost + tails.sum(0, np.float64), np.maximum(most_lost, tails.max(0))
+            remaining = np.exp(part.read(position, "tails")[:, columns])
+            counts += part.read(position, "counts")[:, columns].sum(0)
+        lost, most_lost = lost + remaining.sum(0, np.float64), np.maximum(most_lost, remaining.max(0))
     targets = cache.corpus.rows["targets"][rows].sum()
     return [
         {
             "temperature": temperature,
-            "entries": float(entries[column] / targets),
+            "entries": float(counts[column] / targets),
             "mass": float(1 - lost[column] / targets) if cache.normalised else None,
             "least_mass": float(1 - most_lost[column]) if cache.normalised else None,
         }

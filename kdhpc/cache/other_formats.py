@@ -1,12 +1,8 @@
-"""What the foreign formats share: a stream of samples becomes a cache, in the memory of one part.
+"""Imports caches from other tools' formats, and exports to them.
 
-Folders of top-k `.npz` files, one for each trajectory, in two dialects.
-
-In `logits`, row t holds raw logits for token t + 1. In `logprobs`, row t holds log-probabilities for token t.
-
-DeepSpec's target cache, version 2: chosen layers and the last state at every token, for draft models.
-
-Import from other tools' formats, and export to them. The destination appears whole or not at all.
+There are two: folders of top-k `.npz` files, one for each trajectory, and version 2 of DeepSpec's target cache, which
+holds chosen layers and the last hidden state at every token. Both directions stream, in the memory of one part, and
+the destination appears whole or not at all.
 """
 
 import math
@@ -18,7 +14,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import cached_property, reduce
+from functools import cached_property
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -37,22 +34,30 @@ from kdhpc.data.packing import Tree
 from kdhpc.errors import KdhpcError
 from kdhpc.files import MANIFEST, key_of, new_folder, read_json, write_json
 from kdhpc.model.head import Head
+from kdhpc.model.sizes import model_sizes
 from kdhpc.progress import Progress, log
-from kdhpc.spec.sections import Contents
+from kdhpc.spec.sections import Contents, TeacherSettings
 
-PART_BYTES = 1 << 28
+PART_BYTES = 1 << 28  # of an imported part, which is held in memory
 
+DIALECTS = ("logprobs", "logits")
+NPZ_KEYS = ("values", "indices", "input_ids", "loss_mask", "prompt_boundary", "format")
 
-class Imported(NamedTuple):
-    tree: Tree  # one path
-    record: dict[str, Any]
-    arrays: Arrays
-    contents: Contents
+DEEPSPEC_INDEX = "samples.idx"
+DEEPSPEC_RECORD = np.dtype([("id", "<u8"), ("shard", "<u4"), ("length", "<u4"), ("offsets", "<u8", 5)])
+DEEPSPEC_MANIFEST = {
+    "version": 2,
+    "hidden_dtype": "bfloat16",
+    "token_dtype": "int32",
+    "mask_dtype": "uint8",
+    "index_record_size": DEEPSPEC_RECORD.itemsize,
+}
+SHARD_BYTES = 1 << 34
 
 
 @dataclass(frozen=True)
 class NamedTeacher:
-    """The model that wrote foreign files. They do not carry its tokenizer or its head."""
+    """The model that wrote another tool's files. They do not carry its tokenizer or its head."""
 
     name: str
     folder: Path
@@ -66,8 +71,62 @@ class NamedTeacher:
         return AutoTokenizer.from_pretrained(self.folder, trust_remote_code=self.trust_remote_code)
 
 
+def import_cache(
+    source: Path, destination: Path, teacher: NamedTeacher | None = None, eval_fraction: float = 0.05
+) -> None:
+    _require_new(destination)
+    if (source / DEEPSPEC_INDEX).exists():
+        write_imported(DeepSpecImporter(source, teacher), "deepspec", destination, eval_fraction)
+    elif npz_files(source):
+        write_imported(NpzImporter(source, teacher), "npz", destination, eval_fraction)
+    else:
+        raise KdhpcError(f"{source} is not a folder of .npz files, nor one with DeepSpec's {DEEPSPEC_INDEX}.")
+
+
+def export_cache(
+    source: Path,
+    destination: Path,
+    kind: str,
+    split: str | None = None,
+    dialect: str | None = None,
+    model: str | None = None,
+) -> int:
+    """Returns the number of samples, which is one for each path."""
+    dataset = open_cache(source, split, hidden=kind == "deepspec")
+    _require_new(destination)
+    with new_folder(destination) as folder:
+        if kind == "deepspec":
+            export_deepspec(dataset, folder, model)
+        else:
+            export_npz(dataset, folder, dialect)
+    return len(dataset)
+
+
+def _require_new(destination: Path) -> None:
+    # The finished folder takes the destination's place by a rename.
+    if destination.resolve() == Path.cwd():
+        raise KdhpcError(
+            f"'{destination}' is the working directory. Name a new folder, such as {destination / 'cache'}."
+        )
+    if destination.is_symlink() or destination.is_mount():
+        raise KdhpcError(
+            f"{destination} is a link or a mount point. Name a new folder, such as {destination / 'cache'}."
+        )
+    if blocking := next((path for path in destination.parents if path.exists() and not path.is_dir()), None):
+        raise KdhpcError(f"{destination} cannot be made, because {blocking} is a file.")
+    if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
+        raise KdhpcError(f"{destination} exists, and nothing is overwritten. Name a new folder.")
+
+
+class Imported(NamedTuple):
+    tree: Tree  # one path
+    record: dict[str, Any]
+    arrays: Arrays
+    contents: Contents
+
+
 class Importer(ABC):
-    """Foreign files. A subclass gives their samples, and fills in what it learns of them."""
+    """Reads another tool's files. A subclass gives their samples, and fills in what it learns of them."""
 
     def __init__(self, folder: Path, teacher: NamedTeacher | None) -> None:
         self.folder, self.teacher, self.count = folder, teacher, 0
@@ -80,8 +139,8 @@ class Importer(ABC):
     @abstractmethod
     def samples(self) -> Iterator[Imported]: ...
 
-    def path_of(self, tokens: np.ndarray, mask: np.ndarray, where: str) -> Tree | None:
-        """None, counted and told, for a sample without targets."""
+    def tree_of(self, tokens: np.ndarray, mask: np.ndarray, where: str) -> Tree | None:
+        """A sample without targets gives None, and is counted and logged."""
         limit = self.vocabulary or 1 << 31
         if len(tokens) and not 0 <= int(tokens.min()) <= int(tokens.max()) < limit:
             raise KdhpcError(f"{where} has token ids outside 0 to {limit - 1}. Is it damaged, or another teacher's?")
@@ -98,7 +157,7 @@ class Importer(ABC):
 
 def write_imported(source: Importer, kind: str, destination: Path, eval_fraction: float) -> None:
     with new_folder(destination) as folder, torch.no_grad():
-        corpus, parts = folder / cache.CORPUS, _Parts(folder / cache.PARTS)
+        corpus, parts = folder / cache.CORPUS, _ImportedParts(folder / cache.PARTS)
         corpus.mkdir()
         write_entries(corpus, parts.take(source.samples(), Progress(source.count, "samples")))
         if not parts.index:
@@ -118,7 +177,7 @@ def write_imported(source: Importer, kind: str, destination: Path, eval_fraction
             statistics=counts | {"dropped": source.dropped, "notes": source.notes},
         )
         written = parts.written
-        contents = reduce(_widest, (Contents.model_validate(part.facts["contents"]) for part in written))
+        contents = max((Contents.model_validate(part.facts["contents"]) for part in written), key=attrgetter("top_k"))
         if source.head is not None:
             write_head(folder / cache.PARTS / cache.HEAD, source.head)
             written.append(Part(folder / cache.PARTS / cache.HEAD))
@@ -137,11 +196,7 @@ def write_imported(source: Importer, kind: str, destination: Path, eval_fraction
         log(f"In {count:,} of {source.count:,} samples, {note}.")
 
 
-def _widest(first: Contents, second: Contents) -> Contents:
-    return first if first.top_k >= second.top_k else second
-
-
-class _Parts:
+class _ImportedParts:
     """Writes the samples' arrays while their tokens go on to the corpus."""
 
     def __init__(self, folder: Path) -> None:
@@ -174,7 +229,7 @@ class _Parts:
         types = {name: np.result_type(*{s.arrays[name].dtype for s in samples}) for name in samples[0].arrays}
         arrays = [{name: s.arrays[name].astype(dtype, copy=False) for name, dtype in types.items()} for s in samples]
         digests = np.array([sample.tree.digest().hex() for sample in samples], DIGEST)
-        contents = reduce(_widest, (sample.contents for sample in samples))
+        contents = max((sample.contents for sample in samples), key=attrgetter("top_k"))
         path = self.folder / f"{len(self.written):06d}{SUFFIX}"
         write_part(path, digests, arrays, {"contents": contents.model_dump(mode="json")})
         self.written.append(Part(path))
@@ -189,18 +244,9 @@ def _hold_out(corpus: Path, prompts: np.ndarray, fraction: float) -> int:
     return int((rows["split"] == EVAL).sum())
 
 
-DIALECTS = ("logprobs", "logits")
-KEYS = ("values", "indices", "input_ids", "loss_mask", "prompt_boundary", "format")
-
-
-def npz_files(folder: Path) -> list[Path]:
-    def number_order(path: Path) -> list[int | str]:
-        return [int(word) if word.isdecimal() else word for word in re.split(r"(\d+)", path.name)]
-
-    return sorted(folder.glob("[!.]*.npz"), key=number_order)
-
-
 class NpzImporter(Importer):
+    """In the dialect `logits`, row t holds logits for token t + 1. In `logprobs`, it describes token t."""
+
     def __init__(self, folder: Path, teacher: NamedTeacher | None) -> None:
         super().__init__(folder, teacher)
         self.files = npz_files(self.folder)
@@ -208,7 +254,7 @@ class NpzImporter(Importer):
 
     def samples(self) -> Iterator[Imported]:
         for path in self.files:
-            stored = _load(path)
+            stored = _load_npz(path)
             dialect = str(stored["format"].astype(str).item()) if "format" in stored else "logprobs"
             if dialect not in DIALECTS:
                 raise KdhpcError(f"{path} has the format '{dialect}'. Known: {', '.join(DIALECTS)}.")
@@ -231,32 +277,39 @@ class NpzImporter(Importer):
             raise KdhpcError(f"{path} has values that are not finite.")
         used = ((values != 0) | (ids != 0)) & (ids >= 0) & np.isfinite(values)
         used[:, 0] |= (values[:, 0] == 0) & (ids[:, 0] == 0) & (used.any(1) | (tokens[targets] == 0))
-        used &= ids < (self.vocabulary or 1 << 31)  # the head's padding belongs to the tail
+        used &= ids < (self.vocabulary or 1 << 31)  # the head's padding belongs to the remaining mass
         known = used.any(1)
         if not known.all():
             self.notes["tokens whose row is empty are not supervised"] += 1
             mask[targets[~known]] = False
-        if (tree := self.path_of(tokens, mask, str(path))) is None:
+        if (tree := self.tree_of(tokens, mask, str(path))) is None:
             return None
 
         contents = Contents(top_k=values.shape[1], min_p=0)
-        arrays = _entries(np.where(used, values, -np.inf)[known], ids[known], contents, dialect, path)
+        arrays = _top_k_of_values(np.where(used, values, -np.inf)[known], ids[known], contents, dialect, path)
         record: dict[str, object] = {"id": path.stem, "source": str(path)}
         if "prompt_boundary" in stored:
             record["prompt_boundary"] = int(np.clip(stored["prompt_boundary"].item(), 0, len(tokens)))
         return Imported(tree, record, arrays, contents)
 
 
-def _load(path: Path) -> dict[str, np.ndarray]:
+def npz_files(folder: Path) -> list[Path]:
+    def number_order(path: Path) -> list[int | str]:
+        return [int(word) if word.isdecimal() else word for word in re.split(r"(\d+)", path.name)]
+
+    return sorted(folder.glob("[!.]*.npz"), key=number_order)
+
+
+def _load_npz(path: Path) -> dict[str, np.ndarray]:
     try:
         with np.load(path, allow_pickle=False) as file:
-            stored = {key: file[key] for key in KEYS if key in file}
+            stored = {key: file[key] for key in NPZ_KEYS if key in file}
     except (ValueError, TypeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise KdhpcError(f"{path} is damaged, or holds pickled objects, which are never loaded: {error}") from None
-    if absent := [key for key in KEYS[:3] if key not in stored]:
+    if absent := [key for key in NPZ_KEYS[:3] if key not in stored]:
         raise KdhpcError(f"{path} is not a top-k file: it has no '{absent[0]}'.")
     shapes = {key: array.shape for key, array in stored.items()}
-    length, single = stored["input_ids"].size, all(stored[key].size == 1 for key in KEYS[4:] if key in stored)
+    length, single = stored["input_ids"].size, all(stored[key].size == 1 for key in NPZ_KEYS[4:] if key in stored)
     width = stored["values"].shape[-1] if stored["values"].ndim else 0
     whole = all(stored[key].dtype.kind in "iu" for key in ("indices", "input_ids"))
     if not (single and whole and shapes["values"] == shapes["indices"] == (length, width) and 0 < width < 1 << 15):
@@ -264,7 +317,7 @@ def _load(path: Path) -> dict[str, np.ndarray]:
     return stored
 
 
-def _entries(values: np.ndarray, ids: np.ndarray, contents: Contents, dialect: str, path: Path) -> Arrays:
+def _top_k_of_values(values: np.ndarray, ids: np.ndarray, contents: Contents, dialect: str, path: Path) -> Arrays:
     # vLLM puts the token that was there first, and lists it again where it is among the likeliest.
     values[:, 1:][(ids[:, 1:] == ids[:, :1]) & np.isfinite(values[:, :1])] = -np.inf
     ordered, order = torch.from_numpy(values).sort(descending=True, stable=True)
@@ -276,10 +329,10 @@ def _entries(values: np.ndarray, ids: np.ndarray, contents: Contents, dialect: s
             raise KdhpcError(
                 f"{path} holds no log-probabilities: a row sums to {mass.max():.3g}. Is its format 'logits'?"
             )
-        # Rounded entries may sum to more than 1. The least of them then gives the tail's order of magnitude.
+        # Rounded probabilities may sum to more than 1. The least then gives the order of the remaining mass.
         least = ordered.nan_to_num(neginf=0).amin(1, keepdim=True).clamp(max=-10)
         rests = torch.where(mass < 1, (1 - mass).log().float(), least) - peaks
-    dense = top_k.entries_of_gaps(torch.from_numpy(ids).gather(1, order), ordered - peaks, rests, contents)
+    dense = top_k.top_k_of_gaps(torch.from_numpy(ids).gather(1, order), ordered - peaks, rests, contents)
     return top_k.ragged({name: tensor.numpy() for name, tensor in dense.items()}, slice(None), int(ids.max()) + 1)
 
 
@@ -308,18 +361,6 @@ def export_npz(dataset: CacheDataset, folder: Path, dialect: str | None) -> None
         progress.advance()
 
 
-INDEX_FILE = "samples.idx"
-RECORD = np.dtype([("id", "<u8"), ("shard", "<u4"), ("length", "<u4"), ("offsets", "<u8", 5)])
-FIXED = {
-    "version": 2,
-    "hidden_dtype": "bfloat16",
-    "token_dtype": "int32",
-    "mask_dtype": "uint8",
-    "index_record_size": RECORD.itemsize,
-}
-SHARD_BYTES = 1 << 34
-
-
 class DeepSpecImporter(Importer):
     """With a teacher's head, the last states also give sparse targets."""
 
@@ -328,16 +369,18 @@ class DeepSpecImporter(Importer):
         path = self.folder / MANIFEST
         try:
             manifest = read_json(path)
-            if wrong := [key for key, value in FIXED.items() if manifest[key] != value]:
-                raise KdhpcError(f"{path}: {wrong[0]} is {manifest[wrong[0]]!r}, and only {FIXED[wrong[0]]!r} is read.")
+            for key, value in DEEPSPEC_MANIFEST.items():
+                if manifest[key] != value:
+                    raise KdhpcError(f"{path}: {key} is {manifest[key]!r}, and only {value!r} is read.")
             self.model, self.count = str(manifest["target_model_name_or_path"]), int(manifest["num_samples"])
             self.shards = {shard["shard_id"]: self.folder / shard["file_name"] for shard in manifest["shards"]}
             self.layers, self.width = list(manifest["target_layer_ids"]), int(manifest["hidden_size"])
             self.contents = Contents(layers=tuple(self.layers), last_hidden=True, positions="all")
         except (ValueError, KeyError, TypeError) as error:
             raise KdhpcError(f"{path} is not a DeepSpec manifest: {type(error).__name__} {error}") from None
-        if (size := (self.folder / INDEX_FILE).stat().st_size) != self.count * RECORD.itemsize:
-            raise KdhpcError(f"{self.folder / INDEX_FILE} has {size:,} bytes, which is not {self.count:,} records.")
+        self.index = self.folder / DEEPSPEC_INDEX
+        if (size := self.index.stat().st_size) != self.count * DEEPSPEC_RECORD.itemsize:
+            raise KdhpcError(f"{self.index} has {size:,} bytes, which is not {self.count:,} records.")
         if self.teacher is None and (Path(self.model) / "config.json").is_file():
             self.teacher = NamedTeacher(self.model, Path(self.model))
         self.facts = {"hidden_size": self.width}
@@ -347,15 +390,15 @@ class DeepSpecImporter(Importer):
             self.head = _head_of(self.teacher, self.width)
         else:
             log(f"Without a head, only `ce` and `hidden` can train from it. For the rest, add --teacher {self.model}.")
-        for record in np.fromfile(self.folder / INDEX_FILE, RECORD):
+        for record in np.fromfile(self.index, DEEPSPEC_RECORD):
             tokens, attended, mask, layers, last = self._read(record)
             kept, where = attended[:, 0] != 0, f"Sample {record['id']} of {self.folder}"
-            if (tree := self.path_of(tokens[kept, 0], mask[kept, 0] != 0, where)) is None:
+            if (tree := self.tree_of(tokens[kept, 0], mask[kept, 0] != 0, where)) is None:
                 continue
             by_layer = layers.reshape(len(layers), len(self.layers), self.width)
             arrays = {layer_name(layer): by_layer[kept, place] for place, layer in enumerate(self.layers)}
             arrays[LAST] = last[kept]
-            arrays |= self._entries(tree, arrays[LAST], where)
+            arrays |= self._top_k(tree, arrays[LAST], where)
             source = f"{self.shards[record['shard']]}:{record['id']}"
             yield Imported(tree, {"id": str(record["id"]), "source": source}, arrays, self.contents)
 
@@ -372,11 +415,11 @@ class DeepSpecImporter(Importer):
             arrays.append(np.fromfile(path, dtype, length * width, offset=offset).reshape(length, width))
         return arrays
 
-    def _entries(self, tree: Tree, last: np.ndarray, where: str) -> Arrays:
+    def _top_k(self, tree: Tree, last: np.ndarray, where: str) -> Arrays:
         if self.head is None or self.vocabulary is None:
             return {}
         hidden = as_tensor(last[tree.targets - 1]).to(self.head.weight.device)
-        dense = top_k.entries_of_states(hidden, self.head, self.contents, self.vocabulary)
+        dense = top_k.top_k_of_states(hidden, self.head, self.contents, self.vocabulary)
         if not dense["normalisers"].isfinite().all():
             raise KdhpcError(f"{where} has states that are not finite.")
         return top_k.ragged({n: tensor.cpu().numpy() for n, tensor in dense.items()}, slice(None), self.vocabulary)
@@ -384,16 +427,13 @@ class DeepSpecImporter(Importer):
 
 def _head_of(named: NamedTeacher, width: int) -> Head:
     """The whole model is loaded, because what it does to its logits is measured and not read from a list."""
-    from kdhpc.model.mesh import Mesh
-    from kdhpc.model.sizes import model_sizes
+    from kdhpc.model.mesh import Mesh, default_device
     from kdhpc.model.teacher import load_teacher
-    from kdhpc.spec.sections import TeacherSettings
 
     if (hidden := model_sizes(named.folder).hidden) != width:
         raise KdhpcError(f"{named.name} is not the teacher of these states: its hidden size is {hidden}, not {width}.")
     settings = TeacherSettings(model=named.name, sharding="replicate", trust_remote_code=named.trust_remote_code)
-    mesh = Mesh(device=torch.device("cuda", 0)) if torch.cuda.is_available() else Mesh()
-    return load_teacher(named.folder, settings, mesh).head()
+    return load_teacher(named.folder, settings, Mesh(device=default_device())).head()
 
 
 def export_deepspec(dataset: CacheDataset, folder: Path, model: str | None) -> None:
@@ -405,7 +445,7 @@ def export_deepspec(dataset: CacheDataset, folder: Path, model: str | None) -> N
         )
     names: list[str] = []
     progress = Progress(len(dataset), "samples")
-    with (folder / INDEX_FILE).open("wb") as index, ExitStack() as shards:
+    with (folder / DEEPSPEC_INDEX).open("wb") as index, ExitStack() as shards:
         shard = None
         for number, sample in enumerate(dataset):
             if shard is None or shard.tell() >= SHARD_BYTES:
@@ -417,7 +457,7 @@ def export_deepspec(dataset: CacheDataset, folder: Path, model: str | None) -> N
             for tensor in (sample.input_ids.int(), torch.ones_like(mask), mask, layers, sample.hidden[LAST].bfloat16()):
                 offsets.append(shard.tell())
                 shard.write(as_array(tensor).reshape(-1).view(np.uint8).data)
-            index.write(np.array((number, len(names) - 1, len(mask), offsets), RECORD).tobytes())
+            index.write(np.array((number, len(names) - 1, len(mask), offsets), DEEPSPEC_RECORD).tobytes())
             progress.advance()
     described = {
         "num_samples": len(dataset),
@@ -427,51 +467,4 @@ def export_deepspec(dataset: CacheDataset, folder: Path, model: str | None) -> N
         "shards": [{"shard_id": number, "file_name": name} for number, name in enumerate(names)],
         "target_model_name_or_path": model or cache.manifest["origin"]["model"],
     }
-    write_json(folder / MANIFEST, FIXED | described)
-
-
-def import_cache(
-    source: Path, destination: Path, teacher: NamedTeacher | None = None, eval_fraction: float = 0.05
-) -> None:
-    _require_new(destination)
-    if (source / INDEX_FILE).exists():
-        write_imported(DeepSpecImporter(source, teacher), "deepspec", destination, eval_fraction)
-    elif npz_files(source):
-        write_imported(NpzImporter(source, teacher), "npz", destination, eval_fraction)
-    else:
-        raise KdhpcError(f"{source} is not a folder of .npz files, nor one with DeepSpec's {INDEX_FILE}.")
-
-
-def export_cache(
-    source: Path,
-    destination: Path,
-    kind: str,
-    split: str | None = None,
-    dialect: str | None = None,
-    model: str | None = None,
-) -> int:
-    """The number of samples: one for each path."""
-    dataset = open_cache(source, split, hidden=kind == "deepspec")
-    _require_new(destination)
-    with new_folder(destination) as folder:
-        if kind == "deepspec":
-            export_deepspec(dataset, folder, model)
-        else:
-            export_npz(dataset, folder, dialect)
-    return len(dataset)
-
-
-def _require_new(destination: Path) -> None:
-    # The finished folder takes the destination's place by a rename.
-    if destination.resolve() == Path.cwd():
-        raise KdhpcError(
-            f"'{destination}' is the working directory. Name a new folder, such as {destination / 'cache'}."
-        )
-    if destination.is_symlink() or destination.is_mount():
-        raise KdhpcError(
-            f"{destination} is a link or a mount point. Name a new folder, such as {destination / 'cache'}."
-        )
-    if blocking := next((path for path in destination.parents if path.exists() and not path.is_dir()), None):
-        raise KdhpcError(f"{destination} cannot be made, because {blocking} is a file.")
-    if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
-        raise KdhpcError(f"{destination} exists, and nothing is overwritten. Name a new folder.")
+    write_json(folder / MANIFEST, DEEPSPEC_MANIFEST | described)

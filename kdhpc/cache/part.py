@@ -1,9 +1,7 @@
-"""A copy-on-write map of a range of a file. Python's own `mmap` would hold a file open for as long as it lives.
-
-A part on disk: one safetensors file that holds named arrays for each of some conversations.
+"""A part on disk: one safetensors file that holds the same named arrays for each of some conversations.
 
 The header's checksum covers the header and the tables, and the tables hold a checksum for each array of each
-conversation. So every byte is covered, and a reader checks no more than it reads.
+conversation. So every byte is covered, and a reader, which maps the file, checks no more than it reads.
 """
 
 import ctypes
@@ -24,31 +22,6 @@ import xxhash
 from kdhpc.errors import KdhpcError
 from kdhpc.files import new_file
 
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc.mmap.restype = ctypes.c_void_p
-_libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64)
-_libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
-MAP_FAILED = ctypes.c_void_p(-1).value
-
-
-class _Map:
-    """The base of the arrays that view it, so it ends with the last of them."""
-
-    def __init__(self, address: int, length: int) -> None:
-        self.__array_interface__ = {"version": 3, "typestr": "|u1", "shape": (length,), "data": (address, False)}
-        weakref.finalize(self, _libc.munmap, address, length).atexit = False
-
-
-def private_map(descriptor: int, start: int, size: int) -> np.ndarray:
-    """Writable bytes. Writing to them changes neither the file nor any other map of it."""
-    lead = start % mmap.PAGESIZE
-    length = lead + size
-    address = _libc.mmap(None, length, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE, descriptor, start - lead)
-    if address == MAP_FAILED:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return np.asarray(_Map(address, length))[lead:]
-
-
 FORMAT, FORMAT_VERSION = "kdhpc part", "1"
 SUFFIX = ".safetensors"
 BFLOAT16 = np.dtype("V2")  # numpy has no such type, so it travels as two raw bytes
@@ -62,58 +35,18 @@ TABLES = ("offsets", "checksums", "digests")
 CHECKSUM_AT = slice(37, 53)  # after the header's length and {"__metadata__":{"checksum":"
 LARGE_BYTES = 1 << 19  # from here on, a map of its own is cheaper than a copy
 
-Arrays = Mapping[str, np.ndarray]
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_void_p
+_libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64)
+_libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
+MAP_FAILED = ctypes.c_void_p(-1).value
+
+Arrays = Mapping[str, np.ndarray]  # one conversation's, by name
 
 
 class Damaged(KdhpcError):
     def __init__(self, path: Path, reason: str) -> None:
         super().__init__(f"{path} is damaged: {reason}.")
-
-
-def _bytes_of(array: np.ndarray) -> np.ndarray:
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-
-
-def _front_checksum(front: bytes) -> bytes:
-    """Of the header and the tables, without the checksum's own place."""
-    return xxhash.xxh3_64_hexdigest(front[: CHECKSUM_AT.start] + front[CHECKSUM_AT.stop :]).encode()
-
-
-@contextmanager
-def writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        remedy = "Free some space and run again" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Run again"
-        raise KdhpcError(f"Cannot write {path}: {error.strerror}. {remedy}; the finished parts are kept.") from error
-
-
-def write_part(path: Path, digests: np.ndarray, conversations: Sequence[Arrays], facts: Mapping[str, Any]) -> None:
-    """Every conversation has the same arrays, which differ in length alone. `facts` say what they hold."""
-    # The widest types come first, so that every tensor is aligned.
-    names = sorted(conversations[0], key=lambda name: (-conversations[0][name].itemsize, name))
-    lengths = [[0] * len(names)] + [[len(arrays[name]) for name in names] for arrays in conversations]
-    checksums = [[xxhash.xxh3_64_intdigest(_bytes_of(arrays[name]).data) for name in names] for arrays in conversations]
-    tables = (np.cumsum(lengths, 0, "<i8"), np.array(checksums, "<u8"), _bytes_of(digests).reshape(-1, 32))
-    tensors = {name: [table] for name, table in zip(TABLES, tables, strict=True)}
-    tensors |= {name: [arrays[name] for arrays in conversations] for name in names}
-
-    metadata = {"checksum": "0" * 16, "format": FORMAT, "format_version": FORMAT_VERSION, "name": path.name}
-    header: dict[str, Any] = {"__metadata__": metadata | {"arrays": json.dumps(names), "facts": json.dumps(facts)}}
-    end = 0
-    for name, pieces in tensors.items():
-        start, end = end, end + sum(piece.nbytes for piece in pieces)
-        dtype = next(word for word, dtype in DTYPES.items() if dtype == pieces[0].dtype)
-        shape = [sum(map(len, pieces)), *pieces[0].shape[1:]]
-        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    front = len(text).to_bytes(8, "little") + text + b"".join(table.tobytes() for table in tables)
-
-    with new_file(path) as temporary, temporary.open("wb", buffering=1 << 20) as file:
-        file.write(front[: CHECKSUM_AT.start] + _front_checksum(front) + front[CHECKSUM_AT.stop :])
-        for name in names:
-            file.writelines(_bytes_of(piece).data for piece in tensors[name])
 
 
 class Part:
@@ -185,7 +118,7 @@ class Part:
         start, size = start + first * width, (last - first) * width
         if own and size >= LARGE_BYTES:
             with self._opened() as descriptor:
-                stored = private_map(descriptor, start, size)
+                stored = _private_map(descriptor, start, size)
         else:
             stored = np.frombuffer(self._mapped(), np.uint8, size, start)
             stored = stored.copy() if own else stored
@@ -213,3 +146,68 @@ class Part:
                     self.read(position, name)
         finally:
             self.close()
+
+
+def write_part(path: Path, digests: np.ndarray, conversations: Sequence[Arrays], facts: Mapping[str, Any]) -> None:
+    """Every conversation has the same arrays, which differ in length alone. `facts` say what they hold."""
+    # The widest types come first, so that every tensor is aligned.
+    names = sorted(conversations[0], key=lambda name: (-conversations[0][name].itemsize, name))
+    lengths = [[0] * len(names)] + [[len(arrays[name]) for name in names] for arrays in conversations]
+    checksums = [[xxhash.xxh3_64_intdigest(_bytes_of(arrays[name]).data) for name in names] for arrays in conversations]
+    tables = (np.cumsum(lengths, 0, "<i8"), np.array(checksums, "<u8"), _bytes_of(digests).reshape(-1, 32))
+    tensors = {name: [table] for name, table in zip(TABLES, tables, strict=True)}
+    tensors |= {name: [arrays[name] for arrays in conversations] for name in names}
+
+    metadata = {"checksum": "0" * 16, "format": FORMAT, "format_version": FORMAT_VERSION, "name": path.name}
+    header: dict[str, Any] = {"__metadata__": metadata | {"arrays": json.dumps(names), "facts": json.dumps(facts)}}
+    end = 0
+    for name, pieces in tensors.items():
+        start, end = end, end + sum(piece.nbytes for piece in pieces)
+        dtype = next(word for word, dtype in DTYPES.items() if dtype == pieces[0].dtype)
+        shape = [sum(map(len, pieces)), *pieces[0].shape[1:]]
+        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    front = len(text).to_bytes(8, "little") + text + b"".join(table.tobytes() for table in tables)
+
+    with new_file(path) as temporary, temporary.open("wb", buffering=1 << 20) as file:
+        file.write(front[: CHECKSUM_AT.start] + _front_checksum(front) + front[CHECKSUM_AT.stop :])
+        for name in names:
+            file.writelines(_bytes_of(piece).data for piece in tensors[name])
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turns a failure to write `path` into an error that says what to do."""
+    try:
+        yield
+    except OSError as error:
+        remedy = "Free some space and run again" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Run again"
+        raise KdhpcError(f"Cannot write {path}: {error.strerror}. {remedy}; the finished parts are kept.") from error
+
+
+def _bytes_of(array: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def _front_checksum(front: bytes) -> bytes:
+    """Of the header and the tables, without the checksum's own place."""
+    return xxhash.xxh3_64_hexdigest(front[: CHECKSUM_AT.start] + front[CHECKSUM_AT.stop :]).encode()
+
+
+class _Map:
+    """The base of the arrays that view it, so it ends with the last of them."""
+
+    def __init__(self, address: int, length: int) -> None:
+        self.__array_interface__ = {"version": 3, "typestr": "|u1", "shape": (length,), "data": (address, False)}
+        weakref.finalize(self, _libc.munmap, address, length).atexit = False
+
+
+def _private_map(descriptor: int, start: int, size: int) -> np.ndarray:
+    """A copy-on-write map of a range of a file. Python's own `mmap` would hold the file open as long as it lives."""
+    lead = start % mmap.PAGESIZE
+    length = lead + size
+    address = _libc.mmap(None, length, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE, descriptor, start - lead)
+    if address == MAP_FAILED:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return np.asarray(_Map(address, length))[lead:]

@@ -1,16 +1,9 @@
-"""The paths and settings that making one cache takes.
+"""Plans a cache: which parts it is made of, which of them the teacher must still write, and what that costs.
 
-What teaching costs in GPU time and in bytes, from token counts alone.
-
-Orders a whole corpus so that common prefixes are neighbours, without a Python step for each conversation.
-
-Cuts the conversations that are to be taught into parts.
-
-What a teacher's earlier parts can serve.
-
-Which parts a cache is made of: those that the pool already has, and those that the teacher must write.
-
-Which of a plan's parts are written, and what the others will cost.
+Every part that a teacher has written stays in its pool, and the plan reuses those that hold the contents wanted. The
+other conversations are ordered so that common prefixes are neighbours, and cut into parts of about equal cost. That
+takes no Python step for each conversation, and reads only shared tokens. The plan does not depend on the number of
+array tasks or ranks.
 """
 
 import math
@@ -29,15 +22,33 @@ from rich.filesize import decimal
 from kdhpc.cache.format import HEAD, PARTS, marked
 from kdhpc.cache.part import SUFFIX, Damaged, Part
 from kdhpc.data.corpus import Corpus
-from kdhpc.data.packing import share_by_cost
+from kdhpc.data.packing import CostModel, Tree, level_packs, share_by_cost
 from kdhpc.errors import KdhpcError
 from kdhpc.files import MANIFEST, key_of, new_folder, read_manifest, write_json
 from kdhpc.model.sizes import MOST_PACK, ModelSizes, model_sizes, value_bytes
 from kdhpc.spec.sections import Contents, TeacherSettings
 
+FORMAT, FORMAT_VERSION = "kdhpc plan", 1
+
+GPU_FLOPS = 4e14  # assumed: a little over half of what an H100 sustains in bfloat16
+USUAL_TOP_K = 27  # assumed: the tokens that one target keeps, at temperature 1 and the default min_p
+SCALE_GROUP = 32  # values of an 8-bit state that share a scale
+
+NARROWEST, WIDEST = 16, 256  # tokens compared at once
+TOKENS_AT_ONCE = 1 << 20
+_WEIGHTS = np.random.default_rng(0).integers(0, 1 << 32, WIDEST, np.uint32) | np.uint32(1)
+
+PARTS_WANTED = 1024  # enough to balance any array, and few files
+PART_SECONDS = 300  # at the assumed speed, so that a GPU half as fast takes ten minutes
+PART_BYTES = 1 << 30  # a rank holds up to three parts in host memory
+SHARDED_PARAMETERS = 35e9  # a larger teacher fits no 80 GB GPU, and needs larger packs to hide its gathers
+SAMPLED_PARTS = 16  # from which the number of packs in a part is taken
+
 
 @dataclass(frozen=True)
 class CacheSetup:
+    """The paths and settings that making one cache takes."""
+
     corpus: Path
     pool: Path  # every part that this teacher has written
     folder: Path
@@ -53,42 +64,144 @@ class CacheSetup:
         return model_sizes(self.teacher_folder, self.teacher.config)
 
 
-GPU_FLOPS = 4e14  # assumed: a little over half of what an H100 sustains in bfloat16
-USUAL_ENTRIES = 27  # assumed, for one target at temperature 1 and the default min_p
-SCALE_GROUP = 32  # values of an 8-bit state that share a scale
+class PlannedPart(NamedTuple):
+    name: str  # of the file that teaching it writes: a key of teacher and conversations, then one of contents
+    reused: str | None  # an earlier file that holds its conversations, and perhaps others
+    start: int  # its place in the plan's rows
+    stop: int
+    tokens: int
+    targets: int
+    cost: float  # in tokens' linear work, after prefix sharing
 
 
-def cache_bytes(
-    tokens: np.ndarray | int,
-    targets: np.ndarray | int,
-    contents: Contents,
-    sizes: ModelSizes,
-    dtype: str = "bfloat16",
-    entries: int | None = None,
-) -> np.ndarray:
-    """The bytes of parts. States are exact; entries depend on how sure the teacher is, unless `entries` are given."""
-    if entries is None:
-        usual = max(contents.temperatures) <= 1 and contents.min_p >= Contents().min_p
-        entries = min(contents.top_k, USUAL_ENTRIES) if usual else contents.top_k
-    sparse = entries * (4 if sizes.vocabulary <= 1 << 16 else 6) + 9 * len(contents.temperatures)
-    layers = len(contents.layers) * (2 if contents.layer_dtype == "bfloat16" else 1 + 2 / SCALE_GROUP)
-    state = sizes.hidden * (layers + contents.last_hidden * value_bytes(dtype))
-    positions = tokens if contents.positions == "all" else targets
-    return np.asarray(targets, float) * sparse + np.asarray(positions, float) * state
+@dataclass(frozen=True)
+class Plan:
+    parts: list[PlannedPart]  # the head, where one is stored, is the last
+    rows: np.ndarray  # of the corpus: one for each distinct conversation
+    lacking: list[str]  # why conversations that the pool has are taught again
+
+    def rows_of(self, part: PlannedPart) -> np.ndarray:
+        return self.rows[part.start : part.stop]
+
+    def trees_of(self, part: PlannedPart, corpus: Corpus) -> list[Tree]:
+        return [corpus.tree(row) for row in self.rows_of(part)]
+
+    def share(self, task: int, tasks: int) -> list[PlannedPart]:
+        """An array task's parts. They do not depend on what is written, so it may start at any time."""
+        if not 0 <= task < tasks:
+            raise KdhpcError(f"There is no task {task} of {tasks}: they are numbered from 0.")
+        new = [part for part in self.parts if part.reused is None and part.name != HEAD]
+        others = [part for part in reversed(self.parts) if part.reused is not None or part.name == HEAD]
+        return [new[i] for i in sorted(share_by_cost([part.cost for part in new], tasks)[task])] + others[task::tasks]
 
 
-def gpu_seconds(cost: float, sizes: ModelSizes) -> float:
-    return cost * sizes.flops_per_token / GPU_FLOPS
+def plan_parts(setup: CacheSetup) -> Plan:
+    """The plan is made once. Where array tasks race, all of them read the plan of the first to finish."""
+    folder = setup.folder / "plan"
+    if not folder.exists():
+        plan = _make_plan(setup)
+        with new_folder(folder) as temporary:
+            np.save(temporary / "rows.npy", plan.rows)
+            header = {"format": FORMAT, "format_version": FORMAT_VERSION}
+            write_json(temporary / MANIFEST, header | {"lacking": plan.lacking, "parts": plan.parts})
+    stored = read_manifest(folder, FORMAT, FORMAT_VERSION)
+    parts = [PlannedPart(*part) for part in stored["parts"]]
+    return Plan(parts, np.load(folder / "rows.npy", mmap_mode="r"), stored["lacking"])
 
 
-def describe_cost(tokens: int, seconds: float, size: float) -> str:
-    time = timedelta(seconds=max(1, round(seconds)))
-    return f"{tokens:,} tokens, about {time} of one H100's time and {decimal(round(size))}"
+def _make_plan(setup: CacheSetup) -> Plan:
+    if beyond := [layer for layer in setup.contents.layers if layer >= setup.sizes.layers]:
+        raise KdhpcError(f"The teacher has no layer {beyond[0]}: its layers are -1 to {setup.sizes.layers - 1}.")
+    corpus = Corpus(setup.corpus)
+    supervised = corpus.supervised_rows()
+    if not len(supervised):
+        raise KdhpcError(f"The corpus in {setup.corpus} holds only prompts, so a teacher has nothing to read.")
+    digests, first = np.unique(corpus.rows["digest"][supervised], return_index=True)
+    distinct = supervised[first]
+    holder, names, lacking = search_pool(setup, digests)
+
+    new = _cut_into_parts(setup, corpus, np.sort(distinct[holder < 0]))
+    groups: list[tuple[np.ndarray, float, str | None]] = [(rows, cost, None) for rows, cost in new]
+    by_holder = np.argsort(holder, kind="stable")
+    bounds = np.searchsorted(holder[by_holder], np.arange(len(names) + 1))
+    for name, start, stop in zip(names, bounds, bounds[1:], strict=False):
+        rows = distinct[by_holder[start:stop]]
+        groups.append((rows, float(corpus.rows["nodes"][rows].sum()), name))
+
+    parts, start = [], 0
+    for rows, cost, reused in groups:
+        table = corpus.rows[rows]
+        held = xxhash.xxh3_128_hexdigest(table["digest"].tobytes())
+        name = f"{key_of(setup.pool.name, held)}-{key_of(setup.contents.keyed())[:8]}{SUFFIX}"
+        sizes = int(table["nodes"].sum()), int(table["targets"].sum())
+        parts.append(PlannedPart(name, reused, start, start := start + len(rows), *sizes, cost))
+    if setup.contents.last_hidden:
+        parts.append(PlannedPart(HEAD, None, start, start, 0, 0, 0))
+    return Plan(parts, np.concatenate([distinct[:0], *(rows for rows, _, _ in groups)]), lacking)
 
 
-NARROWEST, WIDEST = 16, 256  # tokens compared at once
-TOKENS_AT_ONCE = 1 << 20
-_WEIGHTS = np.random.default_rng(0).integers(0, 1 << 32, WIDEST, np.uint32) | np.uint32(1)
+def search_pool(setup: CacheSetup, digests: np.ndarray) -> tuple[np.ndarray, list[str], list[str]]:
+    """Which earlier parts hold the conversations with these sorted digests.
+
+    Returns the number of a part for each digest, or -1; those parts' names; and the contents that unusable parts lack.
+    """
+    lacks, serving = [], []
+    for path in sorted(setup.pool.glob(f"[0-9a-f]*{SUFFIX}")):
+        if (part := _sound_part(path)) is None:
+            continue
+        places = np.searchsorted(digests, part.digests)
+        places = places[digests.take(places, mode="clip") == part.digests]
+        if lacking := _lacking_in(part, setup):
+            lacks.append((lacking, places))
+        else:
+            serving.append((len(places) < len(part), -len(places), path.name, places))
+    # Parts that are wanted whole come first, the largest before the others, because the rest must be copied.
+    holder = np.full(len(digests), -1)
+    names: list[str] = []
+    for *_, name, places in sorted(serving):
+        if len(unserved := places[holder[places] < 0]):
+            holder[unserved] = len(names)
+            names.append(name)
+    reasons = [lacking for lacking, places in lacks if (holder[places] < 0).any()]
+    return holder, names, min(reasons, key=len, default=[])
+
+
+def _cut_into_parts(setup: CacheSetup, corpus: Corpus, rows: np.ndarray) -> Iterator[tuple[np.ndarray, float]]:
+    """Parts of about equal cost that keep common prefixes together, as their rows and their cost."""
+    if not len(rows):
+        return
+    tokens = np.asarray(np.memmap(corpus.folder / "tokens.bin", "<i4", "r"))
+    order, shared = order_by_prefix(tokens, corpus.rows["node_start"][rows], corpus.rows["nodes"][rows])
+    rows = rows[order]
+    nodes, targets, pairs = (corpus.rows[field][rows] for field in ("nodes", "targets", "depth_sum"))
+    cost = setup.sizes.cost
+    prefix = cost.of(shared, np.minimum(shared * (shared - 1) / 2, pairs))  # paid again by a part that starts here
+    costs = cost.of(nodes, pairs, targets) - prefix
+    if setup.part_tokens:
+        fill = (nodes - shared) / setup.part_tokens
+    else:
+        fill = costs / part_cost(costs.sum(), float(np.average(prefix, weights=costs + 1)), setup.sizes)
+    fill = np.maximum(fill, cache_bytes(nodes, targets, setup.contents, setup.sizes, setup.teacher.dtype) / PART_BYTES)
+
+    # A conversation goes where its middle falls. One that overfills a part counts as a full one.
+    fill = np.minimum(fill, 1)
+    filled = np.cumsum(fill)
+    count = max(1, math.ceil(filled[-1] - 1e-6))
+    if count > 256:
+        count += -count % 64  # so that the ranks divide it
+    numbers = np.minimum((filled - fill / 2) * count // max(filled[-1], 1e-9), count - 1)
+    starts = np.flatnonzero(np.diff(numbers, prepend=-1))
+    totals = np.add.reduceat(costs, starts) + prefix[starts]
+    yield from zip(np.split(rows, starts[1:]), totals.tolist(), strict=True)
+
+
+def part_cost(total: float, prefix: float, sizes: ModelSizes) -> float:
+    """The cost of one part. Each computes its prefix again, which may add 3%, or 4% to share out a small corpus."""
+    efficient = max(MOST_PACK["zero3" if sizes.parameters > SHARDED_PARAMETERS else "replicate"], 32 * prefix)
+    several = max(total / 8, 25 * prefix)
+    count = min(max(total / min(efficient, several), 1), PARTS_WANTED)
+    # Equal parts balance only when the ranks divide their number, and ranks come in powers of two.
+    return min(total / 2 ** round(math.log2(count)), PART_SECONDS / gpu_seconds(1, sizes))
 
 
 def order_by_prefix(tokens: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -124,160 +237,19 @@ def _block_hashes(tokens: np.ndarray, starts: np.ndarray, width: int) -> np.ndar
     return hashes
 
 
-PARTS_WANTED = 1024  # enough to balance any array, and few files
-PART_SECONDS = 300  # at the assumed speed, so that a GPU half as fast takes ten minutes
-PART_BYTES = 1 << 30  # a rank holds up to three parts in host memory
-SHARDED_PARAMETERS = 35e9  # a larger teacher fits no 80 GB GPU, and needs larger packs to hide its gathers
+def lockstep_packs(
+    plan: Plan, parts: list[PlannedPart], corpus: Corpus, budget: int, cost: CostModel
+) -> Iterator[tuple[PlannedPart, list[Tree], list[list[int]]]]:
+    """One rank's `parts`, each with its trees and their packs, for a sharded teacher whose ranks wait for each other.
 
-
-def cut_into_parts(setup: CacheSetup, corpus: Corpus, rows: np.ndarray) -> Iterator[tuple[np.ndarray, float]]:
-    """Parts of about equal cost that keep common prefixes together, as their rows and their cost."""
-    if not len(rows):
-        return
-    tokens = np.asarray(np.memmap(corpus.folder / "tokens.bin", "<i4", "r"))
-    order, shared = order_by_prefix(tokens, corpus.rows["node_start"][rows], corpus.rows["nodes"][rows])
-    rows = rows[order]
-    nodes, targets, pairs = (corpus.rows[field][rows] for field in ("nodes", "targets", "depth_sum"))
-    cost = setup.sizes.cost
-    prefix = cost.of(shared, np.minimum(shared * (shared - 1) / 2, pairs))  # paid again by a part that starts here
-    costs = cost.of(nodes, pairs, targets) - prefix
-    if setup.part_tokens:
-        fill = (nodes - shared) / setup.part_tokens
-    else:
-        fill = costs / part_cost(costs.sum(), float(np.average(prefix, weights=costs + 1)), setup.sizes)
-    fill = np.maximum(fill, cache_bytes(nodes, targets, setup.contents, setup.sizes, setup.teacher.dtype) / PART_BYTES)
-
-    # A conversation goes where its middle falls. One that overfills a part counts as a full one.
-    fill = np.minimum(fill, 1)
-    filled = np.cumsum(fill)
-    count = max(1, math.ceil(filled[-1] - 1e-6))
-    count += -count % 64 if count > 256 else 0  # so that the ranks divide it
-    numbers = np.minimum((filled - fill / 2) * count // max(filled[-1], 1e-9), count - 1)
-    starts = np.flatnonzero(np.diff(numbers, prepend=-1))
-    totals = np.add.reduceat(costs, starts) + prefix[starts]
-    yield from zip(np.split(rows, starts[1:]), totals.tolist(), strict=True)
-
-
-def part_cost(total: float, prefix: float, sizes: ModelSizes) -> float:
-    """Every part computes its prefix again: 3% is a fair price for that, and 4% for sharing out a small corpus."""
-    efficient = max(MOST_PACK["zero3" if sizes.parameters > SHARDED_PARAMETERS else "replicate"], 32 * prefix)
-    several = max(total / 8, 25 * prefix)
-    count = min(max(total / min(efficient, several), 1), PARTS_WANTED)
-    # Equal parts balance only when the ranks divide their number, and ranks come in powers of two.
-    return min(total / 2 ** round(math.log2(count)), PART_SECONDS / gpu_seconds(1, sizes))
-
-
-def sound_part(path: Path, suspect: bool = False) -> Part | None:
-    try:
-        part = Part(path)
-        if suspect:
-            part.verify()
-    except (FileNotFoundError, Damaged):
-        return None
-    return part
-
-
-def lacking_in(part: Part, setup: CacheSetup) -> list[str]:
-    return Contents.model_validate(part.facts["contents"]).lacks(setup.contents)
-
-
-def search_pool(setup: CacheSetup, digests: np.ndarray) -> tuple[np.ndarray, list[str], list[str]]:
-    """For each of the sorted digests the number of a part that serves it, or -1; those parts; what others lack."""
-    lacks, serving = [], []
-    for path in sorted(setup.pool.glob(f"[0-9a-f]*{SUFFIX}")):
-        if (part := sound_part(path)) is None:
-            continue
-        places = np.searchsorted(digests, part.digests)
-        places = places[digests.take(places, mode="clip") == part.digests]
-        if lacking := lacking_in(part, setup):
-            lacks.append((lacking, places))
-        else:
-            serving.append((len(places) < len(part), -len(places), path.name, places))
-    # Parts that are wanted whole come first, the largest before the others, because the rest must be copied.
-    holder = np.full(len(digests), -1)
-    names: list[str] = []
-    for *_, name, places in sorted(serving):
-        if len(unserved := places[holder[places] < 0]):
-            holder[unserved] = len(names)
-            names.append(name)
-    reasons = [lacking for lacking, places in lacks if (holder[places] < 0).any()]
-    return holder, names, min(reasons, key=len, default=[])
-
-
-FORMAT, FORMAT_VERSION = "kdhpc plan", 1
-
-
-class PlannedPart(NamedTuple):
-    name: str  # of the file that teaching it writes: a key of teacher and conversations, then one of contents
-    reused: str | None  # an earlier file that holds its conversations, and perhaps others
-    start: int  # its place in the plan's rows
-    stop: int
-    tokens: int
-    targets: int
-    cost: float  # in tokens' linear work, after prefix sharing
-
-
-@dataclass(frozen=True)
-class Plan:
-    parts: list[PlannedPart]  # the head, where one is stored, is the last
-    rows: np.ndarray  # of the corpus: one for each distinct conversation
-    lacking: list[str]  # why conversations that the pool has are taught again
-
-    def rows_of(self, part: PlannedPart) -> np.ndarray:
-        return self.rows[part.start : part.stop]
-
-    def share(self, task: int, tasks: int) -> list[PlannedPart]:
-        """A task's parts. They do not depend on what is written, so a task may start at any time."""
-        if not 0 <= task < tasks:
-            raise KdhpcError(f"There is no task {task} of {tasks}: they are numbered from 0.")
-        new = [part for part in self.parts if part.reused is None and part.name != HEAD]
-        others = [part for part in reversed(self.parts) if part.reused is not None or part.name == HEAD]
-        return [new[i] for i in sorted(share_by_cost([part.cost for part in new], tasks)[task])] + others[task::tasks]
-
-
-def plan_parts(setup: CacheSetup) -> Plan:
-    """Made once. Where tasks race, all of them read the plan of the first to finish."""
-    folder = setup.folder / "plan"
-    if not folder.exists():
-        plan = _make_plan(setup)
-        with new_folder(folder) as temporary:
-            np.save(temporary / "rows.npy", plan.rows)
-            header = {"format": FORMAT, "format_version": FORMAT_VERSION}
-            write_json(temporary / MANIFEST, header | {"lacking": plan.lacking, "parts": plan.parts})
-    stored = read_manifest(folder, FORMAT, FORMAT_VERSION)
-    parts = [PlannedPart(*part) for part in stored["parts"]]
-    return Plan(parts, np.load(folder / "rows.npy", mmap_mode="r"), stored["lacking"])
-
-
-def _make_plan(setup: CacheSetup) -> Plan:
-    if beyond := [layer for layer in setup.contents.layers if layer >= setup.sizes.layers]:
-        raise KdhpcError(f"The teacher has no layer {beyond[0]}: its layers are -1 to {setup.sizes.layers - 1}.")
-    corpus = Corpus(setup.corpus)
-    supervised = corpus.supervised_rows()
-    if not len(supervised):
-        raise KdhpcError(f"The corpus in {setup.corpus} holds only prompts, so a teacher has nothing to read.")
-    digests, first = np.unique(corpus.rows["digest"][supervised], return_index=True)
-    distinct = supervised[first]
-    holder, names, lacking = search_pool(setup, digests)
-
-    groups: list[tuple[np.ndarray, float, str | None]] = []
-    groups += [(rows, cost, None) for rows, cost in cut_into_parts(setup, corpus, np.sort(distinct[holder < 0]))]
-    by_holder = np.argsort(holder, kind="stable")
-    bounds = np.searchsorted(holder[by_holder], np.arange(len(names) + 1))
-    for name, start, stop in zip(names, bounds, bounds[1:], strict=False):
-        rows = distinct[by_holder[start:stop]]
-        groups.append((rows, float(corpus.rows["nodes"][rows].sum()), name))
-
-    parts, start = [], 0
-    for rows, cost, reused in groups:
-        table = corpus.rows[rows]
-        held = xxhash.xxh3_128_hexdigest(table["digest"].tobytes())
-        name = f"{key_of(setup.pool.name, held)}-{key_of(setup.contents.keyed())[:8]}{SUFFIX}"
-        sizes = int(table["nodes"].sum()), int(table["targets"].sum())
-        parts.append(PlannedPart(name, reused, start, start := start + len(rows), *sizes, cost))
-    if setup.contents.last_hidden:
-        parts.append(PlannedPart(HEAD, None, start, start, 0, 0, 0))
-    return Plan(parts, np.concatenate([distinct[:0], *(rows for rows, _, _ in groups)]), lacking)
+    Parts cost about the same, and so do their packs if all have equally many. Each rank takes its slowest part first.
+    """
+    new = [part for part in plan.parts if part.reused is None and part.tokens]
+    sample = new[:: len(new) // SAMPLED_PARTS + 1]
+    count = max((len(level_packs(plan.trees_of(part, corpus), 1, budget, cost)) for part in sample), default=1)
+    for part in sorted(parts, key=lambda part: -part.cost):
+        trees = plan.trees_of(part, corpus)
+        yield part, trees, level_packs(trees, count, budget, cost)
 
 
 def find_parts(setup: CacheSetup, parts: list[PlannedPart]) -> Iterator[Part | None]:
@@ -290,8 +262,8 @@ def find_parts(setup: CacheSetup, parts: list[PlannedPart]) -> Iterator[Part | N
         paths = [path for name in (part.name, part.reused) if name for path in files[name.partition("-")[0]]]
         own = part.name.partition("-")[0]  # a file of exactly these conversations needs no copy
         paths.sort(key=lambda path: (not path.name.startswith(own), path.name not in (part.name, part.reused)))
-        sound = filter(None, (sound_part(path, path.name in suspects) for path in paths))
-        yield next((found for found in sound if part.name == HEAD or not lacking_in(found, setup)), None)
+        sound = filter(None, (_sound_part(path, path.name in suspects) for path in paths))
+        yield next((found for found in sound if part.name == HEAD or not _lacking_in(found, setup)), None)
 
 
 def missing_parts(setup: CacheSetup, task: int = 0, tasks: int = 1) -> list[PlannedPart]:
@@ -303,6 +275,21 @@ def written_parts(setup: CacheSetup, task: int = 0, tasks: int = 1) -> int:
     return len(plan_parts(setup).share(task, tasks)) - len(missing_parts(setup, task, tasks))
 
 
+def _sound_part(path: Path, suspect: bool = False) -> Part | None:
+    """None if it is missing or damaged. Only a `suspect` is read whole."""
+    try:
+        part = Part(path)
+        if suspect:
+            part.verify()
+    except (FileNotFoundError, Damaged):
+        return None
+    return part
+
+
+def _lacking_in(part: Part, setup: CacheSetup) -> list[str]:
+    return Contents.model_validate(part.facts["contents"]).lacks(setup.contents)
+
+
 def describe_work(setup: CacheSetup, missing: list[PlannedPart] | None = None) -> str:
     """What the teacher has still to do, why, and what that costs. Empty if there is nothing."""
     plan, missing = plan_parts(setup), missing_parts(setup) if missing is None else missing
@@ -310,9 +297,33 @@ def describe_work(setup: CacheSetup, missing: list[PlannedPart] | None = None) -
         return ""
     tokens, targets = sum(part.tokens for part in missing), sum(part.targets for part in missing)
     size = cache_bytes(tokens, targets, setup.contents, setup.sizes, setup.teacher.dtype)
-    cost = describe_cost(tokens, gpu_seconds(sum(part.cost for part in missing), setup.sizes), float(size))
+    time = timedelta(seconds=max(1, round(gpu_seconds(sum(part.cost for part in missing), setup.sizes))))
+    cost = f"{tokens:,} tokens, about {time} of one H100's time and {decimal(round(float(size)))}"
     count = sum(part.stop - part.start for part in missing)
     work = f"The teacher reads {count:,} of {len(plan.rows):,} conversations: {cost}."
     if plan.lacking:
         return f"The cache lacks {', '.join(plan.lacking)}, so the teacher runs again; finished arms stay valid. {work}"
     return work
+
+
+def cache_bytes(
+    tokens: np.ndarray | int,
+    targets: np.ndarray | int,
+    contents: Contents,
+    sizes: ModelSizes,
+    dtype: str = "bfloat16",
+    kept: int | None = None,
+) -> np.ndarray:
+    """The bytes of parts. Those of states are exact. `kept`, the tokens that a target keeps, is assumed by default."""
+    if kept is None:
+        usual = max(contents.temperatures) <= 1 and contents.min_p >= Contents().min_p
+        kept = min(contents.top_k, USUAL_TOP_K) if usual else contents.top_k
+    sparse = kept * (4 if sizes.vocabulary <= 1 << 16 else 6) + 9 * len(contents.temperatures)
+    layers = len(contents.layers) * (2 if contents.layer_dtype == "bfloat16" else 1 + 2 / SCALE_GROUP)
+    state = sizes.hidden * (layers + contents.last_hidden * value_bytes(dtype))
+    positions = tokens if contents.positions == "all" else targets
+    return np.asarray(targets, float) * sparse + np.asarray(positions, float) * state
+
+
+def gpu_seconds(cost: float, sizes: ModelSizes) -> float:
+    return cost * sizes.flops_per_token / GPU_FLOPS

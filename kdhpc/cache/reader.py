@@ -1,6 +1,7 @@
-"""Reads a finished cache by row of its corpus.
+"""Reads a finished cache as tensors.
 
-A finished cache for your own trainer: `kdhpc.open_cache` and `kdhpc.collate`.
+`Cache` gives the targets of one row of the corpus, which is how arms read it. For other trainers, `kdhpc.open_cache`
+wraps it as a dataset with one sample for each path of a conversation, and `kdhpc.collate` pads samples into a batch.
 """
 
 import os
@@ -14,33 +15,26 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kdhpc.cache import format as names
-from kdhpc.cache import top_k as entries
-from kdhpc.cache.format import LAST, CacheFolder
-from kdhpc.cache.top_k import Sparse, as_tensor, from_int8
+from kdhpc.cache.format import HEAD, LAST, PARTS, CacheFolder, layer_name, open_listed, require_contents, scales_name
+from kdhpc.cache.top_k import NAMES, Sparse, as_tensor, from_int8, read_sparse
 from kdhpc.data.corpus import EVAL, TRAIN
 from kdhpc.errors import KdhpcError, did_you_mean
 from kdhpc.model.head import Head
 from kdhpc.spec.sections import Contents
 
-__all__ = ["Cache", "Sparse"]
-
 EVERY = slice(None)
-
-
-@cache
-def _narrowed(contents: Contents, top_k: int | None, min_p: float | None) -> Contents:
-    return contents.model_copy(update={"top_k": top_k or contents.top_k, "min_p": max(min_p or 0, contents.min_p)})
+SPLITS = {"train": TRAIN, "eval": EVAL}
+UNUSED = -1e4  # in a batch: its exponential is 0, and unlike -inf it makes no NaN when multiplied by that
 
 
 class Cache(CacheFolder):
-    """What it returns is the caller's own, and holds no file open."""
+    """Reads targets by row of the corpus. What it returns is the caller's own, and holds no file open."""
 
     def require_temperature(self, temperature: float) -> None:
         if not temperature > 0:
             raise KdhpcError(f"A temperature must be above 0, and {temperature} is not.")
-        if not self.has_entries or (self.normalised and temperature not in self.contents.temperatures):
-            names.require_contents(self.folder, Contents(temperatures=(temperature,)), "This reader")
+        if not self.has_top_k or (self.normalised and temperature not in self.contents.temperatures):
+            require_contents(self.folder, Contents(temperatures=(temperature,)), "This reader")
 
     def sparse(
         self,
@@ -50,19 +44,19 @@ class Cache(CacheFolder):
         min_p: float | None = None,
         targets: slice = EVERY,
     ) -> Sparse:
-        """The distribution for each target. `top_k` and `min_p` move entries to the tail."""
+        """The distribution for each target. `top_k` and `min_p` move tokens to the remaining mass."""
         self.require_temperature(temperature)
         wanted = _narrowed(self.contents, min(top_k or self.contents.top_k, self.contents.top_k), min_p)
         with self.conversation(row) as (part, stored, position):
-            arrays = {name: part.read(position, name) for name in entries.NAMES}
-        sparse = entries.read_sparse(arrays, stored, wanted, temperature, targets)
+            arrays = {name: part.read(position, name) for name in NAMES}
+        sparse = read_sparse(arrays, stored, wanted, temperature, targets)
         if not self.normalised and wanted != self.contents:
-            return Sparse(sparse.ids, sparse.logprobs.log_softmax(1), torch.full_like(sparse.tail, -torch.inf))
+            return Sparse(sparse.ids, sparse.logprobs.log_softmax(1), torch.full_like(sparse.remaining, -torch.inf))
         return sparse
 
     def last_hidden(self, row: int) -> Tensor:
         """[targets, hidden]: after the final norm, at the node that predicts each target."""
-        return self.states(row, names.LAST, "supervised")
+        return self.states(row, LAST, "supervised")
 
     def layer(self, row: int, layer: int) -> Tensor:
         """[targets, hidden]: a decoder layer's output at the node that predicts each target."""
@@ -70,14 +64,14 @@ class Cache(CacheFolder):
 
     def states(self, row: int, layer: int | str, positions: str) -> Tensor:
         """A layer's or the `last` states, for each target or, with `all` positions, for each node."""
-        held = self.contents.last_hidden if layer == names.LAST else layer in self.contents.layers
+        held = self.contents.last_hidden if layer == LAST else layer in self.contents.layers
         if not held or (positions == "all" and self.contents.positions != "all"):
-            asked = {"last_hidden": True} if layer == names.LAST else {"layers": [layer]}
+            asked = {"last_hidden": True} if layer == LAST else {"layers": [layer]}
             needs = Contents.model_validate(asked | {"positions": positions})
-            names.require_contents(self.folder, needs, "This reader", entries=False)
-        name = layer if isinstance(layer, str) else names.layer_name(layer)
+            require_contents(self.folder, needs, "This reader", top_k=False)
+        name = layer if isinstance(layer, str) else layer_name(layer)
         with self.conversation(row) as (part, stored, position):
-            wanted = [name for name in (name, names.scales_name(name)) if name in part.names]
+            wanted = [name for name in (name, scales_name(name)) if name in part.names]
             if stored.positions == positions:
                 arrays = [part.read(position, name, own=True) for name in wanted]
             else:
@@ -87,9 +81,9 @@ class Cache(CacheFolder):
 
     def head(self) -> Head:
         if not self.has_head:
-            names.require_contents(self.folder, Contents(last_hidden=True), "This reader", entries=False)
-        with self.watching(names.HEAD):
-            part = names.open_listed(self.folder / names.PARTS / names.HEAD, self.manifest)
+            require_contents(self.folder, Contents(last_hidden=True), "This reader", top_k=False)
+        with self.watching(HEAD):
+            part = open_listed(self.folder / PARTS / HEAD, self.manifest)
             tensors = {name: as_tensor(part.read(0, name, own=True)) for name in part.names}
         return Head(tensors["weight"], tensors.get("bias"), part.facts["scale"], part.facts["softcap"])
 
@@ -99,8 +93,9 @@ class Cache(CacheFolder):
             return {name: as_tensor(part.read(position, name, own=True)) for name in part.names}
 
 
-SPLITS = {"train": TRAIN, "eval": EVAL}
-UNUSED = -1e4  # in a batch: its exponential is 0, and unlike -inf it makes no NaN when multiplied by that
+@cache
+def _narrowed(contents: Contents, top_k: int | None, min_p: float | None) -> Contents:
+    return contents.model_copy(update={"top_k": top_k or contents.top_k, "min_p": max(min_p or 0, contents.min_p)})
 
 
 @dataclass(frozen=True)
@@ -114,7 +109,7 @@ class Sample:
     prompt_end: int  # tokens before the conversation's first answer, which a later path holds as context
     top_ids: Tensor  # int64 [supervised, K]
     top_logprobs: Tensor  # float32 [supervised, K], descending; -inf where unused
-    tail_logprob: Tensor  # float32 [supervised]
+    tail_logprob: Tensor  # float32 [supervised]: the remaining mass
     hidden: dict[int | str, Tensor]  # by layer, and "last": [tokens, H], or [supervised, H] at the tokens before
 
 
@@ -127,10 +122,11 @@ class CacheDataset(torch.utils.data.Dataset[Sample]):
         if task := cache.corpus.manifest.get("task"):
             raise KdhpcError(f"{cache.folder} holds the targets of the task '{task}', which are not for tokens.")
         self.cache, self.split, self.temperature = cache, split, temperature
-        if cache.has_entries or temperature != 1:
+        if cache.has_top_k or temperature != 1:
             cache.require_temperature(temperature)
-        held: list[int | str] = [*cache.contents.layers, *[LAST] * cache.contents.last_hidden]
-        self._layers = held if hidden else []
+        self._layers: list[int | str] = list(cache.contents.layers) if hidden else []
+        if hidden and cache.contents.last_hidden:
+            self._layers.append(LAST)
         self._rows = cache.corpus.supervised_rows(SPLITS.get(split or ""))
         self._firsts = np.concatenate([[0], cache.corpus.rows["paths"][self._rows].cumsum()])
 
@@ -150,13 +146,15 @@ class CacheDataset(torch.utils.data.Dataset[Sample]):
         first = int(every.searchsorted(nodes[supervised[0]])) if len(supervised) else 0
         targets = slice(first, first + len(supervised))  # a path's own targets are neighbours
 
-        if cache.has_entries:
+        if cache.has_top_k:
             sparse = cache.sparse(row, self.temperature, targets=targets)
         else:
             none = torch.zeros(len(supervised), 0)
             sparse = Sparse(none, none, torch.zeros(len(supervised)))
         positions = cache.contents.positions
-        chosen = targets if positions == "supervised" else slice(len(nodes)) if nodes[-1] < len(nodes) else nodes
+        chosen: slice | np.ndarray = targets
+        if positions == "all":  # a slice makes no copy
+            chosen = slice(len(nodes)) if nodes[-1] < len(nodes) else nodes
         return Sample(
             id=record["id"],
             input_ids=torch.from_numpy(tree.tokens[nodes].astype(np.int64)),
@@ -165,7 +163,7 @@ class CacheDataset(torch.utils.data.Dataset[Sample]):
             prompt_end=record.get("prompt_boundary", int(tree.depth[every].min())),
             top_ids=sparse.ids.long(),
             top_logprobs=sparse.logprobs,
-            tail_logprob=sparse.tail,
+            tail_logprob=sparse.remaining,
             hidden={layer: cache.states(row, layer, positions)[chosen] for layer in self._layers},
         )
 
@@ -199,12 +197,12 @@ def collate(samples: Sequence[Sample], pad_id: int = 0, prompt_tokens: int | Non
         "hidden": {layer: states.new_zeros(*shape, states.shape[1]) for layer, states in samples[0].hidden.items()},
     }
     for row, sample in enumerate(samples):
-        length, entries, targets = len(sample.input_ids), sample.top_ids.shape[1], sample.loss_mask.nonzero()[:, 0]
+        length, kept, targets = len(sample.input_ids), sample.top_ids.shape[1], sample.loss_mask.nonzero()[:, 0]
         batch["input_ids"][row, :length] = sample.input_ids
         batch["attention_mask"][row, :length] = 1
         batch["loss_mask"][row, :length] = sample.loss_mask
-        batch["teacher_indices"][row, targets, :entries] = sample.top_ids
-        batch["teacher_values"][row, targets, :entries] = sample.top_logprobs.clamp(min=UNUSED)
+        batch["teacher_indices"][row, targets, :kept] = sample.top_ids
+        batch["teacher_values"][row, targets, :kept] = sample.top_logprobs.clamp(min=UNUSED)
         batch["teacher_tail"][row, targets] = sample.tail_logprob.clamp(min=UNUSED)
         prompt = sample.input_ids[: min(sample.prompt_end, prompts[1])]
         batch["prompt_ids"][row, : len(prompt)] = prompt

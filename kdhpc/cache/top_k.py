@@ -1,9 +1,8 @@
-"""Sparse targets: from logits to a few entries and a tail for each temperature, and back to log-probabilities.
+"""Top-k log-probabilities and the remaining mass: from a teacher's states to stored arrays, and back.
 
-An entry is stored as its gap: its logit less the largest. Rounding to float16 then errs in proportion to
-gap / temperature, so the entries that matter at a temperature are equally exact at every temperature.
-
-Between tensors and the arrays that a part stores.
+A token is stored as its id and its gap, which is its logit less the largest. Each temperature adds a normaliser and the
+remaining mass. Rounding to float16 then errs in proportion to gap / temperature, so the tokens that matter are equally
+exact at every temperature. Hidden states and the head are converted to stored arrays here too.
 """
 
 import math
@@ -19,64 +18,30 @@ from torch import Tensor
 from kdhpc.cache.part import BFLOAT16, DIGEST, write_part
 from kdhpc.cache.plan import SCALE_GROUP
 from kdhpc.model.compiling import CompiledRows
-from kdhpc.model.head import Head, log_mass, slices_of
+from kdhpc.model.head import Head, log_mass, slices_of, top_k
 from kdhpc.patches.torch import with_fixed_width
 from kdhpc.spec.sections import Contents
 
-NAMES = ("ids", "gaps", "counts", "normalisers", "tails")
-GROUP = 128  # logits under one maximum
+NAMES = ("ids", "gaps", "counts", "normalisers", "tails")  # the stored arrays; `tails` is the remaining mass
 
 
 class Sparse(NamedTuple):
-    """The entries and the tail of a target sum to 1."""
+    """For each target, the top-k log-probabilities and the log of the remaining mass. Together they sum to 1."""
 
     ids: Tensor  # int32 [targets, K]; 0 where unused
     logprobs: Tensor  # float32 [targets, K], descending; -inf where unused
-    tail: Tensor  # float32 [targets]
+    remaining: Tensor  # float32 [targets]
 
 
-def largest(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """`topk`, but faster on a GPU: the largest values lie in the groups that have the largest maxima."""
-    groups = logits.shape[1] // GROUP
-    if groups < 2 * count:
-        return logits.topk(count)
-    grouped = logits[:, : groups * GROUP].unflatten(1, (groups, GROUP))
-    best = grouped.amax(2).topk(count, sorted=False).indices
-    candidates = grouped.gather(1, best[..., None].expand(-1, -1, GROUP)).flatten(1)
-    values, places = torch.cat([candidates, logits[:, groups * GROUP :]], 1).topk(count)
-    starts = torch.nn.functional.pad(best, (0, 1), value=groups) * GROUP
-    return values, starts.gather(1, places // GROUP) + places % GROUP
-
-
-def _log_mass(logits: Tensor, peaks: Tensor, temperature: Tensor) -> Tensor:
-    return log_mass(with_fixed_width(logits), peaks, temperature)
-
-
-@cache
-def _tail_sums(device: torch.device) -> CompiledRows:
-    return CompiledRows("The sums of the remaining mass", _log_mass, device)
-
-
-def _remaining_mass(logits: Tensor, peaks: Tensor, temperatures: list[Tensor]) -> Tensor:
-    """[rows, temperatures]."""
-
-    def use(function: Callable[..., Tensor], some: Tensor, rows: slice) -> dict[str, Tensor]:
-        # Detached, they are no views, whose bases' sizes a graph would depend on.
-        return {"a sum": torch.cat([function(some.detach(), peaks[rows].detach(), each) for each in temperatures], 1)}
-
-    return _tail_sums(logits.device)(logits, use)["a sum"]
-
-
-def entries_of_states(hidden: Tensor, head: Head, contents: Contents, vocabulary: int) -> dict[str, Tensor]:
-    """Runs the head in chunks. Its rows from `vocabulary` on are padding, whose mass goes to the tail."""
+def top_k_of_states(hidden: Tensor, head: Head, contents: Contents, vocabulary: int) -> dict[str, Tensor]:
+    """Runs the head in chunks. Its rows from `vocabulary` on are padding, which belongs to the remaining mass."""
     vocabulary = min(vocabulary, len(head.weight))
     temperatures = [hidden.new_full((), value, dtype=torch.float32) for value in contents.temperatures]
-    top = largest if hidden.is_cuda else torch.topk  # a CPU's own already makes a single pass
     chunks = []
     for rows in head.chunks(len(hidden)) or [slice(0)]:
         logits = head.logits(hidden[rows])
-        values, ids = top(logits[:, :vocabulary], min(contents.top_k, vocabulary))
-        # The rest is summed by itself: one less the entries would lose a small tail to rounding.
+        values, ids = top_k(logits[:, :vocabulary], min(contents.top_k, vocabulary))
+        # The remaining mass is summed by itself: one less the top-k would lose a small one to rounding.
         logits.scatter_(1, ids, -math.inf)
         peaks = values[:, :1].float()
         rests = peaks.new_empty(len(peaks), len(temperatures))
@@ -84,10 +49,10 @@ def entries_of_states(hidden: Tensor, head: Head, contents: Contents, vocabulary
             rests[some] = _remaining_mass(logits[some], peaks[some], temperatures)
         chunks.append((ids.int(), values.float() - peaks, rests))
     ids, gaps, rests = map(torch.cat, zip(*chunks, strict=True))
-    return entries_of_gaps(ids, gaps, rests, contents)
+    return top_k_of_gaps(ids, gaps, rests, contents)
 
 
-def entries_of_gaps(ids: Tensor, gaps: Tensor, rests: Tensor, contents: Contents) -> dict[str, Tensor]:
+def top_k_of_gaps(ids: Tensor, gaps: Tensor, rests: Tensor, contents: Contents) -> dict[str, Tensor]:
     """`gaps` descend from 0. `rests` is, for each temperature, the log-sum-exp of all other gaps / temperature."""
     rounded, columns = gaps.half(), []
     for temperature, rest in zip(contents.temperatures, rests.unbind(1), strict=True):
@@ -95,19 +60,19 @@ def entries_of_gaps(ids: Tensor, gaps: Tensor, rests: Tensor, contents: Contents
         total = torch.logaddexp(scaled.logsumexp(1), rest)
         dropped = (scaled - total[:, None] < _log(contents.min_p)) | rounded.isinf()
         dropped[:, 0] = False
-        tail = torch.logaddexp(scaled.masked_fill(~dropped, -math.inf).logsumexp(1), rest) - total
+        remaining = torch.logaddexp(scaled.masked_fill(~dropped, -math.inf).logsumexp(1), rest) - total
         # The normaliser takes up the gaps' rounding, so that what is read sums to 1.
         exact, stored = (
             x.masked_fill(dropped, -math.inf).logsumexp(1) for x in (scaled, rounded.float() / temperature)
         )
-        columns.append(((~dropped).sum(1), total + stored - exact, tail))
-    counts, normalisers, tails = (torch.stack(column, 1) for column in zip(*columns, strict=True))
+        columns.append(((~dropped).sum(1), total + stored - exact, remaining))
+    counts, normalisers, remaining = (torch.stack(column, 1) for column in zip(*columns, strict=True))
     counts = counts.to(torch.uint8 if contents.top_k < 256 else torch.int16)
-    return dict(zip(NAMES, (ids, rounded, counts, normalisers, tails), strict=True))
+    return dict(zip(NAMES, (ids, rounded, counts, normalisers, remaining), strict=True))
 
 
 def ragged(dense: Mapping[str, np.ndarray], targets: slice, vocabulary: int) -> dict[str, np.ndarray]:
-    """Some targets' arrays, with only the entries that some temperature reads."""
+    """Some targets' arrays, with only the tokens that some temperature reads."""
     arrays = {name: dense[name][targets].copy() for name in NAMES[2:]}
     used = np.arange(dense["ids"].shape[1], dtype=np.int16) < arrays["counts"].max(1)[:, None]
     ids = dense["ids"][targets][used].astype("<u2" if vocabulary <= 1 << 16 else "<u4")
@@ -117,18 +82,18 @@ def ragged(dense: Mapping[str, np.ndarray], targets: slice, vocabulary: int) -> 
 def read_sparse(
     arrays: Mapping[str, np.ndarray], stored: Contents, wanted: Contents, temperature: float, targets: slice
 ) -> Sparse:
-    """Entries beyond what is `wanted` go to the tail. Without a stored temperature, the entries alone are scaled."""
+    """Tokens beyond those `wanted` join the remaining mass. At a temperature not stored, the top-k alone sum to 1."""
     column = stored.temperatures.index(temperature if temperature in stored.temperatures else 1.0)
     lengths = arrays["counts"].max(1).astype(np.int64)
     first = int(lengths[: targets.start or 0].sum())
     lengths, counts = lengths[targets], arrays["counts"][targets, column]
-    entries = slice(first, first + int(lengths.sum()))
+    span = slice(first, first + int(lengths.sum()))
     slots = np.arange(lengths.max(initial=1), dtype=np.int16)
     used = slots < lengths.astype(np.int16)[:, None]
     ids, gaps = np.zeros(used.shape, np.int32), np.full(used.shape, -np.inf, np.float16)
-    ids[used], gaps[used] = arrays["ids"][entries], arrays["gaps"][entries]
+    ids[used], gaps[used] = arrays["ids"][span], arrays["gaps"][span]
     logprobs = torch.from_numpy(gaps).float().numpy()  # numpy's own conversion is several times slower
-    tail = arrays["tails"][targets, column].copy()
+    remaining = arrays["tails"][targets, column].copy()
 
     if temperature != 1:
         logprobs /= temperature
@@ -139,12 +104,31 @@ def read_sparse(
     if wanted.top_k < stored.top_k or wanted.min_p > stored.min_p:
         kept = np.minimum(counts, (logprobs >= _log(wanted.min_p)).sum(1).clip(1, wanted.top_k))
         moved = (slots >= kept[:, None]) & (slots < counts[:, None])
-        tail, counts = np.logaddexp(tail, _logsumexp(np.where(moved, logprobs, -np.inf))), kept
+        remaining, counts = np.logaddexp(remaining, _logsumexp(np.where(moved, logprobs, -np.inf))), kept
     if (counts < lengths).any():
         width = counts.max()
         used = slots[:width] < counts[:, None]
         ids, logprobs = np.where(used, ids[:, :width], 0), np.where(used, logprobs[:, :width], -np.inf)
-    return Sparse(*map(torch.from_numpy, (ids, logprobs, tail)))
+    return Sparse(*map(torch.from_numpy, (ids, logprobs, remaining)))
+
+
+def _remaining_mass(logits: Tensor, peaks: Tensor, temperatures: list[Tensor]) -> Tensor:
+    """[rows, temperatures]: the log-sum-exp of (logits - peaks) / temperature."""
+
+    def use(function: Callable[..., Tensor], some: Tensor, rows: slice) -> dict[str, Tensor]:
+        # Detached, they are no views, whose bases' sizes a graph would depend on.
+        return {"a sum": torch.cat([function(some.detach(), peaks[rows].detach(), each) for each in temperatures], 1)}
+
+    return _compiled_log_mass(logits.device)(logits, use)["a sum"]
+
+
+@cache
+def _compiled_log_mass(device: torch.device) -> CompiledRows:
+    return CompiledRows("The sums of the remaining mass", _log_mass, device)
+
+
+def _log_mass(logits: Tensor, peaks: Tensor, temperature: Tensor) -> Tensor:
+    return log_mass(with_fixed_width(logits), peaks, temperature)
 
 
 def _log(probability: float) -> float:

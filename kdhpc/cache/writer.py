@@ -1,10 +1,8 @@
-"""teach: one array task's ranks write the parts of its share that are missing.
+"""Runs the teacher over the parts that are missing from its pool, and writes them.
 
-What the teacher leaves for each conversation of a pack.
-
-Takes the teacher's outputs off the device and writes parts, behind the teacher's compute.
-
-Runs one rank's parts through the teacher, pack by pack.
+The ranks of an array task share its parts by cost. On each rank, one thread builds the next pack, the main thread runs
+the teacher, and two more sort its outputs into conversations and write files, so the device waits for none of them.
+A pack that runs out of memory is split and run again. A rank that is stopped loses only the part that it has begun.
 """
 
 import contextlib
@@ -28,14 +26,22 @@ from torch import Tensor
 from kdhpc.cache import top_k
 from kdhpc.cache.format import FP8_NOTE, HEAD, LAST, is_finished, layer_name, scales_name
 from kdhpc.cache.part import Arrays, write_part, writing
-from kdhpc.cache.plan import CacheSetup, Plan, PlannedPart, cache_bytes, describe_work, missing_parts, plan_parts
+from kdhpc.cache.plan import (
+    CacheSetup,
+    PlannedPart,
+    cache_bytes,
+    describe_work,
+    lockstep_packs,
+    missing_parts,
+    plan_parts,
+)
 from kdhpc.cache.top_k import as_array, to_int8, write_head
 from kdhpc.data.corpus import Corpus
-from kdhpc.data.packing import CostModel, Pack, Tree, level_packs, share_by_cost
+from kdhpc.data.packing import Pack, Tree, share_by_cost
 from kdhpc.errors import KdhpcError
 from kdhpc.files import TEMPORARY_PREFIX, write_json
 from kdhpc.model.head import Head
-from kdhpc.model.memory import RestartNeeded, release_memory, to_device
+from kdhpc.model.memory import RestartNeeded, to_device
 from kdhpc.model.mesh import Mesh, patient, watched, with_native_dtype
 from kdhpc.model.packed import PackedModel
 from kdhpc.model.teacher import Teacher, load_teacher
@@ -44,9 +50,24 @@ from kdhpc.spec.sections import Contents
 from kdhpc.stopping import Interrupted, stop_requested
 
 ABANDONED_SECONDS = 3600  # no part takes this long to write
+PACKS_WAITING, PARTS_WAITING = 2, 2  # the lengths of the writer's queues
+SAMPLE_TOKENS = 16384  # on which an fp8 teacher is compared with the 16-bit one
+
+Split = Callable[[Mapping[str, np.ndarray]], list[Arrays]]
 
 
-def teach(setup: CacheSetup, mesh: Mesh, task: int = 0, tasks: int = 1, targets: "TargetKind | None" = None) -> None:
+class TargetKind(Protocol):
+    """What the teacher stores for each conversation. `teach` does the planning, packing, copying and writing."""
+
+    def compute(self, packed: PackedModel, pack: Pack) -> dict[str, Tensor]:
+        """Runs on the device, without waiting for it. Idle packs come here too, so that collectives match."""
+
+    def split(self, computed: Mapping[str, np.ndarray], pack: Pack) -> list[Arrays]:
+        """Runs in the writer's thread, and gives the arrays of each of the pack's conversations."""
+
+
+def teach(setup: CacheSetup, mesh: Mesh, task: int = 0, tasks: int = 1, targets: TargetKind | None = None) -> None:
+    """Writes the missing parts of one array task's share. All its ranks call this together."""
     missing = mesh.from_first(_begin(setup, task, tasks) if mesh.is_first else [])
     if not missing:
         return
@@ -71,7 +92,7 @@ def teach(setup: CacheSetup, mesh: Mesh, task: int = 0, tasks: int = 1, targets:
 
 
 def _begin(setup: CacheSetup, task: int, tasks: int) -> list[PlannedPart]:
-    """The parts to write, once the user knows their cost and the disk has room."""
+    """Returns the parts to write, after logging their cost and checking that the disk has room."""
     missing = [] if is_finished(setup.folder) else missing_parts(setup, task, tasks)
     if missing:
         log(describe_work(setup, missing))
@@ -82,7 +103,7 @@ def _begin(setup: CacheSetup, task: int, tasks: int) -> list[PlannedPart]:
 
 
 def _clear_away(setup: CacheSetup, missing: list[PlannedPart]) -> None:
-    """Damaged parts, which no later plan may reuse, and the halves of parts that killed tasks left."""
+    """Removes damaged parts, which no later plan may reuse, and the half-written ones that killed processes left."""
     for part in missing:
         if part.reused:
             (setup.pool / part.reused).unlink(missing_ok=True)
@@ -93,40 +114,18 @@ def _clear_away(setup: CacheSetup, missing: list[PlannedPart]) -> None:
 
 
 def _require_room(setup: CacheSetup) -> None:
-    """Refuses only what surely cannot fit: all tasks' states, and the fewest entries that there can be."""
+    """Refuses only what surely cannot fit: all array tasks' states, and the narrowest top-k that there can be."""
     free, written = shutil.disk_usage(setup.pool).free, set(os.listdir(setup.pool))
     parts = [part for part in plan_parts(setup).parts if not {part.name, part.reused} & written]
     tokens, targets = sum(part.tokens for part in parts), sum(part.targets for part in parts)
-    entries = 1 if setup.contents.min_p else min(setup.contents.top_k, setup.sizes.vocabulary)
-    needed = int(cache_bytes(tokens, targets, setup.contents, setup.sizes, setup.teacher.dtype, entries))
+    kept = 1 if setup.contents.min_p else min(setup.contents.top_k, setup.sizes.vocabulary)
+    needed = int(cache_bytes(tokens, targets, setup.contents, setup.sizes, setup.teacher.dtype, kept))
     if needed > free:
         raise KdhpcError(
             f"The cache needs at least {decimal(needed)} more, and {setup.pool} has {decimal(free)} free. Free some "
             "space, choose another `output`, or store less under `cache`: fewer layers, positions=supervised or "
             "layer_dtype=int8. The finished parts are kept."
         )
-
-
-class TargetKind(Protocol):
-    """A kind of targets. The teach stage does all else: planning, packing, copying and writing."""
-
-    def compute(self, packed: PackedModel, pack: Pack) -> dict[str, Tensor]:
-        """On the device, without waiting for it. Idle packs come here too, so that collectives match."""
-
-    def split(self, computed: Mapping[str, np.ndarray], pack: Pack) -> list[Arrays]:
-        """In the writer's thread: the arrays of each of the pack's conversations."""
-
-
-def stored_layers(layers: dict[int, Tensor], contents: Contents) -> dict[str, Tensor]:
-    """Takes the states out of `layers`, so that each is freed as soon as it is converted."""
-    stored = {}
-    for layer in contents.layers:
-        name = layer_name(layer)
-        if contents.layer_dtype == "int8":
-            stored[name], stored[scales_name(name)] = to_int8(layers.pop(layer))
-        else:
-            stored[name] = layers.pop(layer).bfloat16()
-    return stored
 
 
 @dataclass(frozen=True)
@@ -143,7 +142,7 @@ class TokenTargets:
         everywhere = contents.has_states and contents.positions == "all"
         states = packed(pack, contents.layers, "all" if everywhere else "supervised")
         hidden = states.last[to_device(pack.predictors, states.last.device)] if everywhere else states.last
-        computed = top_k.entries_of_states(hidden, self.head, contents, self.vocabulary)
+        computed = top_k.top_k_of_states(hidden, self.head, contents, self.vocabulary)
         if contents.last_hidden:
             computed[LAST] = states.last.to(self.dtype)
         return computed | stored_layers(states.layers, contents)
@@ -164,9 +163,25 @@ class TokenTargets:
         return conversations
 
 
-PACKS_WAITING, PARTS_WAITING = 2, 2
+def stored_layers(layers: dict[int, Tensor], contents: Contents) -> dict[str, Tensor]:
+    """Takes the states out of `layers`, so that each is freed as soon as it is converted."""
+    stored = {}
+    for layer in contents.layers:
+        name = layer_name(layer)
+        if contents.layer_dtype == "int8":
+            stored[name], stored[scales_name(name)] = to_int8(layers.pop(layer))
+        else:
+            stored[name] = layers.pop(layer).bfloat16()
+    return stored
 
-Split = Callable[[Mapping[str, np.ndarray]], list[Arrays]]
+
+class PartPack(NamedTuple):
+    """A pack, and where its conversations belong."""
+
+    part: PlannedPart
+    trees: dict[int, Tree]  # by position in the part
+    pack: Pack
+    ends_part: bool
 
 
 class PartWriter:
@@ -235,68 +250,48 @@ def _write(path: Path, digests: np.ndarray, packs: list[tuple[list[int], Future]
         write_part(path, digests, [held[position] for position in range(len(digests))], facts)
 
 
-SAMPLE_TOKENS, SAMPLED_PARTS = 16384, 16
-
-
-class PackWork(NamedTuple):
-    part: PlannedPart
-    trees: dict[int, Tree]  # by position in the part
-    pack: Pack
-    ends_part: bool
-
-
-def _trees_of(part: PlannedPart, plan: Plan, corpus: Corpus) -> list[Tree]:
-    return [corpus.tree(row) for row in plan.rows_of(part)]
-
-
-def packs_in_a_part(plan: Plan, corpus: Corpus, budget: int, cost: CostModel) -> int:
-    """For ranks in lockstep. Parts cost about the same, and so do their packs if all have equally many."""
-    new = [part for part in plan.parts if part.reused is None and part.tokens]
-    sample = new[:: len(new) // SAMPLED_PARTS + 1]
-    return max((len(level_packs(_trees_of(part, plan, corpus), 1, budget, cost)) for part in sample), default=1)
-
-
 class Teaching:
-    """Packs stay inside parts, so what a part holds does not depend on which rank or task wrote it."""
+    """One rank's loop. Packs stay inside parts, so a part does not depend on which rank or array task wrote it."""
 
     def __init__(self, setup: CacheSetup, teacher: Teacher, targets: TargetKind, mesh: Mesh) -> None:
         self.setup, self.teacher, self.targets, self.mesh = setup, teacher, targets, mesh
         self.corpus, self.plan = Corpus(setup.corpus), plan_parts(setup)
         self._stop_file = setup.folder / f".stop-{mesh.from_first(uuid.uuid4().hex)}"
         self.budget = teacher.pack_tokens
-        if setup.teacher.pack_tokens is None:  # leave room for this pack's states and the last one's
-            states = 2 * float(cache_bytes(1, 1, setup.contents, setup.sizes, setup.teacher.dtype, entries=0))
-            self.budget = int(self.budget / (1 + setup.contents.has_states * states / setup.sizes.inference_bytes))
+        if setup.teacher.pack_tokens is None and setup.contents.has_states:
+            # Leave room for this pack's states and the last one's.
+            states = 2 * float(cache_bytes(1, 1, setup.contents, setup.sizes, setup.teacher.dtype, kept=0))
+            self.budget = int(self.budget / (1 + states / setup.sizes.inference_bytes))
         self.budget = min(self.budget, teacher.learnt_tokens or self.budget)
 
     def run(self, parts: list[PlannedPart], task_tokens: int) -> bool:
         """Whether every rank finished its parts. One that is asked to stop gives up the part that it has begun."""
         progress = Progress(task_tokens, "tokens") if self.mesh.is_first else None
         tokens, done, shown = sum(part.tokens for part in parts), 0, 0
-        works = self._works(parts)
-        again: list[PackWork] = []  # the pieces of packs that did not fit
+        packs = self._packs(parts)
+        retries: list[PartPack] = []  # the pieces of packs that did not fit
         with (
             ThreadPoolExecutor(1, "pack") as builder,
             PartWriter(self.mesh.device) as writer,
             watched("teaching", alone=not self.teacher.lockstep),
         ):
-            ahead = builder.submit(next, works, None)
-            while self._goes_on((work := again[0] if again else ahead.result()) is not None):
-                if work is None:
-                    self._compute(self.teacher.packed.idle_pack())
+            ahead = builder.submit(next, packs, None)
+            while self._goes_on((item := retries[0] if retries else ahead.result()) is not None):
+                if item is None:
+                    self.teacher.run(partial(self.targets.compute, pack=self.teacher.packed.idle_pack()))
                     continue
-                if again:
-                    del again[0]
+                if retries:
+                    del retries[0]
                 else:
-                    ahead = builder.submit(next, works, None)
-                if not self._teach(work, writer):
-                    again[:0] = self._smaller(work)
+                    ahead = builder.submit(next, packs, None)
+                if not self._teach(item, writer):
+                    retries[:0] = self._smaller(item)
                 elif progress:  # the shares are even, so this rank's stands for all
-                    done += sum(map(len, work.trees.values()))
+                    done += sum(map(len, item.trees.values()))
                     progress.advance(step := (task_tokens - 1) * done // tokens - shown)
                     shown += step
         with watched("waiting for the other ranks' parts"):
-            finished = not self.mesh.any(work is not None)
+            finished = not self.mesh.any(item is not None)
         self._stop_file.unlink(missing_ok=True)
         if progress and finished:  # only now is every rank's last part on disk
             progress.advance(task_tokens - shown)
@@ -304,71 +299,68 @@ class Teaching:
 
     def sample(self, parts: list[PlannedPart]) -> list[Tree]:
         """A small pack's worth of the first part's conversations."""
-        trees = _trees_of(parts[0], self.plan, self.corpus) if parts else []
+        trees = self.plan.trees_of(parts[0], self.corpus) if parts else []
         packs = self.teacher.packed.split(trees, min(self.budget, SAMPLE_TOKENS)) if trees else [[]]
         return [trees[member] for member in packs[0]]
 
-    def _works(self, parts: list[PlannedPart]) -> Iterator[PackWork]:
-        teacher, cost = self.teacher, self.setup.sizes.cost
-        levels = teacher.lockstep and teacher.shares > 1 and teacher.packed.method.shares_prefixes
-        count = packs_in_a_part(self.plan, self.corpus, self.budget, cost) if levels else 0
-        for part in sorted(parts, key=lambda part: -part.cost) if levels else parts:
-            trees = _trees_of(part, self.plan, self.corpus)
-            packs = level_packs(trees, count, self.budget, cost) if levels else teacher.packed.split(trees, self.budget)
-            yield from self._packed(part, dict(enumerate(trees)), packs, True)
+    def _packs(self, parts: list[PlannedPart]) -> Iterator[PartPack]:
+        teacher = self.teacher
+        if teacher.lockstep and teacher.shares > 1 and teacher.packed.method.shares_prefixes:
+            for part, trees, packs in lockstep_packs(self.plan, parts, self.corpus, self.budget, self.setup.sizes.cost):
+                yield from self._packed(part, dict(enumerate(trees)), packs, True)
+        else:
+            for part in parts:
+                trees = self.plan.trees_of(part, self.corpus)
+                yield from self._packed(part, dict(enumerate(trees)), teacher.packed.split(trees, self.budget), True)
 
     def _packed(
         self, part: PlannedPart, trees: dict[int, Tree], packs: list[list[int]], ends_part: bool
-    ) -> Iterator[PackWork]:
+    ) -> Iterator[PartPack]:
         positions, packed = list(trees), self.teacher.packed
         for members in packs:
             chosen = {positions[member]: trees[positions[member]] for member in members}
-            yield PackWork(part, chosen, packed.pack(list(chosen.values())), ends_part and members is packs[-1])
+            yield PartPack(part, chosen, packed.pack(list(chosen.values())), ends_part and members is packs[-1])
 
-    def _goes_on(self, has_work: bool) -> bool:
+    def _goes_on(self, has_pack: bool) -> bool:
         if self.teacher.lockstep:
-            working, stopping = zip(*self.mesh.gather((has_work, stop_requested())), strict=True)
+            working, stopping = zip(*self.mesh.gather((has_pack, stop_requested())), strict=True)
             return any(working) and not any(stopping)
         # Replicas never wait for each other, so a request to stop travels by file.
         if stop_requested():
             self._stop_file.touch()
-        return has_work and not self._stop_file.exists()
+        return has_pack and not self._stop_file.exists()
 
-    def _compute(self, pack: Pack) -> dict[str, torch.Tensor]:
-        return self.teacher.run(lambda packed: self.targets.compute(packed, pack))
-
-    def _teach(self, work: PackWork, writer: PartWriter) -> bool:
+    def _teach(self, item: PartPack, writer: PartWriter) -> bool:
         """False if the pack did not fit. The ranks are still in step then."""
         try:
-            computed = self._compute(work.pack)
-        except torch.OutOfMemoryError:
+            computed = self.teacher.attempt(partial(self.targets.compute, pack=item.pack), item.pack)
+        except RestartNeeded:
+            self._require_several(item)
+            raise
+        if computed is None:
             return False
-        except RestartNeeded as failure:
-            self._require_several(work)
-            raise self.teacher.restart(work.pack, failure) from None
         if self.teacher.writes:
             with patient():  # the writer holds the teacher back while the disk is slow
-                writer.add(list(work.trees), computed, partial(self.targets.split, pack=work.pack))
-                if work.ends_part:
-                    digests = self.corpus.rows["digest"][self.plan.rows_of(work.part)]
+                writer.add(list(item.trees), computed, partial(self.targets.split, pack=item.pack))
+                if item.ends_part:
+                    digests = self.corpus.rows["digest"][self.plan.rows_of(item.part)]
                     facts = {"contents": self.setup.contents.model_dump(mode="json")}
-                    writer.finish(self.setup.pool / work.part.name, digests, facts)
+                    writer.finish(self.setup.pool / item.part.name, digests, facts)
         return True
 
-    def _require_several(self, work: PackWork) -> None:
-        if len(work.trees) == 1:
-            ((position, tree),) = work.trees.items()
-            record = self.corpus.record(self.plan.rows_of(work.part)[position])
+    def _require_several(self, item: PartPack) -> None:
+        if len(item.trees) == 1:
+            ((position, tree),) = item.trees.items()
+            record = self.corpus.record(self.plan.rows_of(item.part)[position])
             raise KdhpcError(
                 f"The teacher is out of memory on the conversation at {record.get('source')} alone, which has "
-                f"{len(tree):,} tokens. Give each task more ranks, set teacher.sharding to zero3 or offload, or lower "
-                "data.max_tokens. The finished parts are kept."
+                f"{len(tree):,} tokens. Give each array task more ranks, set teacher.sharding to zero3 or offload, or "
+                "lower data.max_tokens. The finished parts are kept."
             ) from None
 
-    def _smaller(self, work: PackWork) -> list[PackWork]:
-        release_memory()
-        self._require_several(work)
-        self.budget = min(self.budget, work.pack.real_nodes // 2)
-        log(f"Out of memory on a pack of {len(work.pack):,} tokens: going on with packs of {self.budget:,}.")
-        packs = self.teacher.packed.split(list(work.trees.values()), self.budget)
-        return list(self._packed(work.part, work.trees, packs, work.ends_part))
+    def _smaller(self, item: PartPack) -> list[PartPack]:
+        self._require_several(item)
+        self.budget = min(self.budget, item.pack.real_nodes // 2)
+        log(f"Out of memory on a pack of {len(item.pack):,} tokens: going on with packs of {self.budget:,}.")
+        packs = self.teacher.packed.split(list(item.trees.values()), self.budget)
+        return list(self._packed(item.part, item.trees, packs, item.ends_part))

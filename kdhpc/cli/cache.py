@@ -1,4 +1,4 @@
-"""`kdhpc cache`: look after a finished cache."""
+"""`kdhpc cache`: the commands that describe, verify, import and export a finished cache."""
 
 import json
 import tempfile
@@ -50,15 +50,15 @@ def import_(
     trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", help="Run the teacher's own code.")] = False,
 ) -> None:
     """Make a cache from another tool's files. A job trains from it with `cache: {path: DESTINATION}`."""
-    from kdhpc.cache.other_formats import INDEX_FILE, NamedTeacher, import_cache
+    from kdhpc.cache.other_formats import DEEPSPEC_INDEX, NamedTeacher, import_cache
     from kdhpc.pipeline.inputs import Inputs
     from kdhpc.spec.sections import ModelSettings
 
     named = None
     if teacher is not None:
-        with tempfile.TemporaryDirectory() as memory:
-            inputs, model = Inputs(Path(memory)), ModelSettings(model=teacher)
-            if (source / INDEX_FILE).exists():
+        with tempfile.TemporaryDirectory() as scratch:
+            inputs, model = Inputs(Path(scratch)), ModelSettings(model=teacher)
+            if (source / DEEPSPEC_INDEX).exists():
                 inputs.fetch(model)
             named = NamedTeacher(teacher, inputs.model_folder(model), inputs.revision(model), trust_remote_code)
     import_cache(source, destination, named, eval_fraction)
@@ -84,8 +84,10 @@ def export(
 def _lines(summary: dict[str, Any]) -> list[tuple[str, str]]:
     origin, contents = summary["origin"], summary["contents"]
     about = [f"{key} {origin[key]}" for key in ("revision", "dtype", "precision") if origin.get(key)]
-    about += [f"KL to 16 bits {origin['fp8_kl']:.3g}"] if "fp8_kl" in origin else []
-    about += [f"imported from {origin['imported']}"] if "imported" in origin else []
+    if "fp8_kl" in origin:
+        about.append(f"KL to 16 bits {origin['fp8_kl']:.3g}")
+    if "imported" in origin:
+        about.append(f"imported from {origin['imported']}")
     size = summary["part_bytes"] + summary["corpus_bytes"]
     lines = [
         ("teacher", ", ".join([origin["model"] or "not named", *about])),
@@ -94,7 +96,7 @@ def _lines(summary: dict[str, Any]) -> list[tuple[str, str]]:
         ("", f"{summary['tokens']:,} tokens, {summary['targets']:,} supervised"),
         ("size", f"{decimal(size)}, {size / summary['tokens']:,.1f} bytes a token"),
         ("", f"{summary['parts']:,} parts of {decimal(summary['part_bytes'])} in all"),
-        ("entries", f"at most {contents['top_k']}, with p >= {contents['min_p']:g}" if summary["entries"] else "none"),
+        ("top-k", f"at most {contents['top_k']}, with p >= {contents['min_p']:g}" if summary["entries"] else "none"),
     ]
     for kept in summary["kept"]:
         mass = "unknown: there is no normaliser"
@@ -104,7 +106,8 @@ def _lines(summary: dict[str, Any]) -> list[tuple[str, str]]:
     if summary["kept"] and summary["sampled_conversations"] < summary["conversations"]:
         lines.append(("", f"(in a sample of {summary['sampled_conversations']:,} conversations)"))
     states = [f"layers {contents['layers']} in {contents['layer_dtype']}"] if contents["layers"] else []
-    states += [f"the last hidden state {'and' if summary['head'] else 'without'} the head"] * contents["last_hidden"]
+    if contents["last_hidden"]:
+        states.append(f"the last hidden state {'and' if summary['head'] else 'without'} the head")
     lines.append(("states", f"{'; '.join(states)}; at {contents['positions']} positions" if states else "none"))
     if summary["surplus"]:
         held = f"the targets of {summary['surplus']:,} conversations that are not in its corpus"

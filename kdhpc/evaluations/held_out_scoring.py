@@ -60,13 +60,13 @@ def score(scoring: Scoring, mesh: Mesh) -> Scores:
     cache = Cache(setup.cache)
     exact = setup.contents.last_hidden and cache.has_head
     needs = setup.contents.model_copy(update={"layers": (), "last_hidden": exact})
-    lessons = Lessons(setup.corpus, setup.cache, needs, [1.0] if cache.has_entries and not exact else [], None)
+    lessons = Lessons(setup.corpus, setup.cache, needs, [1.0] if cache.has_top_k and not exact else [], None)
     dtype = getattr(torch, scoring.dtype)
     student = PackedModel.load(folder, scoring.model, dtype, mesh)
     teacher_head = lessons.teacher_head(mesh.device)
     rows = lessons.corpus.supervised_rows(EVAL).tolist()
     mine = lessons.share(rows, mesh, student.sizes.cost)
-    measure, results, turns = partial(_per_target, exact, exact or cache.has_entries), {}, []
+    measure, results, turns = partial(_per_target, exact, exact or cache.has_top_k), {}, []
     for group in lessons.groups(mine, student, EVALUATION_PACK):
         pack, targets = lessons.work(group, student).inputs
         of_states = partial(measure_targets, measure, targets.to(mesh.device), teacher_head)

@@ -40,7 +40,7 @@ def check(run: Run, site: Any = None) -> None:
                 outputs.cache,
                 arm.needs(outputs.contents),
                 f"Arm '{name}'",
-                entries=bool(arm.temperatures) and job.task == "chat",
+                top_k=bool(arm.temperatures) and job.task == "chat",
             )
         layers = [layer for term in arm.loss.values() for layer in term.layers]
         _require_layers(run, outputs.student_of(name), layers, f"The student of arm '{name}'")

@@ -13,7 +13,7 @@ import numpy as np
 
 from kdhpc.cache.format import PARTS, is_finished
 from kdhpc.cache.part import Part
-from kdhpc.cache.plan import PART_BYTES, USUAL_ENTRIES, CacheSetup, cache_bytes, part_cost, search_pool
+from kdhpc.cache.plan import PART_BYTES, USUAL_TOP_K, CacheSetup, cache_bytes, part_cost, search_pool
 from kdhpc.data.build import SAMPLED_CHARACTERS, sample_corpus
 from kdhpc.data.corpus import EVAL, Corpus, Entry, note_lines
 from kdhpc.data.filtering import Convert
@@ -236,7 +236,7 @@ def cache_estimate(setup: CacheSetup, work: Workload, packs: list[Packed], spars
     if measured := _entries_in(known[:: len(known) // MEASURED_PARTS + 1], contents):
         entries, basis = (measured, measured, measured), "measured"
     elif max(contents.temperatures) <= 1 and contents.min_p >= Contents().min_p:
-        entries, basis = (USUAL_ENTRIES, FEW_ENTRIES, MANY_ENTRIES), "assumed"
+        entries, basis = (USUAL_TOP_K, FEW_ENTRIES, MANY_ENTRIES), "assumed"
     else:  # a flatter distribution, or a lower threshold, fills most of `top_k`
         entries, basis = (contents.top_k, FEW_ENTRIES, contents.top_k), "assumed"
     usual, low, high = map(size, entries)

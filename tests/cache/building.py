@@ -108,17 +108,17 @@ def plain_targets(folder, tree):
 
 
 def assert_sparse(sparse, logits, temperature=1.0, top_k=128, min_p=1e-4, vocabulary=VOCABULARY, slack=1e-4):
-    """The right entries with the right values, and all other mass in the tail. `slack` is the logits' own error."""
-    ids, logprobs, tail = sparse
+    """The right top-k tokens and log-probabilities, and the right remaining mass. `slack` is the logits' own error."""
+    ids, logprobs, remaining = sparse
     exact, used = (logits.double() / temperature).log_softmax(1), logprobs.isfinite()
     slack /= temperature
     torch.testing.assert_close(logprobs[used].double(), exact.gather(1, ids.long())[used], rtol=1e-3, atol=1e-3 + slack)
     chosen = torch.zeros(exact.shape, dtype=torch.int64).scatter_add(1, ids.long(), used.long())
     assert chosen.max() == 1 and not chosen[:, vocabulary:].any() and not ids[~used].any()
     rest = exact.masked_fill(chosen > 0, -torch.inf)
-    torch.testing.assert_close(tail.double(), rest.logsumexp(1), rtol=1e-3, atol=1e-3 + slack)
+    torch.testing.assert_close(remaining.double(), rest.logsumexp(1), rtol=1e-3, atol=1e-3 + slack)
     torch.testing.assert_close(
-        logprobs.exp().sum(1) + tail.exp(), torch.ones(len(tail)), rtol=0, atol=2e-6 / min(temperature, 1)
+        logprobs.exp().sum(1) + remaining.exp(), torch.ones(len(ids)), rtol=0, atol=2e-6 / min(temperature, 1)
     )
     assert (logprobs[:, 1:] <= logprobs[:, :-1]).all() and used[:, 0].all() and used[:, -1].any()
 

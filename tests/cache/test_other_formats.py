@@ -11,6 +11,7 @@ from kdhpc.cache import other_formats
 from kdhpc.cache.format import require_contents, verify
 from kdhpc.cache.other_formats import NamedTeacher, export_cache, import_cache
 from kdhpc.errors import KdhpcError
+from kdhpc.model import teacher as teachers
 from kdhpc.spec.sections import Contents
 from tests.cache.building import build, make_setup, plain_pass, random_trees
 from tests.cache.foreign_files import sequences, write_deepspec, write_npz
@@ -20,7 +21,7 @@ def teacher_rows(teacher, sample):
     return plain_pass(teacher, sample.input_ids)[0][np.flatnonzero(sample.loss_mask) - 1]
 
 
-def test_logprobs_are_aligned_and_keep_their_tail(teacher, tmp_path, monkeypatch):
+def test_logprobs_are_aligned_and_keep_their_remaining_mass(teacher, tmp_path, monkeypatch):
     monkeypatch.setattr(other_formats, "PART_BYTES", 2000)
     import_cache(write_npz(tmp_path / "npz", teacher, "logprobs"), tmp_path / "cache")
     dataset = open_cache(tmp_path / "cache")
@@ -39,7 +40,7 @@ def test_logprobs_are_aligned_and_keep_their_tail(teacher, tmp_path, monkeypatch
 
 
 @pytest.mark.parametrize("temperature", [1, 2.5])
-def test_logits_are_aligned_and_normalised_over_their_entries(temperature, teacher, tmp_path):
+def test_logits_are_aligned_and_normalised_over_their_top_k(temperature, teacher, tmp_path):
     import_cache(write_npz(tmp_path / "npz", teacher, "logits"), tmp_path / "cache")
     dataset = open_cache(tmp_path / "cache", temperature=temperature)
     assert not dataset.cache.normalised
@@ -170,7 +171,7 @@ def test_deepspec_comes_back_byte_for_byte_and_without_a_head_gives_only_states(
     dataset = open_cache(tmp_path / "cache")
     sample = dataset[0]
     assert torch.equal(dataset.cache.layer(0, 2), sample.hidden[2][np.flatnonzero(sample.loss_mask) - 1])
-    require_contents(tmp_path / "cache", Contents(layers=(2,)), "The arm", entries=False)
+    require_contents(tmp_path / "cache", Contents(layers=(2,)), "The arm", top_k=False)
     with pytest.raises(KdhpcError, match="distributions, the teacher's head"):
         require_contents(tmp_path / "cache", Contents(last_hidden=True), "The arm")
 
@@ -188,6 +189,22 @@ def test_deepspec_with_its_teacher_gives_distributions(teacher, tiny_models, tmp
         )
         expected = logits.log_softmax(1).gather(1, sample.top_ids[:, :20])
         torch.testing.assert_close(sample.top_logprobs[:, :20], expected, rtol=0, atol=0.05)
+
+
+def test_an_import_leaves_the_gpu_alone_when_the_cpu_is_asked_for(teacher, tmp_path, monkeypatch):
+    source = write_deepspec(tmp_path / "source", teacher, "org/model")
+    monkeypatch.setenv("KDHPC_DEVICE", "cpu")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    devices, load = [], teachers.load_teacher
+
+    def load_without_the_pretended_gpu(folder, settings, mesh):
+        devices.append(mesh.device.type)
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+        return load(folder, settings, mesh)
+
+    monkeypatch.setattr(teachers, "load_teacher", load_without_the_pretended_gpu)
+    import_cache(source, tmp_path / "cache", NamedTeacher("teacher", teacher))
+    assert devices == ["cpu"] and open_cache(tmp_path / "cache")[0].top_ids.numel()
 
 
 def test_a_cache_without_states_says_what_deepspec_needs(teacher, tmp_path):

@@ -95,8 +95,8 @@ def test_the_specification_s_own_reader_agrees(full_cache):
     example = {}
     exec(page.split("```python")[1].split("```")[0], example)
     for row in range(10):
-        ids, logprobs, tail = example["first_target"](full_cache.folder, row, 2.0)
+        ids, logprobs, remaining = example["first_target"](full_cache.folder, row, 2.0)
         sparse = full_cache.sparse(row, 2.0)
         used = sparse.logprobs[0].isfinite()
-        assert ids.tolist() == sparse.ids[0][used].tolist() and tail == sparse.tail[0]
+        assert ids.tolist() == sparse.ids[0][used].tolist() and remaining == sparse.remaining[0]
         assert logprobs.tolist() == sparse.logprobs[0][used].tolist()

@@ -3,16 +3,15 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kdhpc.cache import top_k as entries
-from kdhpc.cache.top_k import from_int8, to_int8
+from kdhpc.cache.top_k import from_int8, ragged, read_sparse, to_int8, top_k_of_states
 from kdhpc.model.head import Head
 from kdhpc.spec.sections import Contents
 from tests.cache.building import assert_sparse
 
 
 def stored(logits, contents, vocabulary):
-    dense = entries.entries_of_states(logits, Head(torch.eye(logits.shape[1])), contents, vocabulary)
-    return entries.ragged({name: tensor.numpy() for name, tensor in dense.items()}, slice(None), vocabulary)
+    dense = top_k_of_states(logits, Head(torch.eye(logits.shape[1])), contents, vocabulary)
+    return ragged({name: tensor.numpy() for name, tensor in dense.items()}, slice(None), vocabulary)
 
 
 def random_logits(seed, spread, rows=9, width=300):
@@ -28,43 +27,33 @@ def random_logits(seed, spread, rows=9, width=300):
     min_p=st.sampled_from([0, 1e-4, 0.3]),
     vocabulary=st.sampled_from([250, 300]),
 )
-def test_entries_and_tail_are_exact_at_each_temperature(seed, spread, temperature, top_k, min_p, vocabulary):
+def test_top_k_and_remaining_mass_are_exact_at_each_temperature(seed, spread, temperature, top_k, min_p, vocabulary):
     logits, contents = random_logits(seed, spread), Contents(top_k=top_k, min_p=min_p, temperatures=(temperature, 3))
-    sparse = entries.read_sparse(stored(logits, contents, vocabulary), contents, contents, temperature, slice(None))
+    sparse = read_sparse(stored(logits, contents, vocabulary), contents, contents, temperature, slice(None))
     assert_sparse(sparse, logits, temperature, top_k, min_p, vocabulary, slack=1e-6)
 
 
 def test_a_temperature_reads_the_same_whatever_else_is_stored():
     logits, alone, many = random_logits(0, 4), Contents(), Contents(temperatures=(0.1, 5))
-    first, second = (entries.read_sparse(stored(logits, c, 300), c, c, 1, slice(None)) for c in (alone, many))
+    first, second = (read_sparse(stored(logits, c, 300), c, c, 1, slice(None)) for c in (alone, many))
     assert all(torch.equal(a, b) for a, b in zip(first, second, strict=True))
 
 
 @pytest.mark.parametrize("temperature", [0.5, 1, 2])
-def test_a_richer_part_is_narrowed_and_the_rest_goes_to_the_tail(temperature):
+def test_a_richer_part_is_narrowed_and_the_rest_joins_the_remaining_mass(temperature):
     logits, rich = random_logits(1, 3), Contents(top_k=200, min_p=0, temperatures=(0.5, 2))
-    sparse = entries.read_sparse(
-        stored(logits, rich, 300), rich, Contents(top_k=9, min_p=0.02), temperature, slice(2, 7)
-    )
+    sparse = read_sparse(stored(logits, rich, 300), rich, Contents(top_k=9, min_p=0.02), temperature, slice(2, 7))
     assert_sparse(sparse, logits[2:7], temperature, 9, 0.02, 300)
-
-
-@pytest.mark.parametrize(("width", "count"), [(1000, 3), (2048, 8), (70_000, 128), (100, 100)])
-def test_top_k_by_group_maxima_is_exact(width, count):
-    logits = random_logits(2, 1, width=width)
-    logits[0, -count:] += 50  # in one group, and in the columns that fill no group
-    values, ids = entries.largest(logits, count)
-    assert torch.equal(values, logits.topk(count).values) and torch.equal(logits.gather(1, ids), values)
 
 
 @pytest.mark.parametrize(("vocabulary", "id_bytes"), [(65_536, 2), (65_537, 4)])
 def test_the_largest_id_survives(vocabulary, id_bytes):
     weight, contents = torch.zeros(vocabulary, 1), Contents()
     weight[-1] = 30
-    dense = entries.entries_of_states(torch.ones(1, 1), Head(weight), contents, vocabulary)
-    arrays = entries.ragged({name: tensor.numpy() for name, tensor in dense.items()}, slice(None), vocabulary)
+    dense = top_k_of_states(torch.ones(1, 1), Head(weight), contents, vocabulary)
+    arrays = ragged({name: tensor.numpy() for name, tensor in dense.items()}, slice(None), vocabulary)
     assert arrays["ids"].itemsize == id_bytes
-    assert entries.read_sparse(arrays, contents, contents, 1, slice(None)).ids.tolist() == [[vocabulary - 1]]
+    assert read_sparse(arrays, contents, contents, 1, slice(None)).ids.tolist() == [[vocabulary - 1]]
 
 
 def test_a_huge_channel_spoils_only_its_own_group_of_8_bit_states():

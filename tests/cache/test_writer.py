@@ -59,15 +59,15 @@ def test_cached_rows_equal_a_plain_pass_of_each_path_alone(contents, teacher, tm
     cache = build(setup)
     assert_equals_plain_pass(cache, teacher)
     arrays = [array for row in range(9) for array in cache.arrays(row).values()]
-    entries = sum(len(cache.arrays(row)["ids"]) for row in range(9)) / cache.manifest["targets"]
+    kept = sum(len(cache.arrays(row)["ids"]) for row in range(9)) / cache.manifest["targets"]
     estimate = cache_bytes(
-        cache.manifest["tokens"], cache.manifest["targets"], setup.contents, setup.sizes, "float32", entries
+        cache.manifest["tokens"], cache.manifest["targets"], setup.contents, setup.sizes, "float32", kept
     )
     assert sum(array.nbytes for array in arrays) == pytest.approx(estimate, rel=0.02)
 
 
 @pytest.mark.parametrize("precision", ["full", "fp8"])
-def test_a_16_bit_teacher_s_entries_are_those_of_its_stored_state_and_head(precision, teacher, tmp_path, capsys):
+def test_a_16_bit_teacher_s_top_k_is_that_of_its_stored_state_and_head(precision, teacher, tmp_path, capsys):
     settings = {"dtype": "bfloat16", "precision": precision}
     cache = build(make_setup(tmp_path, teacher, random_trees(4), settings=settings, last_hidden=True))
     for row in range(4):
@@ -112,7 +112,7 @@ def test_only_new_and_changed_conversations_are_taught(teacher, tmp_path, taught
 def test_rows_that_hold_only_a_prompt_are_passed_over(teacher, tmp_path):
     (tree,) = random_trees(1)
     cache = build(make_setup(tmp_path, teacher, [Tree(tree.tokens, tree.kinds * 0, tree.depth), tree]))
-    assert len(cache.sparse(1).tail) == len(tree.targets)
+    assert len(cache.sparse(1).remaining) == len(tree.targets)
     with pytest.raises(KdhpcError, match="no targets"):
         cache.sparse(0)
 

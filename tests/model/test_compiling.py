@@ -273,7 +273,7 @@ def test_wrong_compiled_sums_of_the_remaining_mass_reach_no_cache(monkeypatch):
     hidden, head, contents = torch.randn(20, 8), Head(torch.randn(50, 8)), Contents(top_k=4, min_p=0)
     use_backend(aot_autograd(fw_compiler=scaling(1.1)), monkeypatch)
     top_k._tail_sums.cache_clear()
-    tails = top_k.entries_of_states(hidden, head, contents, 50)["tails"][:, 0]
+    tails = top_k.top_k_of_states(hidden, head, contents, 50)["tails"][:, 0]
     torch.testing.assert_close(tails, head.logits(hidden).log_softmax(1).sort(1).values[:, :-4].logsumexp(1))
     assert "remaining mass run uncompiled" in progress.fallbacks()[0]
 
