@@ -12,7 +12,7 @@ from pathlib import Path
 
 from benchmarks.harness import Bench, Result, in_fresh_process, kdhpc
 from benchmarks.workloads import model, template_file
-from kdhpc.generation import built_in_tools
+from kdhpc.generation import tools
 from kdhpc.pipeline.run import Run
 from kdhpc.training.metrics import read_lines
 
@@ -27,7 +27,7 @@ def calculator(expression: str) -> str:
     Args:
         expression: The expression.
     """
-    return built_in_tools.calculator(expression)
+    return tools.calculator(expression)
 
 
 def _save_models(teacher: Path, student: Path, folder: Path, longest_turn: int) -> None:

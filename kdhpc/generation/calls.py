@@ -1,4 +1,8 @@
-"""Calls and results in a chat template's own syntax, which is found by having the template write a call."""
+"""Reads tool calls from a model's turn, and writes their results, in a chat template's own syntax.
+
+The syntax is found by trial: the template writes a known call, and the first of `SYNTAXES` that reads it back wins.
+The parsing itself is that of `transformers`' response templates.
+"""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -106,12 +110,13 @@ class CallFormat:
                 self.is_known = True
                 return
 
-    def require(self) -> None:
+    def require(self, setting: str) -> None:
+        """Refuses a template that cannot serve the tools which `setting` names."""
         if lost := [feature for feature in self._template.probe.dropped if feature in (SCHEMAS, CALLS, RESULTS)]:
-            raise KdhpcError(f"on_policy.tools: the chat template drops {' and '.join(lost)}. {OFFER}.")
+            raise KdhpcError(f"{setting}: the chat template drops {' and '.join(lost)}. {OFFER}.")
         if not self.is_known:
             raise KdhpcError(
-                "on_policy.tools: kdhpc cannot read calls as this chat template writes them, and the tokenizer has "
+                f"{setting}: kdhpc cannot read calls as this chat template writes them, and the tokenizer has "
                 f"no `response_template` that does. {OFFER}."
             )
 

@@ -1,22 +1,14 @@
-"""Whether a final answer says what a row expects.
+"""What a model acts in: it ends an episode's turns, runs their calls, appends the results, and checks the answer.
 
-An arm's tools as a rank sees them: requests to workers, each of which ends within its time limit.
-
-What answers an episode: it ends turns, runs their calls, appends the results, and judges the whole.
+The sampler gives each token to `append`, and calls `respond` once the turn has ended. Calls start as soon as their turn
+ends and run in threads, which wait on the tool server while the other episodes go on sampling. Checks run likewise.
 """
 
 import json
-import os
 import re
-import socket
-import subprocess
-import sys
-import threading
-import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from decimal import Decimal
-from multiprocessing.connection import Connection
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from kdhpc.data.corpus import Corpus
 from kdhpc.data.rows import BadRow
@@ -24,151 +16,45 @@ from kdhpc.data.template import ChatTemplate
 from kdhpc.errors import KdhpcError
 from kdhpc.generation.calls import END_OF_REASONING, Call, CallFormat
 from kdhpc.generation.episode import ANSWERED, CALLED, MAX_NEW_TOKENS, MAX_TOKENS, MAX_TURNS, Episode, Prompt, Prompts
-from kdhpc.generation.tools import (
-    DONE,
-    ERROR,
-    MALFORMED,
-    TIME_OUT,
-    UNKNOWN_TOOL,
-    Reply,
-    hints_on_withheld,
-    without_secrets,
-)
+from kdhpc.generation.settings import EpisodeSettings
+from kdhpc.generation.tool_server import ToolServer, ToolSession
+from kdhpc.generation.tools import DONE, ERROR, MALFORMED, UNKNOWN_TOOL, Reply
 from kdhpc.progress import log
-from kdhpc.spec.on_policy import OnPolicySettings
 
+UNNAMED = "unknown"  # for a template that writes a result's tool, where the call named none that exists
 # A minus sign right after a digit is a subtraction or a range.
 NUMBER = re.compile(r"(?:(?<![\d)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+)?")
 FINAL_MARK = "####"  # in GSM8K, what follows it is the answer
 
 
-def _plain(text: str) -> str:
-    return " ".join(text.casefold().replace("$", "").replace("\u2212", "-").split())
+class Turn(NamedTuple):
+    """The calls of a turn that has ended, and their replies by index: known at once, or still running."""
 
-
-def is_right(answer: str, expected: Any) -> bool:
-    """A number must be the answer's last, and other text must stand in it as whole words. A list gives choices."""
-    if isinstance(expected, list):
-        return any(is_right(answer, choice) for choice in expected)
-    written = f"{Decimal(repr(expected)):f}" if isinstance(expected, float) else str(expected)
-    wanted, said = _plain(written.rpartition(FINAL_MARK)[2]), _plain(answer)
-    if NUMBER.fullmatch(wanted):
-        last = NUMBER.findall(said)[-1:]
-        return [Decimal(number.replace(",", "")) for number in last] == [Decimal(wanted.replace(",", ""))]
-    return bool(wanted and re.search(rf"(?<!\w){re.escape(wanted)}(?!\w)", said))
-
-
-START = "import sys; sys.path[:] = sys.argv[2:]; from {0}.tools import serve; serve(int(sys.argv[1]))"
-PATIENCE_SECONDS = 30  # beyond the time limit, for a worker that has neither answered nor ended
-
-
-class Toolbox:
-    def __init__(self, settings: OnPolicySettings) -> None:
-        self._seconds, self._lock = settings.tool_seconds, threading.Lock()
-        environment = without_secrets(os.environ, settings.secrets)
-        self.hints = hints_on_withheld(settings.plugins, os.environ.keys() - environment.keys())
-        self._socket, theirs = socket.socketpair()
-        with theirs:
-            self._server = subprocess.Popen(
-                [sys.executable, "-c", START.format(__package__), str(theirs.fileno()), *sys.path],
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                env=environment | {"PYTHONHASHSEED": "0"},  # sets keep their order in a resumed run
-                start_new_session=True,
-            )
-        with Connection(os.dup(self._socket.fileno())) as connection:
-            limits = settings.tool_seconds, settings.tool_characters
-            connection.send((settings.tools, settings.check, settings.secrets, *limits))
-            try:
-                outcome, value = connection.recv()
-            except (EOFError, OSError):
-                outcome, value = ERROR, "The process that imports the tools ended. The log may say why."
-        if outcome != DONE:
-            self.close()
-            raise KdhpcError(" ".join([value, *self.hints]))
-        schemas, methods, has_state, state_judges = value
-        self.schemas: list[dict[str, Any]] = schemas
-        self.methods: set[str] = methods  # the tools that use an episode's state
-        self.has_state: bool = has_state
-        self.state_judges: bool = state_judges
-
-    def session(self, seed: int) -> "Session":
-        ours, theirs = socket.socketpair()
-        with ours, theirs, self._lock:
-            try:
-                socket.send_fds(self._socket, [b"w"], [theirs.fileno()])
-            except OSError:
-                raise KdhpcError("The process that runs the tools has ended. The log may say why.") from None
-            return Session(Connection(ours.detach()), seed, self._seconds)
-
-    def close(self) -> None:
-        self._socket.close()
-        try:
-            self._server.wait(PATIENCE_SECONDS)
-        except subprocess.TimeoutExpired:
-            self._server.kill()
-
-
-class Session:
-    """One worker, used by one thread at a time."""
-
-    def __init__(self, connection: Connection, seed: int, seconds: float) -> None:
-        self._connection, self._seconds = connection, seconds
-        connection.send(seed)
-
-    def ask(self, *request: Any) -> Reply:
-        began = time.monotonic()
-        try:
-            self._connection.send(request)
-            if self._connection.poll(self._seconds + PATIENCE_SECONDS):
-                return self._connection.recv()
-        except (EOFError, OSError):
-            pass
-        self.close()
-        if time.monotonic() - began >= self._seconds:
-            return Reply(TIME_OUT, f"no result within {self._seconds:g} s")
-        return Reply(ERROR, "the tool's process has ended")
-
-    def close(self) -> None:
-        self._connection.close()
-
-
-UNNAMED = "unknown"  # for a template that writes a result's tool, where the call named none that exists
-
-
-def _offered(episode: Episode) -> list[str]:
-    return [schema["function"]["name"] for schema in episode.prompt.schemas]
-
-
-def _done(replies: list[Reply]) -> Future[list[Reply]]:
-    future: Future[list[Reply]] = Future()
-    future.set_result(replies)
-    return future
+    calls: list[Call]
+    replies: dict[int, Reply]
+    running: list[Future[dict[int, Reply]]]
 
 
 class Environment:
-    """Calls start as soon as their turn has ended, and run while the other episodes are still sampling."""
+    """`section` names the settings in messages, and `max_tokens` bounds a whole episode."""
 
-    def __init__(self, settings: OnPolicySettings, corpus: Corpus, max_tokens: int, trust_remote_code: bool) -> None:
-        template = ChatTemplate.of_corpus(corpus, trust_remote_code)
+    def __init__(self, settings: EpisodeSettings, section: str, template: ChatTemplate, max_tokens: int) -> None:
         self.settings, self.max_tokens, self.tokenizer = settings, max_tokens, template.tokenizer
-        self.vocabulary: int = corpus.manifest["vocabulary_size"]
-        self._stops, self._format = set(corpus.manifest["stop_tokens"]), CallFormat(template)
+        self.vocabulary = len(template.tokenizer)
+        self._section, self._template = section, template
+        self._stops, self._format = set(template.stop_tokens), CallFormat(template)
         if settings.tools:
-            self._format.require()
-        self._toolbox = toolbox = Toolbox(settings)
-        if toolbox.state_judges and (settings.expected or settings.check):
-            self._toolbox.close()
+            self._format.require(f"{section}.tools")
+        self._server = ToolServer(settings, section)
+        if self._server.state_checks and (settings.expected or settings.check):
+            self._server.close()
             raise KdhpcError(
-                "on_policy: the tools' class has a method `success`. Remove it, or `expected` and `check`."
+                f"{section}: the tools' class has a method `success`. Remove it, or `expected` and `check`."
             )
-        self.prompts = Prompts(
-            corpus, template, toolbox.schemas, toolbox.has_state or settings.start == "first", max_tokens
-        )
-        self._implemented = {schema["function"]["name"] for schema in toolbox.schemas}
+        self._implemented = {schema["function"]["name"] for schema in self._server.schemas}
         self._threads = ThreadPoolExecutor(settings.tool_workers)
-        self._states: dict[Episode, Session | Reply] = {}  # a worker with the episode's state, or why there is none
-        self._running: dict[Episode, tuple[list[Call], list[tuple[list[int], Future[list[Reply]]]]]] = {}
+        self._states: dict[Episode, ToolSession | Reply] = {}  # a worker with the episode's state, or why there is none
+        self._running: dict[Episode, Turn] = {}
         self._closing: list[Future[None]] = []
 
     def __enter__(self) -> Self:
@@ -176,62 +62,64 @@ class Environment:
 
     def __exit__(self, *_: object) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
-        self._toolbox.close()
+        self._server.close()
 
-    def require_working(self) -> None:
+    def prompts(self, corpus: Corpus, first: bool = False) -> Prompts:
+        """A corpus's rows, up to their last answer or their `first`. Tools with state always start at the first."""
+        return Prompts(corpus, self._template, self._server.schemas, first or self._server.has_state, self.max_tokens)
+
+    def require_working(self, prompts: Prompts) -> None:
         """Finds at the start what would otherwise spoil every episode."""
-        self.prompts.require_most_usable()
-        for hint in self._toolbox.hints:
+        prompts.require_most_usable(self._section)
+        for hint in self._server.hints:
             log(hint)
-        prompts = map(self.prompts.prompt, map(int, self.prompts.train))
-        prompt = next(found for found in prompts if isinstance(found, Prompt))
+        prompt = next(found for found in map(prompts.prompt, map(int, prompts.train)) if isinstance(found, Prompt))
         episode = Episode(prompt, 0)
-        if self._implemented and (missing := [name for name in _offered(episode) if name not in self._implemented]):
-            log(f"{prompt.source} offers tools that on_policy.tools lacks, so their calls fail: {', '.join(missing)}.")
-        if self._toolbox.has_state:
+        if self._implemented and (missing := ", ".join(n for n in prompt.tool_names if n not in self._implemented)):
+            log(f"{prompt.source} offers tools that {self._section}.tools lacks, so their calls fail: {missing}.")
+        if self._server.has_state:
             if isinstance(state := self._state(episode), Reply):
-                raise KdhpcError(f"on_policy.tools: reset() failed for {prompt.source}: {state.value}")
+                raise KdhpcError(f"{self._section}.tools: reset() failed for {prompt.source}: {state.value}")
             self._close(episode)
 
     def append(self, episode: Episode, token: int) -> bool:
-        """Appends a sampled token. False if that ends the turn, and `answer` comes next."""
+        """Appends a sampled token. False if that ends the turn, and `respond` comes next."""
         episode.append(token)
         if token in self._stops:
             self._end_turn(episode)
         elif len(episode) >= self.max_tokens:
-            episode.ending = MAX_TOKENS
+            episode.finish_reason = MAX_TOKENS
         elif len(episode) - episode.turn_start >= self.settings.max_new_tokens:
-            episode.ending = MAX_NEW_TOKENS
+            episode.finish_reason = MAX_NEW_TOKENS
         else:
             return True
         return False
 
-    def answer(self, episode: Episode) -> bool:
+    def respond(self, episode: Episode) -> bool:
         """Waits for the results of the turn that has ended, and appends them. False if the episode is over."""
-        calls, groups = self._running.pop(episode, ([], []))
-        found = {
-            index: reply for indices, future in groups for index, reply in zip(indices, future.result(), strict=True)
-        }
-        replies = [found[index] for index in range(len(calls))]
+        calls, by_index, running = self._running.pop(episode, Turn([], {}, []))
+        for future in running:
+            by_index |= future.result()
+        replies = [by_index[index] for index in range(len(calls))]
         episode.calls.update(reply.outcome for reply in replies)
-        if not episode.ending:
-            names = [call.name if call.name in _offered(episode) else UNNAMED for call in calls]
+        if not episode.finish_reason:
+            names = [call.name if call.name in episode.prompt.tool_names else UNNAMED for call in calls]
             texts = [value if outcome == DONE else f"Error: {value}" for outcome, value in replies]
             try:
                 tokens = self._format.results(names, texts, episode.prompt.template_args)
             except BadRow as error:  # a result that the template or the tokenizer cannot write
                 tokens = self._format.results(names, [f"Error: {error}"] * len(names), episode.prompt.template_args)
             if len(episode) + len(tokens) < self.max_tokens:
-                episode.read(tokens)
+                episode.append_context(tokens)
                 return True
-            episode.ending = MAX_TOKENS
+            episode.finish_reason = MAX_TOKENS
         said = self.tokenizer.decode(episode.tokens[episode.turn_start :], skip_special_tokens=True)
-        final = said.rpartition(END_OF_REASONING)[2].strip() if episode.ending == ANSWERED else ""
+        final = said.rpartition(END_OF_REASONING)[2].strip() if episode.finish_reason == ANSWERED else ""
         self._closing.append(self._threads.submit(self._finish, episode, final))
         return False
 
-    def settle(self) -> None:
-        """Waits until all episodes that are over have been judged and closed."""
+    def wait(self) -> None:
+        """Waits until all episodes that are over have been checked and closed."""
         while self._closing:
             self._closing.pop().result()
 
@@ -242,44 +130,44 @@ class Environment:
                 self.tokenizer.decode(episode.tokens[episode.turn_start :]), episode.prompt.schemas
             )
         if not calls:
-            episode.ending = ANSWERED
+            episode.finish_reason = ANSWERED
         elif not self.settings.tools:
-            episode.ending = CALLED
+            episode.finish_reason = CALLED
         elif episode.turns >= self.settings.max_turns:
-            episode.ending = MAX_TURNS  # the calls still run: they may change the state that is judged
-        groups, in_order = [], []
+            episode.finish_reason = MAX_TURNS  # the calls still run: they may change the state that is checked
+        turn, methods = Turn(calls, {}, []), {}
         for index, call in enumerate(calls):
-            if settled := self._without_running(episode, call):
-                groups.append(([index], _done([settled])))
-            elif call.name in self._toolbox.methods:
-                in_order.append(index)
+            if reply := self._without_running(episode, call):
+                turn.replies[index] = reply
+            elif call.name in self._server.methods:
+                methods[index] = call
             else:
                 seed = hash((episode.seed, len(episode), index))
-                groups.append(([index], self._threads.submit(self._alone, seed, "call", call.name, call.arguments)))
-        if in_order:
-            groups.append((in_order, self._threads.submit(self._on_state, episode, [calls[at] for at in in_order])))
-        self._running[episode] = calls, groups
+                turn.running.append(self._threads.submit(self._call_function, seed, index, call))
+        if methods:  # the state takes its calls in order
+            turn.running.append(self._threads.submit(self._call_methods, episode, methods))
+        self._running[episode] = turn
 
     def _without_running(self, episode: Episode, call: Call) -> Reply | None:
         if call.fault:
             return Reply(MALFORMED, call.fault)
-        usable = [name for name in _offered(episode) if name in self._implemented or not self.settings.tools]
+        usable = [name for name in episode.prompt.tool_names if name in self._implemented or not self.settings.tools]
         if call.name not in usable:
             return Reply(UNKNOWN_TOOL, f"no tool {json.dumps(call.name[:100])}. Tools: {', '.join(usable) or 'none'}")
         return None if self.settings.tools else Reply(DONE, "")
 
     # The rest runs in threads, each on an episode that nothing else touches meanwhile.
 
-    def _alone(self, seed: int, *request: Any) -> list[Reply]:
-        session = self._toolbox.session(seed)
+    def _ask_new_worker(self, seed: int, *request: Any) -> Reply:
+        session = self._server.session(seed)
         try:
-            return [session.ask(*request)]
+            return session.ask(*request)
         finally:
             session.close()
 
-    def _state(self, episode: Episode) -> Session | Reply:
+    def _state(self, episode: Episode) -> ToolSession | Reply:
         if episode not in self._states:
-            session = self._toolbox.session(episode.seed)
+            session = self._server.session(episode.seed)
             reply = session.ask("reset", episode.prompt.columns)
             if reply.outcome != DONE:
                 session.close()
@@ -290,24 +178,43 @@ class Environment:
         state = self._state(episode)
         return state if isinstance(state, Reply) else state.ask(*request)
 
-    def _on_state(self, episode: Episode, calls: list[Call]) -> list[Reply]:
-        return [self._ask_state(episode, "call", call.name, call.arguments) for call in calls]
+    def _call_function(self, seed: int, index: int, call: Call) -> dict[int, Reply]:
+        return {index: self._ask_new_worker(seed, "call", call.name, call.arguments)}
+
+    def _call_methods(self, episode: Episode, calls: dict[int, Call]) -> dict[int, Reply]:
+        return {index: self._ask_state(episode, "call", call.name, call.arguments) for index, call in calls.items()}
 
     def _finish(self, episode: Episode, answer: str) -> None:
         columns, verdict = episode.prompt.columns, None
-        if self._toolbox.state_judges:
-            verdict = self._ask_state(episode, "judge", columns, answer)
+        if self._server.state_checks:
+            verdict = self._ask_state(episode, "check", columns, answer)
         elif self.settings.check:
-            [verdict] = self._alone(episode.seed, "judge", columns, answer)
+            verdict = self._ask_new_worker(episode.seed, "check", columns, answer)
         elif self.settings.expected and (expected := columns.get(self.settings.expected)) is not None:
-            verdict = Reply(DONE, float(is_right(answer, expected)))
+            verdict = Reply(DONE, float(matches_expected(answer, expected)))
         if verdict is not None:
             episode.check_failed = verdict.outcome != DONE
             episode.success = 0.0 if episode.check_failed else verdict.value
-        if self._toolbox.has_state:
+        if self._server.has_state:
             self._close(episode)
 
     def _close(self, episode: Episode) -> None:
         self._ask_state(episode, "close")
-        if isinstance(state := self._states.pop(episode), Session):
+        if isinstance(state := self._states.pop(episode), ToolSession):
             state.close()
+
+
+def matches_expected(answer: str, expected: Any) -> bool:
+    """A number must be the answer's last, and other text must stand in it as whole words. A list gives choices."""
+    if isinstance(expected, list):
+        return any(matches_expected(answer, choice) for choice in expected)
+    written = f"{Decimal(repr(expected)):f}" if isinstance(expected, float) else str(expected)
+    wanted, said = _plain(written.rpartition(FINAL_MARK)[2]), _plain(answer)
+    if NUMBER.fullmatch(wanted):
+        last = NUMBER.findall(said)[-1:]
+        return [Decimal(number.replace(",", "")) for number in last] == [Decimal(wanted.replace(",", ""))]
+    return bool(wanted and re.search(rf"(?<!\w){re.escape(wanted)}(?!\w)", said))
+
+
+def _plain(text: str) -> str:
+    return " ".join(text.casefold().replace("$", "").replace("\u2212", "-").split())

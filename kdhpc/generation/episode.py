@@ -1,6 +1,7 @@
-"""One episode: a path of tokens that only ever grows, and what happened on the way.
+"""Episodes, and the prompts of a corpus that they start from.
 
-The prompts of a corpus's rows, and the episodes that a rank starts from them.
+An episode is a path of tokens that only ever grows: the prompt, then sampled turns with the results of their calls in
+between. Its seed follows from its row and sample alone, so it draws the same tokens on any rank and in any batch.
 """
 
 import json
@@ -22,10 +23,14 @@ from kdhpc.files import key_of
 from kdhpc.generation.tools import FAILURES, INVALID
 from kdhpc.model.mesh import Mesh
 
-# How an episode ends. CALLED is a call in an arm that has no tools to answer it.
+# How an episode ends. CALLED is a call where there are no tools to answer it.
 ANSWERED, CALLED, MAX_TURNS, MAX_NEW_TOKENS, MAX_TOKENS = (
     "answered", "called", "max_turns", "max_new_tokens", "max_tokens",
 )  # fmt: skip
+# Why a prompt is left out.
+TOO_LONG, NO_PROMPT = "the prompt fills max_tokens", "no prompt before its first supervised token"
+DROPPED_AS_TOO_LONG = (TOO_LONG, "no supervised tokens within max_tokens")  # by `prepare`
+TRIED_ROWS = 200
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,10 @@ class Prompt:
     columns: dict[str, Any]
     template_args: dict[str, Any] = field(default_factory=dict)  # the row's own
 
+    @property
+    def tool_names(self) -> list[str]:
+        return [schema["function"]["name"] for schema in self.schemas]
+
 
 @dataclass(eq=False)
 class Episode:
@@ -47,19 +56,24 @@ class Episode:
     turn_start: int = field(init=False)
     turns: int = 0
     calls: Counter[str] = field(default_factory=Counter)  # by outcome
-    ending: str = ""
+    finish_reason: str = ""
     success: float | None = None
     check_failed: bool = False
 
     def __post_init__(self) -> None:
         self.tokens, self.kinds = [], []
-        self.read(self.prompt.tokens)
+        self.append_context(self.prompt.tokens)
 
     def __len__(self) -> int:
         return len(self.tokens)
 
-    def read(self, tokens: Sequence[int]) -> None:
-        """Appends context, after which a turn begins."""
+    @property
+    def next_key(self) -> int:
+        """Names the noise with which the next token is sampled."""
+        return self.seed + len(self)
+
+    def append_context(self, tokens: Sequence[int]) -> None:
+        """Appends tokens that were not sampled, after which a turn begins."""
         self.tokens += tokens
         self.kinds += [CONTEXT] * len(tokens)
         self.turn_start = len(self)
@@ -72,17 +86,17 @@ class Episode:
     def tree(self) -> Tree:
         return Tree(np.array(self.tokens, np.int32), np.array(self.kinds, np.uint8), np.arange(len(self), dtype="i4"))
 
-    def tally(self) -> Counter[str]:
+    def counts(self) -> Counter[str]:
         """Counts that add up over episodes."""
         counts: dict[str, Any] = {
             "episodes": 1,
             "turns": self.turns,
             "sampled_tokens": self.kinds.count(PROSE),
-            "truncated": int(self.ending not in (ANSWERED, CALLED)),
+            "truncated": int(self.finish_reason not in (ANSWERED, CALLED)),
             "calls": self.calls.total(),
             "valid_calls": self.calls.total() - sum(self.calls[outcome] for outcome in INVALID),
             **{outcome: self.calls[outcome] for outcome in FAILURES},
-            "judged": int(self.success is not None),
+            "checked": int(self.success is not None),
             "success": self.success or 0.0,
             "failed_checks": int(self.check_failed),
         }
@@ -96,12 +110,7 @@ class Episode:
         spans = [(tokenizer.decode([token for _, token in run]), sampled) for sampled, run in runs]
         verdict = "" if self.success is None else f", success {self.success:g}"
         left_out = [(f"[{skipped:,} tokens] ", False)] if skipped else []
-        return {"title": f"{self.prompt.source} ({self.ending}{verdict})", "spans": left_out + spans}
-
-
-TOO_LONG, NO_PROMPT = "the prompt fills max_tokens", "no prompt before its first supervised token"
-DROPPED_AS_TOO_LONG = (TOO_LONG, "no supervised tokens within max_tokens")  # by `prepare`
-SURVEYED_ROWS = 200
+        return {"title": f"{self.prompt.source} ({self.finish_reason}{verdict})", "spans": left_out + spans}
 
 
 class LeftOut(NamedTuple):
@@ -110,17 +119,19 @@ class LeftOut(NamedTuple):
     reason: str
 
 
-def spread(rows: np.ndarray, most: int) -> list[int]:
+def evenly_spaced(rows: np.ndarray, most: int) -> list[int]:
     """At most so many rows, evenly spaced, since files are often sorted."""
     count = min(most, len(rows))
     return rows[np.arange(count) * len(rows) // max(count, 1)].tolist()
 
 
 class Prompts:
+    """The prompts of a corpus's rows. `schemas` are for rows that have none; with `first`, they end before the first
+    answer, and otherwise before the last."""
+
     def __init__(
         self, corpus: Corpus, template: ChatTemplate, schemas: list[dict[str, Any]], first: bool, max_tokens: int
     ) -> None:
-        """`schemas` are for the rows that have none. With `first`, prompts end before the first answer."""
         self.corpus, self._template, self._schemas = corpus, template, schemas
         self._first, self._max_tokens = first, max_tokens
         self.train, self.held_out = (np.flatnonzero(corpus.rows["split"] == split) for split in (TRAIN, EVAL))
@@ -154,15 +165,15 @@ class Prompts:
         starts = np.flatnonzero(np.diff((tree.kinds != 0).astype(int), prepend=0) == 1)
         return tree.tokens[: starts[0 if self._first else -1]]
 
-    def require_most_usable(self) -> None:
-        surveyed = [self.prompt(row) for row in spread(self.train, SURVEYED_ROWS)]
-        unusable = [found for found in surveyed if isinstance(found, LeftOut)]
+    def require_most_usable(self, section: str) -> None:
+        tried = [self.prompt(row) for row in evenly_spaced(self.train, TRIED_ROWS)]
+        unusable = [found for found in tried if isinstance(found, LeftOut)]
         dropped = sum(self.corpus.manifest["statistics"]["dropped"].get(reason, 0) for reason in DROPPED_AS_TOO_LONG)
-        share = (dropped + len(self.corpus) * len(unusable) / len(surveyed)) / (dropped + len(self.corpus))
+        share = (dropped + len(self.corpus) * len(unusable) / len(tried)) / (dropped + len(self.corpus))
         if share > 0.5:
             _, source, reason = unusable[0] if unusable else (0, "rows that `prepare` dropped", TOO_LONG)
             remedy = f" An episode has {self._max_tokens:,} tokens at most: raise max_tokens"
-            remedy += "." if self._first else ", or set `on_policy.start: first`."
+            remedy += "." if self._first else f", or set `{section}.start: first`."
             raise KdhpcError(
                 f"Most prompts ({share:.0%}) would be left out, such as {source}: {reason}."
                 + (remedy if reason == TOO_LONG else "")
@@ -171,10 +182,14 @@ class Prompts:
     def episodes(
         self, rows: Sequence[int], samples: int, stream: Any, mesh: Mesh
     ) -> tuple[list[Episode], list[LeftOut]]:
-        """This rank's. Ranks get like numbers and lengths, and a prompt's samples stay together where they can."""
+        """This rank's part of `samples` episodes a row, whose seeds follow from `stream`; and its rows left out.
+
+        Ranks get like numbers and lengths, and a prompt's samples stay together where they can.
+        """
         by_length = sorted(rows, key=lambda row: self.corpus.rows["longest"][row])
-        dealt = [(row, n) for turn in range(mesh.size) for row in by_length[turn :: mesh.size] for n in range(samples)]
-        mine = [dealt[index] for index in np.array_split(np.arange(len(dealt)), mesh.size)[mesh.rank]]
+        ranks, rank = mesh.data_parallel.size, mesh.data_parallel.rank
+        dealt = [(row, n) for turn in range(ranks) for row in by_length[turn::ranks] for n in range(samples)]
+        mine = [dealt[index] for index in np.array_split(np.arange(len(dealt)), ranks)[rank]]
         prompts = {row: self.prompt(row) for row in dict(mine)}
         episodes = [
             Episode(prompt, int(key_of(stream, row, sample), 16) >> 2)

@@ -1,6 +1,8 @@
-"""A model's current weights made ready for a roll-out, however the ranks hold them.
+"""Plays a rank's episodes to their ends, as many at a time as fit.
 
-Plays a rank's episodes to their ends, as many at a time as fit.
+`roll_out` readies the model's current weights, picks the fastest decoder that matches the plain forward pass, and then
+alternates between the decoder and the environment. When memory runs out, the episodes keep their tokens and go on in
+batches of half the size. A ZeRO-3 model is gathered once if it fits; otherwise the ranks decode in lockstep.
 """
 
 import inspect
@@ -11,26 +13,84 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
 from kdhpc.devices import fast_paths
 from kdhpc.errors import KdhpcError
-from kdhpc.generation.decoder import Decoder, Full, Policy, StockDecoder, capture
+from kdhpc.generation.decoder import CacheFull, Decoder, Policy, StockDecoder, capture
 from kdhpc.generation.environment import Environment
 from kdhpc.generation.episode import Episode, Prompt
 from kdhpc.generation.shared_decoder import SharedDecoder
 from kdhpc.model.compiling import fault_of
-from kdhpc.model.memory import is_out_of_memory, release_memory
-from kdhpc.model.mesh import Mesh, beat, patient
+from kdhpc.model.memory import attempt, release_memory
+from kdhpc.model.mesh import beat, patient
 from kdhpc.model.packed import PackedModel
 from kdhpc.model.self_check import typical_error
 from kdhpc.model.structure import text_config
-from kdhpc.patches.deepspeed import is_partitioned
+from kdhpc.patches.deepspeed import gathered_copy, is_partitioned, whole_shape
+from kdhpc.patches.torch import copy_without_hooks
 from kdhpc.patches.transformers import using_attention
 from kdhpc.progress import fall_back
 
-GATHERED_SHARE = 0.7  # of the room: the most that a ZeRO-3 model's whole weights may take
+GATHERED_SHARE = 0.7  # of the memory: the most that a ZeRO-3 model's whole weights may take
+MOST_AT_A_TIME = 512  # each may hold a process and a socket
+# Results are read once this many episodes wait for each that still samples: a few long turns then hold up nobody.
+# The rule counts tokens and never seconds, so that a resumed run forms the same batches.
+WAITING_FOR_EACH = 3
+
+
+def roll_out(
+    packed: PackedModel, environment: Environment, episodes: Sequence[Episode], temperature: float, memory: int
+) -> None:
+    """All ranks call it together, also with no episodes. `memory` is the bytes that it may use."""
+    with as_policy(packed, environment.vocabulary, temperature, memory) as policy:
+        kind, most = decoder_for(policy, environment.max_tokens), MOST_AT_A_TIME
+        while unfinished := [episode for episode in episodes if not episode.finish_reason]:
+            # Those that were broken off come first, since they may hold a state.
+            unfinished.sort(key=lambda episode: (len(episode) == len(episode.prompt.tokens), len(episode)))
+            decoder = kind(policy, unfinished[:most])
+            if not _play(decoder, environment, policy.lockstep):
+                most = len(decoder.episodes) // 2
+                del decoder
+                release_memory()
+    with patient():
+        environment.wait()
+
+
+def _play(decoder: Decoder, environment: Environment, lockstep: bool) -> bool:
+    """False if the episodes outgrew the memory. Their tokens are kept, so they can go on in a smaller batch."""
+    waiting: list[Episode] = []  # whose turns have ended
+
+    def to_their_ends() -> bool:
+        sampling = list(decoder.episodes)
+        while sampling:
+            try:
+                sampled = zip(sampling, decoder.next_tokens(sampling), strict=True)
+            except CacheFull:
+                return False
+            beat()
+            sampling = []
+            for episode, token in sampled:
+                (sampling if environment.append(episode, token) else waiting).append(episode)
+            if len(waiting) > WAITING_FOR_EACH * len(sampling):
+                sampling += respond()
+        return True
+
+    def respond() -> list[Episode]:
+        with patient():  # tools have time limits of their own
+            going_on = [episode for episode in waiting if environment.respond(episode)]
+        waiting.clear()
+        return going_on
+
+    if attempt(to_their_ends, recoverable=not lockstep):
+        return True
+    if len(decoder.episodes) == 1:
+        raise KdhpcError(
+            f"Out of memory on a single episode of {len(decoder.episodes[0]):,} tokens. Lower data.max_tokens, or "
+            "make room with train.zero: 3, teacher.sharding: zero3 or student.lora."
+        )
+    respond()
+    return False
 
 
 def decoder_for(policy: Policy, max_tokens: int) -> type[Decoder]:
@@ -52,9 +112,9 @@ def shared_decoder_fault(policy: Policy) -> str | None:
     seen: list[Tensor] = []
 
     class Recording(Policy):
-        def choose(self, logits: Tensor, keys: Tensor) -> Tensor:
+        def sample(self, logits: Tensor, keys: Tensor) -> Tensor:
             seen.append(logits[keys.argsort()])  # by episode, whatever the order of the rows
-            return super().choose(logits, keys)
+            return super().sample(logits, keys)
 
     # FlexAttention, which may read the prompts, treats whole blocks of 128 keys apart from partial ones.
     shared = min(300, (policy.packed.sizes.context or 600) // 2) if "flex" in policy.packed.method.kernels else 5
@@ -67,7 +127,7 @@ def shared_decoder_fault(policy: Policy) -> str | None:
             paths += [list(episode.tokens) for episode in decoder.episodes]
             decoder.next_tokens(decoder.episodes)
             for episode, own in zip(episodes, tokens, strict=True):
-                episode.read(own[-1 - episode.prompt.row :])
+                episode.append_context(own[-1 - episode.prompt.row :])
     except Exception as error:
         if policy.lockstep:  # the other ranks are in the middle of this pass
             raise
@@ -82,20 +142,21 @@ def shared_decoder_fault(policy: Policy) -> str | None:
 
 
 @contextmanager
-def acting(packed: PackedModel, vocabulary: int, temperature: float, room: int) -> Iterator[Policy]:
-    """All ranks enter together, with the same `room`, inside the engine's forward pass if the model has one."""
-    model, allowed = packed.model, fast_paths(packed.mesh.device.type == "cuda")
+def as_policy(packed: PackedModel, vocabulary: int, temperature: float, memory: int) -> Iterator[Policy]:
+    """All ranks enter together, with the same `memory`, inside the engine's forward pass if the model has one."""
+    model, mesh = packed.model, packed.mesh
+    allowed = fast_paths(mesh.device.type == "cuda")
     replays = capture if "graphs" in allowed and packed.method.replays else None
     if not is_partitioned(model):
-        yield Policy(packed, model, vocabulary, temperature, room, replays)
+        yield Policy(packed, model, vocabulary, temperature, memory, replays)
         return
-    whole = sum(weight.ds_numel * weight.element_size() for weight in model.parameters())
-    if whole <= room * GATHERED_SHARE:
-        copies = {id(weight): _gathered(weight, packed.mesh) for weight in model.parameters()}
-        yield Policy(packed, _twin(model, copies), vocabulary, temperature, room - whole, replays)
+    whole = sum(whole_shape(weight).numel() * weight.element_size() for weight in model.parameters())
+    if whole <= memory * GATHERED_SHARE:
+        copies = {id(weight): gathered_copy(weight, mesh.device, mesh.size) for weight in model.parameters()}
+        yield Policy(packed, copy_without_hooks(model, copies), vocabulary, temperature, memory - whole, replays)
         return
     with _in_lockstep(packed):
-        yield Policy(packed, model, vocabulary, temperature, room, lockstep=True)
+        yield Policy(packed, model, vocabulary, temperature, memory, lockstep=True)
 
 
 @contextmanager
@@ -110,73 +171,3 @@ def _in_lockstep(packed: PackedModel) -> Iterator[None]:
         yield
     while mesh.any(False):
         packed.model(input_ids=torch.zeros(1, 2, dtype=torch.long, device=mesh.device), use_cache=False)
-
-
-def _gathered(weight: Any, mesh: Mesh) -> nn.Parameter:
-    """A copy. DeepSpeed's own gathering fails on the weights that its engine has begun to fetch ahead."""
-    own = weight.ds_tensor.to(mesh.device)
-    whole = own.new_empty(mesh.size, len(own))
-    dist.all_gather(list(whole), own)
-    return nn.Parameter(whole.flatten()[: weight.ds_numel].view(weight.ds_shape), requires_grad=False)
-
-
-def _twin(module: nn.Module, copies: dict[int, nn.Parameter]) -> nn.Module:
-    """The same module on copies of its weights and without hooks, so that ZeRO-3 does not see its forward pass."""
-    twin = object.__new__(type(module))
-    no_hooks = {name: empty for name, empty in vars(nn.Module()).items() if "hook" in name}
-    weights = {name: copies.get(id(weight)) for name, weight in module._parameters.items()}
-    children = {name: None if child is None else _twin(child, copies) for name, child in module._modules.items()}
-    vars(twin).update(vars(module) | no_hooks, _parameters=weights, _modules=children)
-    return twin
-
-
-MOST_AT_A_TIME = 512  # each may hold a process and a socket
-# Results are read once this many episodes wait for each that still samples: a few long turns then hold up nobody.
-# The rule counts tokens and never seconds, so that a resumed run forms the same batches.
-WAITING_FOR_EACH = 3
-
-
-def roll_out(
-    packed: PackedModel, environment: Environment, episodes: Sequence[Episode], temperature: float, room: int
-) -> None:
-    """All ranks call it together, also with no episodes. `room` is the bytes that it may use."""
-    with acting(packed, environment.vocabulary, temperature, room) as policy:
-        kind, most = decoder_for(policy, environment.max_tokens), MOST_AT_A_TIME
-        while unfinished := [episode for episode in episodes if not episode.ending]:
-            # Those that were broken off come first, since they may hold a state.
-            unfinished.sort(key=lambda episode: (len(episode) == len(episode.prompt.tokens), len(episode)))
-            decoder = kind(policy, unfinished[:most])
-            if not _play(decoder, environment, policy.lockstep):
-                most = len(decoder.episodes) // 2
-                del decoder
-                release_memory()
-    with patient():
-        environment.settle()
-
-
-def _play(decoder: Decoder, environment: Environment, lockstep: bool) -> bool:
-    """False if the episodes outgrew the memory. Their tokens are kept, so they can go on in a smaller batch."""
-    sampling, waiting = list(decoder.episodes), []
-    try:
-        while sampling:
-            tokens = decoder.next_tokens(sampling)
-            beat()
-            goes_on = [environment.append(episode, token) for episode, token in zip(sampling, tokens, strict=True)]
-            waiting += [episode for episode, going in zip(sampling, goes_on, strict=True) if not going]
-            sampling = [episode for episode, going in zip(sampling, goes_on, strict=True) if going]
-            if len(waiting) > WAITING_FOR_EACH * len(sampling):
-                with patient():  # tools have time limits of their own
-                    sampling, waiting = sampling + [episode for episode in waiting if environment.answer(episode)], []
-    except Exception as error:
-        if not isinstance(error, Full) and (lockstep or not is_out_of_memory(error)):
-            raise
-        if len(decoder.episodes) == 1:
-            raise KdhpcError(
-                f"Out of memory on a single episode of {len(sampling[0]):,} tokens. Lower data.max_tokens, or make "
-                "room with train.zero: 3, teacher.sharding: zero3 or student.lora."
-            ) from None
-        with patient():
-            for episode in waiting:
-                environment.answer(episode)
-        return False
-    return True

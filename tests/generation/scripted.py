@@ -1,10 +1,10 @@
-"""What the tests' episodes play on: a world without tools or text, and the plain forward pass to compare with."""
+"""An environment without tools or text, and the plain forward pass to compare episodes with."""
 
 import random
 
 import torch
 
-from kdhpc.generation.decoder import draw
+from kdhpc.generation.decoder import sample_tokens
 from kdhpc.generation.episode import ANSWERED, Episode, Prompt
 from kdhpc.model.mesh import Mesh
 from kdhpc.model.packed import PackedModel
@@ -24,15 +24,15 @@ class Echo:
         episode.append(token)
         return token % 6 != 0 and len(episode) - episode.turn_start < 12
 
-    def answer(self, episode):
+    def respond(self, episode):
         chance = random.Random(episode.seed + len(episode))
         if episode.turns == self.turns or chance.random() < 0.2:
-            episode.ending = ANSWERED
+            episode.finish_reason = ANSWERED
             return False
-        episode.read(chance.choices(range(VOCABULARY), k=chance.randint(1, self.longest_result)))
+        episode.append_context(chance.choices(range(VOCABULARY), k=chance.randint(1, self.longest_result)))
         return True
 
-    def settle(self):
+    def wait(self):
         pass
 
 
@@ -59,5 +59,5 @@ def agreement(model, played, temperature=1.0):
     for episode in played:
         tokens, sampled = torch.tensor(episode.tokens, device=model.device), torch.tensor(episode.tree().targets)
         logits = model(input_ids=tokens[None], use_cache=False).logits[0, sampled - 1, :VOCABULARY]
-        same.append(draw(logits, (episode.seed + sampled).to(model.device), temperature) == tokens[sampled])
+        same.append(sample_tokens(logits, (episode.seed + sampled).to(model.device), temperature) == tokens[sampled])
     return torch.cat(same).double().mean().item()

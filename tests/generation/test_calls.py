@@ -41,7 +41,7 @@ def template_of(name, text=None, response_template=None):
 def test_calls_are_read_and_results_appended_as_the_template_writes_them(name):
     template = template_of(name)
     calls, count = CallFormat(template), 1 if name in ("llama3_1", "gptoss") else 2
-    calls.require()
+    calls.require("tools")
     call = {"function": {"name": "find", "arguments": ARGUMENTS}}
     results = ["first", "second"][:count]
     messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "tool_calls": [call] * count}]
@@ -97,7 +97,7 @@ def test_control_tokens_in_a_result_stay_text():
 def test_other_syntaxes_need_the_tokenizers_response_template():
     text = tiny.TEMPLATE.replace("<tool_call>", "CALL ").replace("</tool_call>", " END")
     with pytest.raises(KdhpcError, match="cannot read calls"):
-        CallFormat(template_of("own", text)).require()
+        CallFormat(template_of("own", text)).require("tools")
     field = {"open": "CALL ", "close": " END", "content": "json", "repeats": True}
     own = {"start_anchor": "assistant\n", "fields": {"tool_calls": field | {"transform": {"function": "{content}"}}}}
     calls = CallFormat(template_of("own", text, own))
@@ -107,4 +107,4 @@ def test_other_syntaxes_need_the_tokenizers_response_template():
 
 def test_a_template_that_drops_calls_is_refused():
     with pytest.raises(KdhpcError, match=r"drops .*tool calls.*chatml-tools"):
-        CallFormat(template_of("smollm2")).require()
+        CallFormat(template_of("smollm2")).require("tools")

@@ -5,9 +5,10 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from kdhpc import progress
 from kdhpc.errors import KdhpcError
 from kdhpc.generation import sampler, shared_decoder
-from kdhpc.generation.decoder import Policy, StockDecoder, draw
+from kdhpc.generation.decoder import Policy, StockDecoder, sample_tokens
 from kdhpc.generation.sampler import decoder_for, roll_out
 from kdhpc.generation.shared_decoder import SharedDecoder
+from kdhpc.model.kernels import attend_few_queries
 from tests import tiny
 from tests.generation.scripted import ROOM, VOCABULARY, Echo, agreement, episodes, packed
 
@@ -51,8 +52,8 @@ def decoder_of(model):
     return decoder_for(Policy(model, model.model, VOCABULARY, 1.0, ROOM), 2000)
 
 
-def play(model, played, environment=None, room=ROOM, temperature=1.0):
-    roll_out(model, environment or Echo(), played, temperature, room)
+def play(model, played, environment=None, memory=ROOM, temperature=1.0):
+    roll_out(model, environment or Echo(), played, temperature, memory)
     return [episode.tokens for episode in played]
 
 
@@ -66,13 +67,13 @@ def passes(model):
 def test_draws_follow_the_softmax():
     logits = torch.tensor([2.0, 0.0, -1.0, 1.0, -torch.inf, 0.5, -3.0])
     for temperature in (1.0, 0.5):
-        drawn = draw(logits.expand(200_000, -1), torch.arange(200_000), temperature)
+        drawn = sample_tokens(logits.expand(200_000, -1), torch.arange(200_000), temperature)
         shares = torch.bincount(drawn, minlength=7) / len(drawn)
         assert (shares - (logits / temperature).softmax(0)).abs().max() < 0.004
         assert shares[4] == 0
         # Neighbouring positions of one stream must not be related.
         assert ((drawn[1:] == drawn[:-1]).double().mean() - (shares**2).sum()).abs() < 0.005
-    assert draw(logits[None], torch.arange(1), 0).item() == 0
+    assert sample_tokens(logits[None], torch.arange(1), 0).item() == 0
 
 
 @pytest.mark.parametrize("family", [*FAST, *STOCK])
@@ -94,7 +95,7 @@ def test_long_rope_changes_its_frequencies_on_the_way():
     for episode in played:
         for at in episode.tree().targets.tolist():
             logits = model.model(torch.tensor([episode.tokens[:at]])).logits[:, -1, :VOCABULARY]
-            assert draw(logits, torch.tensor([episode.seed + at]), 1.0).item() == episode.tokens[at]
+            assert sample_tokens(logits, torch.tensor([episode.seed + at]), 1.0).item() == episode.tokens[at]
 
 
 @pytest.mark.parametrize("common", [0, 9])
@@ -121,7 +122,7 @@ def test_long_results_grow_the_cache_and_then_split_the_batch(llama):
     assert agreement(llama.model, played) == 1
     sizes, hook = passes(llama)
     with hook:
-        assert play(llama, episodes(6), environment, room=600_000) == roomy
+        assert play(llama, episodes(6), environment, memory=600_000) == roomy
     assert sum(sizes) > sum(map(len, roomy))  # some were read again
 
 
@@ -155,7 +156,12 @@ def test_a_traced_step_on_the_gpus_attention_samples_the_same(monkeypatch):
         shapes.append(inputs.shape[1])
         return make_fx(lambda inputs: step(inputs))(inputs)
 
-    monkeypatch.setattr(shared_decoder, "_attention", shared_decoder._by_products)
+    def by_products(query, key, value, *options):
+        """Values of another size than the keys' send a CPU down the path of a GPU."""
+        output, lse = attend_few_queries(query, key, torch.nn.functional.pad(value, (0, 1)), *options)
+        return output[..., :-1], lse
+
+    monkeypatch.setattr(shared_decoder, "attend_few_queries", by_products)
     monkeypatch.setattr(shared_decoder, "BLOCK", 32)
     played = episodes(10)
     assert sampler._play(
@@ -171,9 +177,9 @@ def test_rounding_in_bfloat16_is_not_taken_for_a_wrong_decoder(family):
 
 
 def test_a_wrong_shared_decoder_gives_way_to_the_model_s_own(monkeypatch):
-    real, model, played = shared_decoder._attention, packed(tiny.model()), episodes(4)
+    real, model, played = attend_few_queries, packed(tiny.model()), episodes(4)
     monkeypatch.setattr(
-        shared_decoder, "_attention", lambda q, k, v, bias, scale, cap: real(q, k, v, bias, 2 * scale, cap)
+        shared_decoder, "attend_few_queries", lambda q, k, v, bias, scale, cap: real(q, k, v, bias, 2 * scale, cap)
     )
     play(model, played)
     assert agreement(model.model, played) == 1

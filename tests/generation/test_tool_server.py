@@ -4,9 +4,8 @@ import pytest
 from pydantic import ValidationError
 
 from kdhpc.errors import KdhpcError
-from kdhpc.generation.environment import Toolbox
-from kdhpc.generation.tools import without_secrets
-from kdhpc.spec.on_policy import OnPolicySettings
+from kdhpc.generation.settings import EpisodeSettings
+from kdhpc.generation.tool_server import ToolServer, without_secrets
 
 SECRET_NAMES = """
     HF_TOKEN HUGGING_FACE_HUB_TOKEN APPTAINERENV_HF_TOKEN WANDB_API_KEY OPENAI_KEY AWS_ACCESS_KEY_ID
@@ -46,48 +45,60 @@ def test_only_named_secrets_and_plain_variables_are_left():
 
 
 @pytest.fixture
-def toolbox(tmp_path, monkeypatch):
+def server(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name, value in (SECRETS | {"SHOP_URL": "here"}).items():
         monkeypatch.setenv(name, value)
 
     def opened(code=TOOLS, **settings):
         (tmp_path / "shop.py").write_text(code)
-        return Toolbox(OnPolicySettings(tools=["shop:look"], check="shop:check", tool_characters=10**6, **settings))
+        return ToolServer(
+            EpisodeSettings(tools=["shop:look"], check="shop:check", tool_characters=10**6, **settings), "acting"
+        )
 
     return opened
 
 
-def test_tools_their_children_and_checks_see_no_other_secret(toolbox):
-    tools = toolbox(secrets=["OPENAI_KEY"])
+def test_tools_their_children_and_checks_see_no_other_secret(server):
+    tools = server(secrets=["OPENAI_KEY"])
     session = tools.session(0)
     seen = session.ask("call", "look", {}).value
     assert [name for name, value in SECRETS.items() if value in seen] == [] and "SHOP_URL=here" in seen
     assert "OPENAI_KEY=[OPENAI_KEY]" in seen
-    assert [session.ask("judge", {"name": name}, "").value for name in ("HF_TOKEN", "OPENAI_KEY")] == [0, 1]
+    assert [session.ask("check", {"name": name}, "").value for name in ("HF_TOKEN", "OPENAI_KEY")] == [0, 1]
     assert tools.hints == []
     session.close()
     tools.close()
 
 
-def test_an_error_does_not_carry_a_named_secret_into_a_result_or_the_log(toolbox, capfd):
-    tools = toolbox(TOOLS + "def check(row, answer): raise OSError('?key=' + os.environ['GH_PAT'])", secrets=["GH_PAT"])
+def test_an_error_does_not_carry_a_named_secret_into_a_result_or_the_log(server, capfd):
+    tools = server(TOOLS + "def check(row, answer): raise OSError('?key=' + os.environ['GH_PAT'])", secrets=["GH_PAT"])
     session = tools.session(0)
-    assert session.ask("judge", {}, "").value == "OSError: ?key=[GH_PAT]"
+    assert session.ask("check", {}, "").value == "OSError: ?key=[GH_PAT]"
     session.close()
     tools.close()
     log = capfd.readouterr().err
     assert "Traceback" in log and SECRETS["GH_PAT"] not in log
 
 
-def test_a_secret_that_is_lacking_is_named(toolbox):
+def test_a_secret_that_is_lacking_is_named(server):
     with pytest.raises(KdhpcError, match="SHOP_KEY is not set"):
-        toolbox(secrets=["SHOP_KEY"])
-    with pytest.raises(KdhpcError, match=r"KeyError.*shop\.py mentions GH_PAT.*on_policy\.secrets"):
-        toolbox(TOOLS + "KEY = os.environ['GH_PAT']")
+        server(secrets=["SHOP_KEY"])
+    with pytest.raises(KdhpcError, match=r"KeyError.*shop\.py mentions GH_PAT.*acting\.secrets"):
+        server(TOOLS + "KEY = os.environ['GH_PAT']")
 
 
 def test_a_value_in_place_of_a_name_is_refused_and_not_repeated():
     with pytest.raises(ValidationError) as refusal:
-        OnPolicySettings(secrets=["KEY=made-up"])
+        EpisodeSettings(secrets=["KEY=made-up"])
     assert "made-up" not in json.dumps([error["msg"] for error in refusal.value.errors()])
+
+
+def test_the_server_loads_no_heavy_library(server):
+    code = "import sys\ndef look() -> list: return list(sys.modules)\ncheck = None"
+    tools = server(code)
+    session = tools.session(0)
+    loaded = set(json.loads(session.ask("call", "look", {}).value))
+    session.close()
+    tools.close()
+    assert "pydantic" in loaded and not loaded & {"torch", "transformers", "numpy", "yaml"}

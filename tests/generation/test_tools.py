@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kdhpc.generation import built_in_tools
-from kdhpc.generation.built_in_tools import calculator
-from kdhpc.generation.environment import is_right
-from kdhpc.generation.tool_problems import tasks
+from jobs.on_policy_data import tasks
+from kdhpc.generation import tools
+from kdhpc.generation.environment import matches_expected
+from kdhpc.generation.tools import calculator
 from tests.shared_data import SHARED, needs_shared
 
 expressions = st.recursive(
@@ -40,7 +40,7 @@ def test_the_calculator_agrees_with_python(expression):
     ],
 )
 def test_results(tool, arguments, result):
-    assert getattr(built_in_tools, tool)(*arguments) == result
+    assert getattr(tools, tool)(*arguments) == result
 
 
 @pytest.mark.parametrize(
@@ -70,7 +70,7 @@ def test_the_calculator_refuses(expression):
 )
 def test_unknown_input_is_an_error(tool, arguments, cause):
     with pytest.raises(ValueError, match=cause):
-        getattr(built_in_tools, tool)(*arguments)
+        getattr(tools, tool)(*arguments)
 
 
 @pytest.mark.parametrize(
@@ -90,14 +90,14 @@ def test_unknown_input_is_an_error(tool, arguments, cause):
     ],
 )
 def test_answers(answer, expected, right):
-    assert is_right(answer, expected) is right
+    assert matches_expected(answer, expected) is right
 
 
 def test_generated_tasks_are_distinct_and_solved_by_their_own_answers():
     rows = list(islice(tasks(), 600))
     assert rows[:50] == list(islice(tasks(), 50)) != list(islice(tasks(seed=1), 50))
     assert len({row["messages"][0]["content"] for row in rows}) == 600
-    assert all(is_right(row["messages"][-1]["content"], row["expected"]) for row in rows)
+    assert all(matches_expected(row["messages"][-1]["content"], row["expected"]) for row in rows)
     called = {call["function"]["name"] for r in rows for m in r["messages"] for call in m.get("tool_calls", ())}
     assert called == {schema["function"]["name"] for schema in rows[0]["tools"]} and len(called) == 6
 
@@ -105,7 +105,7 @@ def test_generated_tasks_are_distinct_and_solved_by_their_own_answers():
 @needs_shared
 def test_gsm8k_steps_and_answers():
     rows = [json.loads(line) for line in (SHARED / "gsm8k-test.jsonl").read_text().splitlines()]
-    assert all(is_right(row["answer"], row["answer"]) for row in rows)
+    assert all(matches_expected(row["answer"], row["answer"]) for row in rows)
     steps = [step for row in rows for step in re.findall(r"<<(.*?)=([\d.-]+)>>", row["answer"])]
     assert len(steps) > 4000
     assert all(float(calculator(asked)) == pytest.approx(float(result)) for asked, result in steps)

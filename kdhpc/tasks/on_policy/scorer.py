@@ -9,9 +9,10 @@ from typing import Any
 import torch
 
 from kdhpc.data.corpus import Corpus
+from kdhpc.data.template import ChatTemplate
 from kdhpc.evaluations.evaluation import Scores
 from kdhpc.generation.environment import Environment
-from kdhpc.generation.episode import Episode, spread
+from kdhpc.generation.episode import Episode, evenly_spaced
 from kdhpc.generation.sampler import roll_out
 from kdhpc.generation.tools import FAILURES
 from kdhpc.model.memory import release_memory, total_bytes
@@ -29,12 +30,12 @@ from kdhpc.training.losses import Chunk, divergence, measure_targets
 SHOWN_TRANSCRIPTS, PROMPT_TOKENS = 3, 60
 # Each metric's sum and count, in an episode's tally.
 METRICS = {
-    "success": ("success", "judged"),
+    "success": ("success", "checked"),
     "valid_calls": ("valid_calls", "calls"),
     "own_kl": ("kl", "compared_tokens"),
     **{f"rollout/{name}": (name, "episodes") for name in ("turns", "calls", "sampled_tokens", "truncated")},
     **{f"rollout/{name}": (name, "calls") for name in FAILURES},
-    "rollout/failed_checks": ("failed_checks", "judged"),
+    "rollout/failed_checks": ("failed_checks", "checked"),
 }
 _teachers: dict[tuple[Path, str], Teacher] = {}  # at most one, which serves all the models of an evaluation
 
@@ -50,14 +51,16 @@ def score(scoring: Scoring, mesh: Mesh) -> Scores:
     max_tokens = min(filter(None, (arm.data.max_tokens, sizes.context, teacher_sizes.context)))
     temperature = arm.on_policy.temperature if evaluate.temperature is None else evaluate.temperature
 
-    with Environment(arm.on_policy, corpus, max_tokens, arm.teacher.trust_remote_code) as environment:
-        rows = spread(environment.prompts.held_out, evaluate.prompts)
+    template = ChatTemplate.of_corpus(corpus, arm.teacher.trust_remote_code)
+    with Environment(arm.on_policy, "on_policy", template, max_tokens) as environment:
+        prompts = environment.prompts(corpus, arm.on_policy.start == "first")
+        rows = evenly_spaced(prompts.held_out, evaluate.prompts)
         if not rows:
             return Scores()
-        episodes, left_out = environment.prompts.episodes(rows, evaluate.samples, "evaluate", mesh)
+        episodes, left_out = prompts.episodes(rows, evaluate.samples, "evaluate", mesh)
         held = 0 if is_teacher else sizes.parameters * dtype.itemsize
         teacher, room = _teacher_beside(held, setup.teacher_folder, arm.teacher, mesh)
-        act = partial(roll_out, environment=environment, episodes=episodes, temperature=temperature, room=room)
+        act = partial(roll_out, environment=environment, episodes=episodes, temperature=temperature, memory=room)
         if is_teacher:
             teacher.run(act)
             compared: list[dict[str, float]] = [{} for _ in episodes]
@@ -73,7 +76,7 @@ def score(scoring: Scoring, mesh: Mesh) -> Scores:
         if row in first
     }
     tallies = [
-        (episode.prompt.row, {**episode.tally(), **more}) for episode, more in zip(episodes, compared, strict=True)
+        (episode.prompt.row, {**episode.counts(), **more}) for episode, more in zip(episodes, compared, strict=True)
     ]
     return _scores(corpus, rows, mesh.gather((tallies, shown, left_out)))
 
@@ -113,8 +116,8 @@ def _scores(corpus: Corpus, rows: list[int], of_ranks: list[Any]) -> Scores:
     transcripts: dict[int, Any] = {}
     left_out: dict[int, list[str]] = {}
     for tallies, shown, unused in of_ranks:
-        for row, tally in tallies:
-            totals[row].update(tally)
+        for row, counts in tallies:
+            totals[row].update(counts)
         transcripts = shown | transcripts
         left_out |= {one.row: [one.source, one.reason] for one in unused}
     shown = [transcripts[row] for row in sorted(transcripts)]

@@ -17,10 +17,11 @@ import torch
 
 from kdhpc.data.corpus import TRAIN, Corpus
 from kdhpc.data.packing import Tree, share_trees
+from kdhpc.data.template import ChatTemplate
 from kdhpc.errors import KdhpcError
 from kdhpc.files import new_file
 from kdhpc.generation.environment import Environment
-from kdhpc.generation.episode import Episode, LeftOut, spread
+from kdhpc.generation.episode import Episode, LeftOut, evenly_spaced
 from kdhpc.generation.sampler import roll_out
 from kdhpc.generation.tools import FAILURES
 from kdhpc.model.memory import total_bytes
@@ -52,9 +53,9 @@ class Journal:
         """The metrics of all ranks' episodes. All call it together."""
         own: Counter[str] = Counter()
         for episode in episodes:
-            own.update(episode.tally())
+            own.update(episode.counts())
         everyone = self._mesh.gather((own, left_out, seconds))
-        total = sum((tally for tally, _, _ in everyone), Counter[str]())
+        total = sum((counts for counts, _, _ in everyone), Counter[str]())
         unused = {one.row: one for _, found, _ in everyone for one in found}
         if self._mesh.is_first:
             self._write_transcripts(name, episodes)
@@ -63,8 +64,8 @@ class Journal:
         metrics: dict[str, float] = {"episodes": total["episodes"], "left_out": len(unused)}
         metrics |= {share: total[share] / count for share in ("turns", "truncated")}
         metrics |= {kind: total[kind] for kind in ("calls", *FAILURES)}
-        if total["judged"]:
-            metrics |= {"success": total["success"] / total["judged"], "failed_checks": total["failed_checks"]}
+        if total["checked"]:
+            metrics |= {"success": total["success"] / total["checked"], "failed_checks": total["failed_checks"]}
         return metrics | {"sampled_tokens_per_second": total["sampled_tokens"] / max(took for _, _, took in everyone)}
 
     def _write_transcripts(self, name: str, episodes: Sequence[Episode]) -> None:
@@ -107,10 +108,12 @@ class OnPolicyTask(Task):
         sizes = model_sizes(setup.student_folder, arm.student.config)
         teacher_sizes = model_sizes(setup.teacher_folder, arm.teacher.config)
         limits = arm.data.max_tokens, arm.train.max_tokens, sizes.context, teacher_sizes.context
-        self.environment = Environment(self.settings, corpus, min(filter(None, limits)), arm.teacher.trust_remote_code)
+        template = ChatTemplate.of_corpus(corpus, arm.teacher.trust_remote_code)
+        self.environment = Environment(self.settings, "on_policy", template, min(filter(None, limits)))
+        self._prompts = self.environment.prompts(corpus, self.settings.start == "first")
         if mesh.is_first:
-            self.environment.require_working()
-        self.training_examples = len(self.environment.prompts.train)
+            self.environment.require_working(self._prompts)
+        self.training_examples = len(self._prompts.train)
         typical = int(np.median(corpus.rows["longest"])) + self.settings.max_new_tokens
         self.typical_tokens = min(typical, self.environment.max_tokens)
 
@@ -128,7 +131,7 @@ class OnPolicyTask(Task):
 
     def share(self, step: int, numbers: Sequence[int]) -> list[Any]:
         if samples_at(step, self.settings.fraction):
-            rows = self.environment.prompts.train[list(numbers)].tolist()
+            rows = self._prompts.train[list(numbers)].tolist()
             trees = self._sampled("newest", rows, self.settings.samples, [self._seed, step])
             self._metrics = {"on_policy": 1} | self._metrics
         else:
@@ -137,13 +140,13 @@ class OnPolicyTask(Task):
 
     def held_out(self, step: int) -> list[Any]:
         """With the same random streams at every step, so that evaluations differ by the student alone."""
-        rows = spread(self.environment.prompts.held_out, self.settings.eval_prompts)
+        rows = evenly_spaced(self._prompts.held_out, self.settings.eval_prompts)
         trees = self._sampled(f"held-out-step-{step}", rows, 1, [self._seed, "held out"]) if rows else []
         return teach(self._teacher, trees, self.ranks)
 
     def _sampled(self, name: str, rows: list[int], samples: int, stream: list[Any]) -> list[Tree]:
         began = time.perf_counter()
-        episodes, left_out = self.environment.prompts.episodes(rows, samples, stream, self.ranks)
+        episodes, left_out = self._prompts.episodes(rows, samples, stream, self.ranks)
         roll_out(self.student.packed, self.environment, episodes, self.settings.temperature, self._shares.room)
         self._metrics = self._journal.note(name, episodes, left_out, time.perf_counter() - began)
         return [episode.tree() for episode in episodes]
@@ -151,7 +154,7 @@ class OnPolicyTask(Task):
     def _recorded(self, numbers: Sequence[int]) -> list[Tree]:
         """Rows that have answers stand in for any that hold only a prompt."""
         rows = self._answered[np.array(numbers) % len(self._answered)]
-        cut = (self.environment.prompts.corpus.tree(row).cut(self.environment.max_tokens)[0] for row in rows)
+        cut = (self._prompts.corpus.tree(row).cut(self.environment.max_tokens)[0] for row in rows)
         trees = [tree for tree in cut if len(tree)]
         mine = share_trees(trees, self.ranks.size, self.student.sizes.cost)[self.ranks.rank]
         return [trees[index] for index in mine]

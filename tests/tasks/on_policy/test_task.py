@@ -168,7 +168,7 @@ def _in_lockstep(mesh, folder):
     played = []
     for counts in ([3, 1], [0, 2]):
         mine = scripted.episodes(counts[mesh.rank])
-        teacher.run(lambda packed: roll_out(packed, scripted.Echo(), mine, 1.0, room=100_000))  # noqa: B023
+        teacher.run(lambda packed: roll_out(packed, scripted.Echo(), mine, 1.0, memory=100_000))  # noqa: B023
         played += mine
     with torch.no_grad():
         return scripted.agreement(transformers.AutoModelForCausalLM.from_pretrained(folder), played)
