@@ -6,6 +6,7 @@ import os
 import sys
 import tempfile
 import traceback
+from collections.abc import Iterator
 from importlib import import_module
 from pathlib import Path
 
@@ -13,13 +14,13 @@ from benchmarks.harness import Bench, Result, time_limit
 from kdhpc.devices import gpu_count, hide_unwanted_gpus
 from kdhpc.launch.local import avoid_page_faults
 
-# A module and, after the dot, the part of it to run. Each is sized for nine minutes on an H100.
+# Each topic is sized for nine minutes on an H100. Those with a dot are in throughput.py, and the others are modules.
 TOPICS = (
     "prepare",
-    *(f"teach.{part}" for part in ("dialogues", "long", "short", "qwen3")),
-    *(f"train.{part}" for part in ("dialogues", "long", "short", "qwen3", "live", "job")),
-    *(f"unseen.{part}" for part in ("alpaca", "openhands")),
-    *(f"sharding.{part}" for part in ("dense", "experts")),
+    *(f"teach.{name}" for name in ("dialogues", "long", "short", "qwen3")),
+    *(f"train.{name}" for name in ("dialogues", "long", "short", "qwen3", "live", "job")),
+    *(f"unseen.{name}" for name in ("alpaca", "openhands")),
+    *(f"sharding.{name}" for name in ("dense", "experts")),
     "balance",
     "loss",
     "cache",
@@ -28,14 +29,20 @@ TOPICS = (
 )
 
 
+def measure(bench: Bench, topic: str) -> Iterator[Result]:
+    if "." in topic:
+        return import_module("benchmarks.throughput").measure(bench, topic)
+    return import_module(f"benchmarks.{topic}").measure(bench)
+
+
 def number(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
 def line(result: Result) -> str:
-    target = (
-        "" if result.target is None else f"{result.target:g}x{'' if result.ratio >= result.target else ' (missed)'}"
-    )
+    target = ""
+    if result.target is not None:
+        target = f"{result.target:g}x" if result.ratio >= result.target else f"{result.target:g}x (missed)"
     baseline = f"{number(result.baseline)}: {result.baseline_name}"
     cells = [result.work, f"{number(result.ours)} {result.unit}", baseline, f"{result.ratio:.2f}x", target, result.note]
     return f"| {' | '.join(cells)} |"
@@ -63,12 +70,11 @@ def main() -> None:
     with tempfile.TemporaryDirectory(dir=options.scratch) as scratch:
         bench = Bench(options.data.resolve(), Path(scratch), gpu_count() > 0, options.small, options.hub)
         for topic in TOPICS:
-            module, *part = topic.split(".")
-            if options.topics and {topic, module}.isdisjoint(options.topics):
+            if options.topics and {topic, topic.partition(".")[0]}.isdisjoint(options.topics):
                 continue
             try:
                 with contextlib.redirect_stdout(sys.stderr), time_limit(options.seconds):  # all but the table
-                    for result in import_module(f"benchmarks.{module}").measure(bench, *part):
+                    for result in measure(bench, topic):
                         print(line(result), file=sys.__stdout__, flush=True)
             except Exception:  # one broken baseline must not cost the other rows
                 traceback.print_exc()

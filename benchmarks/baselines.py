@@ -16,12 +16,12 @@ from kdhpc.data.corpus import Corpus
 from kdhpc.model.mesh import native_dtype
 from kdhpc.pipeline.run import Run
 from kdhpc.planning.selftest import workloads as tuned
+from kdhpc.planning.selftest.workloads import Row
 
 GPU = torch.cuda.is_available()
 DEVICE = "cuda" if GPU else "cpu"
 DTYPE = getattr(torch, native_dtype(torch.device(DEVICE)))  # as kdhpc chooses it
 PADDED_TOKENS = 16384 if GPU else 2048
-Row = tuple[torch.Tensor, torch.Tensor]  # ids, and which of them are supervised
 
 
 def _rows(job: Path, each_turn: bool = False) -> list[Row]:
@@ -69,8 +69,9 @@ def _batches(rows: list[Row], padded: bool) -> list[Row]:
 
 
 @torch.no_grad()
-def teach(job: Path, plain: bool = False, each_turn: bool = False) -> float:
-    """Tuned: the head on supervised rows only. Plain: stock layers and whole logits, on padded batches."""
+def teach(job: Path, way: str = "tuned", each_turn: bool = False) -> float:
+    """`tuned` runs the head on supervised rows only; `plain`, stock layers and whole logits on padded batches."""
+    plain = way == "plain"
     model = _load(job, "teacher", fused=not plain)
 
     def work(rows: list[Row]) -> None:

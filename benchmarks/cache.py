@@ -20,7 +20,7 @@ from kdhpc.cache.reader import Cache
 from kdhpc.cache.writer import Teaching, TokenTargets
 from kdhpc.data.corpus import ROW, TRAIN, Corpus, Entry, write_entries, write_manifest
 from kdhpc.data.packing import Tree
-from kdhpc.model.mesh import Mesh, with_native_dtype
+from kdhpc.model.mesh import Mesh, default_device, with_native_dtype
 from kdhpc.model.teacher import load_teacher
 from kdhpc.pipeline.run import Run
 from kdhpc.spec.sections import Contents
@@ -41,7 +41,7 @@ def measure(bench: Bench) -> Iterator[Result]:
         yield size(cache)
     yield shuffled_reads(bench, cache)
     yield hidden_reads(bench)
-    yield in_fresh_process(hidden_writes, job(bench, replace(DIALOGUES, rows=(6, 64))), bench.gpu)
+    yield in_fresh_process(hidden_writes, job(bench, replace(DIALOGUES, rows=(6, 64))))
     yield from many_conversations(bench, path)
 
 
@@ -79,7 +79,7 @@ def shuffled_reads(bench: Bench, real: Cache) -> Result:
     copies = (Imported(real.corpus.tree(row), {"id": row}, stored[row], real.contents) for row in rows)
     write_imported(Given(copies), "benchmark", folder / "cache", 0)
     for number, sample in enumerate(open_cache(folder / "cache")):
-        # Such files have 128 entries at every token. Those that the cache lacks are made up.
+        # Such files hold the top 128 at every token, which are made up here.
         shape = len(sample.input_ids), 128
         values = np.sort(chance.normal(-12, 2, shape))[:, ::-1].astype(np.float16)
         indices = (chance.zipf(1.1, shape) % real.manifest["vocabulary_size"]).astype(np.int32)
@@ -130,9 +130,9 @@ class Discarded(TokenTargets):
         return [computed] * len(pack.nodes_of)
 
 
-def hidden_writes(job_file: Path, gpu: bool) -> Result:
+def hidden_writes(job_file: Path) -> Result:
     """The teach stage's loop, with five layers and the last state at every token, and with its outputs thrown away."""
-    setup, mesh = Run.open(job_file).outputs.cache_setup(), Mesh(device=torch.device("cuda:0" if gpu else "cpu"))
+    setup, mesh = Run.open(job_file).outputs.cache_setup(), Mesh(device=default_device())
     layers = np.linspace(0, setup.sizes.layers - 1, 5).round().astype(int).tolist()
     setup = replace(setup, contents=DRAFT.model_copy(update={"layers": tuple(sorted(set(layers)))}))
     teacher = load_teacher(setup.teacher_folder, with_native_dtype(setup.teacher, mesh), mesh)
@@ -140,10 +140,8 @@ def hidden_writes(job_file: Path, gpu: bool) -> Result:
     tokens, vocabulary = sum(part.tokens for part in parts), Corpus(setup.corpus).manifest["vocabulary_size"]
     rates = {Discarded: 0.0, TokenTargets: 0.0}
     for kind in [*rates] * 2:  # the first round compiles
-        teaching, began = (
-            Teaching(setup, teacher, kind(setup.contents, vocabulary, teacher.head(), torch.bfloat16), mesh),
-            time.perf_counter(),
-        )
+        teaching = Teaching(setup, teacher, kind(setup.contents, vocabulary, teacher.head(), torch.bfloat16), mesh)
+        began = time.perf_counter()
         teaching.run(parts, tokens)
         rates[kind] = max(rates[kind], tokens / (time.perf_counter() - began))
     written = sum(path.stat().st_size for path in setup.pool.iterdir()) / tokens
@@ -154,7 +152,7 @@ def hidden_writes(job_file: Path, gpu: bool) -> Result:
 
 
 def _large_corpus(folder: Path, count: int, length: int = 96) -> None:
-    """Short conversations with one of a hundred system prompts. They repeat one written entry, for speed."""
+    """Short conversations with one of a hundred system prompts. They repeat one written row, for speed."""
     chance = np.random.default_rng(0)
     tokens = chance.integers(0, 49152, (count, length), np.int32)
     tokens[:, :64] = tokens[chance.integers(0, 100, count), :64]

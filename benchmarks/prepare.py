@@ -1,7 +1,7 @@
 """`prepare` beside `datasets.map` over `apply_chat_template`, on the same cores, and how it grows with its input."""
 
 import contextlib
-import importlib.util
+import importlib
 import io
 import json
 import multiprocessing
@@ -32,7 +32,7 @@ def measure(bench: Bench) -> Iterator[Result]:
         data = scratch / "rows.jsonl"
         data.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
         runs = [
-            _in_new_process(partial(function, data, tokenizer, _template(template)), tokenizer, scratch)
+            _in_new_process(partial(function, data, tokenizer, workloads.template_file(template)), tokenizer, scratch)
             for _ in repeats
         ]
         return min(runs)
@@ -98,10 +98,6 @@ def _timed(work: Callable[[Path], None], tokenizer: Path, output: Path) -> tuple
     shutil.rmtree(output)
     peak = max(resource.getrusage(who).ru_maxrss for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
     return seconds, peak / 1024
-
-
-def _template(name: str) -> Path:
-    return Path(importlib.util.find_spec("trl").origin).parent / "chat_templates" / f"{name}.jinja"
 
 
 def _read(path: Path, bench: Bench) -> list[dict[str, Any]]:

@@ -43,11 +43,8 @@ class Workload:
 
 
 DIALOGUES = Workload("tool dialogues", "tool-dialogues.jsonl", "qwen2_5", (16, 192))
-FEW_DIALOGUES = replace(DIALOGUES, rows=(3, 64))  # beside baselines that are slow
 LONG = Workload("long trajectories", "long-trajectories.jsonl", "qwen2_5", (2, 32), cpu_tokens=8192)
-SHORT = Workload("short rows", "layouts/sharegpt-tools.json", "qwen2_5", (64, 256), batch=32)
 QUESTIONS = Workload("GSM8K", "gsm8k-test.jsonl", "qwen2_5", (128, 1280), batch=64)
-REWRITTEN = Workload("tool dialogues, Qwen3's template", "tool-dialogues.jsonl", "qwen3", (2, 16))
 
 
 def _texts(value: object) -> Iterator[str]:
@@ -105,14 +102,14 @@ def _save_model(folder: Path, shape: dict[str, int], tied: bool, experts: bool, 
     torch.manual_seed(0)
     with torch.device("cuda" if gpu else "cpu"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    if not tied:  # a flat distribution would leave the cache next to no entries to write and read
+    if not tied:  # a flat distribution would leave the cache next to nothing to write and read
         model.lm_head.weight.data.normal_(0, 3 / shape["hidden_size"] ** 0.5)
     model.save_pretrained(folder)
 
 
 @cache
 def model(bench: Bench, role: str, experts: bool = False) -> Path:
-    folder = bench.scratch / f"{role}{'-experts' * experts}"
+    folder = bench.scratch / (f"{role}-experts" if experts else role)
     sizes = shape(64, 128, 2, 2, 1, 32, 49152) if bench.small else (GPU_SHAPES if bench.gpu else CPU_SHAPES)[role]
     in_fresh_process(_save_model, folder, sizes, role == "student", experts, bench.gpu)
     return shutil.copytree(tokenizer(bench), folder, dirs_exist_ok=True)

@@ -1,0 +1,121 @@
+"""Tokens a second of `kdhpc teach` and `kdhpc train`, with their reads and writes, beside baselines that use no disk.
+
+Most rows are a `Case`. The others compare kdhpc with the matrix ceiling, with TRL's whole job, and with itself.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from benchmarks import baselines
+from benchmarks.harness import Bench, Result, in_fresh_process
+from benchmarks.workloads import (
+    DIALOGUES,
+    LONG,
+    QUESTIONS,
+    TOKENIZER,
+    Workload,
+    job,
+    model,
+    teach_rate,
+    tokens,
+    train_rate,
+)
+from kdhpc.data.corpus import Corpus
+from kdhpc.model.sizes import model_sizes
+from kdhpc.pipeline.run import Run
+
+FEW_DIALOGUES = replace(DIALOGUES, rows=(3, 64))  # beside baselines that are slow
+SHORT = Workload("short rows", "layouts/sharegpt-tools.json", "qwen2_5", (64, 256), batch=32)
+REWRITTEN = Workload("tool dialogues, Qwen3's template", "tool-dialogues.jsonl", "qwen3", (2, 16))
+# No setting was tuned on these files or models. Keep it so.
+ALPACA = Workload("Alpaca", "layouts/alpaca.json", "qwen2_5", (32, 1000))
+OPENHANDS = Workload("OpenHands", "layouts/openhands.json", "qwen2_5", (2, 1000), cpu_tokens=12288)
+REAL_MODELS = f"teacher.model={TOKENIZER}", "student.model=HuggingFaceTB/SmolLM2-135M"
+
+STAGES = {"teach": (teach_rate, baselines.teach), "train": (train_rate, baselines.train)}
+ARMS = 3
+
+
+class Baseline(NamedTuple):
+    name: str
+    way: str = "tuned"
+    each_turn: bool = False
+
+
+class Case(NamedTuple):
+    stage: str
+    workload: Workload
+    baseline: Baseline
+    targets: tuple[float, float | None]  # on a CPU, and on a GPU
+    fp8_target: float | None = None  # adds a row on a GPU
+
+
+TUNED, CACHED = Baseline("tuned transformers"), Baseline("tuned transformers, cached top-k")
+PLAIN = Baseline("plain transformers, sorted padded batches", "plain")
+EACH_TURN = Baseline("tuned, one sequence for each turn", each_turn=True)
+LIVE = Baseline("a live teacher, TRL's fused loss", "live")
+CASES = {
+    "teach.dialogues": [Case("teach", DIALOGUES, TUNED, (1.4, 2), fp8_target=2.8)],
+    "teach.long": [Case("teach", LONG, TUNED, (1, 1), fp8_target=1.3)],
+    "teach.short": [Case("teach", SHORT, PLAIN, (1, 2)), Case("teach", QUESTIONS, PLAIN, (1, None))],
+    "teach.qwen3": [Case("teach", REWRITTEN, EACH_TURN, (1.4, 8))],
+    "train.dialogues": [Case("train", DIALOGUES, CACHED, (1.4, 2.2))],
+    "train.long": [Case("train", LONG, CACHED, (1, 1)), Case("train", LONG, LIVE, (1, 2.4))],
+    "train.short": [Case("train", SHORT, PLAIN, (1, 2)), Case("train", QUESTIONS, PLAIN, (1, None))],
+    "train.qwen3": [Case("train", REWRITTEN, EACH_TURN, (1.4, 8))],
+    "train.live": [Case("train", FEW_DIALOGUES, LIVE, (1.4, 5))],
+    "unseen.alpaca": [Case(stage, ALPACA, PLAIN, (1, 1)) for stage in STAGES],
+    "unseen.openhands": [Case(stage, OPENHANDS, TUNED, (1, 1)) for stage in STAGES],
+}
+
+
+def measure(bench: Bench, topic: str) -> Iterator[Result]:
+    for case in CASES.get(topic, []):
+        yield from _beside_its_baseline(bench, case)
+    if topic == "teach.long":
+        yield _against_the_ceiling(bench)
+    elif topic == "train.job":
+        yield _whole_job(bench)
+    elif topic.startswith("sharding."):
+        yield from _sharding(bench, topic.partition(".")[2])
+
+
+def _beside_its_baseline(bench: Bench, case: Case) -> Iterator[Result]:
+    (rate, baseline_seconds), (name, *options) = STAGES[case.stage], case.baseline
+    work, models = f"{case.stage}, {case.workload.name}", ()
+    if case.workload == ALPACA and bench.hub and not (bench.gpu or bench.small):
+        work, models = f"{work}, SmolLM2-135M", REAL_MODELS
+    path = job(bench, case.workload, *models)
+    ours, baseline = rate(path), tokens(path) / in_fresh_process(baseline_seconds, path, *options)
+    yield Result(work, ours.steady, baseline, name, "tokens/s", case.targets[bench.gpu], ours.note)
+    if bench.gpu and case.fp8_target:
+        ours = rate(job(bench, case.workload, "teacher.precision=fp8"))
+        yield Result(f"{work}, fp8", ours.steady, baseline, name, "tokens/s", case.fp8_target, ours.note)
+
+
+def _against_the_ceiling(bench: Bench) -> Result:
+    path, sizes = job(bench, LONG), model_sizes(model(bench, "teacher"))
+    rows = Corpus(Run.open(path).corpus_folder).rows
+    operations = sizes.cost.of(rows["nodes"], rows["depth_sum"], rows["targets"]).sum() * sizes.flops_per_token
+    ours, ceiling = operations * teach_rate(path).steady / tokens(path), in_fresh_process(baselines.matrix_ceiling)
+    target = 0.9 if bench.gpu else None
+    return Result(f"teach, {LONG.name}", ours / 1e12, ceiling / 1e12, "the matrix ceiling", "TFLOP/s", target)
+
+
+def _whole_job(bench: Bench) -> Result:
+    path = job(bench, FEW_DIALOGUES)
+    ours = 1 / (1 / teach_rate(path).steady + ARMS / train_rate(path).steady)
+    baseline = tokens(path) / in_fresh_process(baselines.gkd, path) / ARMS
+    work, target = f"teacher and {ARMS} arms, {DIALOGUES.name}", 6 if bench.gpu else 1.4
+    return Result(work, ours, baseline, f"{ARMS} runs of GKDTrainer", "tokens/s", target, "from the steady rates")
+
+
+def _sharding(bench: Bench, kind: str) -> Iterator[Result]:
+    """What ZeRO-3's machinery costs on one rank, where it has nothing to gather."""
+    workload, experts = replace(FEW_DIALOGUES, cpu_tokens=5000), kind == "experts"
+    whole = job(bench, workload, "teacher.sharding=replicate", "train.zero=1", experts=experts)
+    sharded = job(bench, workload, "teacher.sharding=zero3", "train.zero=3", experts=experts)
+    for stage, rate, target in (("teach", teach_rate, 0.95), ("train", train_rate, 0.8)):
+        baseline, ours = rate(whole).steady, rate(sharded)
+        yield Result(f"{stage} under ZeRO-3, {kind}", ours.steady, baseline, "unsharded", "tokens/s", target, ours.note)
