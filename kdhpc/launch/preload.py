@@ -16,7 +16,7 @@ MODULES = (
     "kdhpc.pipeline.execute",
     "kdhpc.data.tokenise",
     "kdhpc.cache.writer",
-    "kdhpc.stages.train",
+    "kdhpc.training.trainer",
     "kdhpc.evaluations.held_out_scoring",
     "transformers.generation.utils",
     "transformers.modeling_layers",

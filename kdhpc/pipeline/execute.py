@@ -218,7 +218,7 @@ def _on_ranks(run: Run, stage: Stage, task: int, tasks: int) -> None:
             with unchanged_inputs(run, stage, beat):
                 teach(setup, mesh, task, tasks, load_plugin(own)(setup) if own else None)
         elif stage.arm is not None:
-            from kdhpc.stages.train import train
+            from kdhpc.training.trainer import train
 
             with unchanged_inputs(run, stage, beat):
                 train(run.outputs.arm_setup(stage.arm), mesh)

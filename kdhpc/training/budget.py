@@ -9,6 +9,7 @@ from kdhpc.spec.sections import TeacherSettings, TrainSettings
 USABLE_SHARE = 0.85  # the rest is for the CUDA context, NCCL's buffers, a pack's padding and fragmentation
 LARGEST_PACK, SMALLEST_PACK = 65536, 512  # larger ones are no faster
 EVALUATION_PACK = 32768
+DEFAULT_PACK = 16384  # for a task that has no student
 SHRINK = 0.7
 LEAST_ROOM = 16384  # tokens; a ZeRO stage that leaves room for fewer does not count as fitting
 BUCKET_VALUES = 100_000_000  # gradients reduced at a time

@@ -60,8 +60,9 @@ class _Files:
                 self.error = str(error)
 
 
-def save(arm: ArmFolder, step: int, engine: Engine, mesh: Mesh) -> None:
+def save(arm: ArmFolder, step: int, engine: Engine) -> None:
     """Each rank writes a share of the tensors. The folder appears when all have, and older ones go after that."""
+    mesh, student = engine.mesh, engine.task.student
     temporary = mesh.from_first(temporary_beside(arm.checkpoint(step)))
     files, loads = _Files(temporary, mesh.rank), [0] * mesh.size
     written = 0
@@ -80,7 +81,7 @@ def save(arm: ArmFolder, step: int, engine: Engine, mesh: Mesh) -> None:
         try:
             if not error:
                 digests = {name: digest for written, _ in results for name, digest in written.items()}
-                initialised = engine.task.student.settings.init_end_token
+                initialised = student is not None and student.settings.init_end_token
                 facts = {"counters": engine.counters(), "init_end_token": initialised, "files": digests}
                 _finish(arm, step, temporary, facts)
                 for old in list(arm.checkpoints().values())[: -engine.settings.keep_checkpoints]:

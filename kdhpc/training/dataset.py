@@ -1,7 +1,7 @@
 """Conversations with their cached targets, as packs."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +9,7 @@ import torch
 
 from kdhpc.cache.reader import Cache
 from kdhpc.data.corpus import Corpus
-from kdhpc.data.packing import CostModel, Pack, Tree, plan_step, share_trees
+from kdhpc.data.packing import CostModel, Pack, Tree, share_trees
 from kdhpc.model.head import Head
 from kdhpc.model.mesh import Mesh, native_dtype
 from kdhpc.model.packed import PackedModel
@@ -23,7 +23,6 @@ class Lesson:
     row: int
     tree: Tree
     kept: np.ndarray | None  # which of the row's targets a shorter `max_tokens` left
-    round: int = 0  # lessons of different rounds stay in different packs
 
     def __len__(self) -> int:
         return len(self.tree)
@@ -53,21 +52,14 @@ class Lessons:
         lessons, trees = self._lessons(rows)
         return [lessons[index] for index in share_trees(trees, mesh.size, cost)[mesh.rank]]
 
-    def share_step(self, rows: Sequence[int], mesh: Mesh, cost: CostModel, tokens: int) -> list[Lesson]:
-        """The same, for ranks that wait for each other after each pack of at most `tokens`."""
+    def micro_batches(self, rows: Sequence[int], student: PackedModel, max_tokens: int) -> list[MicroBatch]:
+        """This rank's packs of a training step, in which ranks wait for each other after each pack."""
         lessons, trees = self._lessons(rows)
-        packs = plan_step(trees, mesh.size, tokens, cost)[mesh.rank]
-        return [replace(lessons[index], round=number) for number, members in enumerate(packs) for index in members]
+        return [self.work([lessons[i] for i in pack], student) for pack in student.plan_step(trees, max_tokens)]
 
     def groups(self, lessons: Sequence[Lesson], student: PackedModel, tokens: int) -> list[list[Lesson]]:
-        rounds: dict[int, list[Lesson]] = {}
-        for lesson in lessons:
-            rounds.setdefault(lesson.round, []).append(lesson)
-        return [
-            [some[index] for index in members]
-            for some in rounds.values()
-            for members in student.split([lesson.tree for lesson in some], tokens)
-        ]
+        packs = student.split([lesson.tree for lesson in lessons], tokens) if lessons else []
+        return [[lessons[index] for index in pack] for pack in packs]
 
     def work(self, lessons: list[Lesson], student: PackedModel) -> MicroBatch:
         pack = student.pack([lesson.tree for lesson in lessons])

@@ -1,4 +1,8 @@
-"""DeepSpeed around a task, and the optimizer's state in a form that no rank count or ZeRO stage shapes."""
+"""Wraps a task in DeepSpeed ZeRO, with AdamW.
+
+A step has as many backward passes as it needs, and their gradients add up in float32. The weights and Adam's moments
+go in and out as whole tensors, one at a time, so that no rank count or ZeRO stage shapes a checkpoint.
+"""
 
 import math
 from collections.abc import Callable, Iterator
@@ -9,7 +13,8 @@ import torch
 from kdhpc.model.loading import shard_by_layer
 from kdhpc.model.mesh import Mesh
 from kdhpc.model.structure import decoder_layers, trained_values
-from kdhpc.patches.deepspeed import import_deepspeed, whole_shape
+from kdhpc.patches import deepspeed as patches
+from kdhpc.patches.deepspeed import is_partitioned, whole_shape
 from kdhpc.spec.sections import TrainSettings
 from kdhpc.training.budget import BUCKET_VALUES
 from kdhpc.training.task import Task
@@ -18,7 +23,101 @@ T = TypeVar("T")
 WEIGHT = "weight"
 KINDS = (WEIGHT, "exp_avg", "exp_avg_sq")
 LEAST_PREFETCHED, LEAST_GATHERED = 50_000_000, 1_000_000_000  # parameters; DeepSpeed's defaults
-SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
+
+
+class Engine:
+    def __init__(self, task: Task, settings: TrainSettings, mesh: Mesh) -> None:
+        assert settings.zero != "auto"
+        self.task, self.settings, self.mesh = task, settings, mesh
+        self.parameters = {name: p for name, p in task.named_parameters() if p.requires_grad}
+        self.updates = 0
+        network = task.student.network if task.student else None
+        own = {id(p) for p in (network or task).parameters()}
+        groups: dict[tuple[float, float], list[torch.nn.Parameter]] = {}
+        # ZeRO lays weights end to end, and compiled layers take theirs to begin at a multiple of 16 bytes.
+        for p in sorted(self.parameters.values(), key=lambda p: whole_shape(p).numel() % 8 > 0):
+            decay = settings.weight_decay if len(whole_shape(p)) > 1 else 0.0
+            groups.setdefault((settings.lr if id(p) in own else settings.new_lr, decay), []).append(p)
+        self._peaks = [peak for peak, _ in groups]
+        self._adam = torch.optim.AdamW(
+            [{"params": members, "lr": peak, "weight_decay": decay} for (peak, decay), members in groups.items()],
+            betas=settings.betas,
+            fused=True,
+        )
+        deepspeed = patches.import_deepspeed()
+        if mesh.device.type == "cpu":
+            patches.allow_float16_on_cpu()
+        layer = 0
+        if settings.zero == 3 and network:
+            shard_by_layer(network)
+            layer = max(sum(whole_shape(p).numel() for p in each.parameters()) for each in decoder_layers(network))
+            for p in task.parameters():  # beside a model that is already partitioned, DeepSpeed casts nothing
+                if not is_partitioned(p):
+                    p.data = p.data.to(mesh.device, getattr(torch, settings.dtype))
+        config = _deepspeed_config(settings, mesh, trained_values(task), layer)
+        mesh.barrier()  # DeepSpeed's own groups would wait only ten minutes for a rank that is still loading
+        self._engine = deepspeed.initialize(model=task, optimizer=self._adam, config=config)[0]
+        self._fragments = deepspeed.utils
+
+    def __call__(self, method: Callable[..., T], *args: Any) -> T:
+        """Runs a method of the task inside DeepSpeed's forward pass."""
+        return self._engine(method, *args)
+
+    def close(self) -> None:
+        """Lets go of the weights and the optimizer's state, which DeepSpeed's hooks would keep alive."""
+        self._engine.destroy()
+
+    def backward(self, loss: torch.Tensor) -> None:
+        """Adds this rank's part to the gradient of the sum over ranks."""
+        self._engine.backward(loss * self.mesh.size)  # DeepSpeed takes the mean
+
+    def step(self, rate: float) -> float:
+        """Updates at this share of the highest learning rates. Returns the gradient's norm before clipping."""
+        for group, peak in zip(self._adam.param_groups, self._peaks, strict=True):
+            group["lr"] = peak * rate
+        self._engine.step()
+        if getattr(self._engine.optimizer, "overflow", False):
+            return math.inf  # and nothing was updated
+        if self.updates == 0 and self.settings.zero != 3:
+            patches.relink_optimizer_state(self._engine)
+        self.updates += 1
+        norm = float(self._engine.get_global_grad_norm())
+        return norm if norm >= 0 else math.nan  # DeepSpeed's -1
+
+    @property
+    def can_scale_down(self) -> bool:
+        """Whether an overflow is the loss scale's fault, so that the step is worth trying again."""
+        return self.settings.dtype == "float16" and self._engine.optimizer.loss_scale > 1
+
+    def whole(self, kinds: tuple[str, ...] = KINDS) -> Iterator[tuple[str, str, torch.Tensor]]:
+        """(name, kind, float32 tensor), gathered one at a time. Every rank must take them all."""
+        for name, parameter in self.parameters.items():
+            for kind in kinds:
+                if kind == WEIGHT:
+                    yield name, kind, self._fragments.safe_get_full_fp32_param(parameter)
+                else:
+                    yield name, kind, self._fragments.safe_get_full_optimizer_state(parameter, kind)
+
+    def counters(self) -> dict[str, Any]:
+        scaler = patches.loss_scaler_state(self._engine) if self.settings.dtype == "float16" else None
+        return {"updates": self.updates, "scaler": scaler}
+
+    def restore(self, read: Callable[[str, str], torch.Tensor], counters: dict[str, Any]) -> None:
+        """The inverse of `whole` and `counters`. `read(name, kind)` gives a whole tensor, mapped from its file."""
+        for name, parameter in self.parameters.items():
+            patches.set_state(parameter, WEIGHT, read(name, WEIGHT), self.mesh.rank)
+        # An update that changes nothing makes DeepSpeed create Adam's moments and round the masters into the model.
+        self.task.train()  # the mode that its graphs were compiled for
+        self.backward(self(self.task.losses, self.task.idle(0))["loss"] * 0)
+        self.step(0)
+        for name, parameter in self.parameters.items():
+            for kind in KINDS[1:]:
+                patches.set_state(parameter, kind, read(name, kind), self.mesh.rank)
+        self.updates = counters["updates"]
+        for state in self._adam.state.values():
+            state["step"].fill_(self.updates)
+        if counters["scaler"]:
+            patches.set_loss_scaler_state(self._engine, counters["scaler"])
 
 
 def _deepspeed_config(settings: TrainSettings, mesh: Mesh, parameters: int, layer: int) -> dict[str, Any]:
@@ -49,111 +148,3 @@ def _deepspeed_config(settings: TrainSettings, mesh: Mesh, parameters: int, laye
         "timers": {"throughput": {"enabled": False}},  # it would wait for the GPU before every forward pass
         "zero_force_ds_cpu_optimizer": False,  # torch's own needs no compiler
     }
-
-
-class Engine:
-    def __init__(self, task: Task, settings: TrainSettings, mesh: Mesh) -> None:
-        assert settings.zero != "auto"
-        self.task, self.settings, self.mesh = task, settings, mesh
-        self.parameters = {name: p for name, p in task.named_parameters() if p.requires_grad}
-        self.updates = 0
-        own = {id(p) for p in task.student.network.parameters()}
-        groups: dict[tuple[float, float], list[torch.nn.Parameter]] = {}
-        # ZeRO lays weights end to end, and compiled layers take theirs to begin at a multiple of 16 bytes.
-        for p in sorted(self.parameters.values(), key=lambda p: whole_shape(p).numel() % 8 > 0):
-            decay = settings.weight_decay if len(whole_shape(p)) > 1 else 0.0
-            groups.setdefault((settings.lr if id(p) in own else settings.new_lr, decay), []).append(p)
-        self._peaks = [peak for peak, _ in groups]
-        self._adam = torch.optim.AdamW(
-            [{"params": members, "lr": peak, "weight_decay": decay} for (peak, decay), members in groups.items()],
-            betas=settings.betas,
-            fused=True,
-        )
-        deepspeed = import_deepspeed()
-        if mesh.device.type == "cpu":  # where float16 is only slow, and serves to rehearse a job for older GPUs
-            deepspeed.get_accelerator().is_fp16_supported = lambda: True
-        if settings.zero == 3:
-            shard_by_layer(task.student.network)
-            for p in task.parameters():  # beside a model that is already partitioned, DeepSpeed casts nothing
-                if not hasattr(p, "ds_id"):
-                    p.data = p.data.to(mesh.device, task.student.dtype)
-        layers = decoder_layers(task.student.network)
-        layer = max(sum(whole_shape(p).numel() for p in each.parameters()) for each in layers)
-        config = _deepspeed_config(settings, mesh, trained_values(task), layer)
-        mesh.barrier()  # DeepSpeed's own groups would wait only ten minutes for a rank that is still loading
-        self._engine = deepspeed.initialize(model=task, optimizer=self._adam, config=config)[0]
-        self._fragments = deepspeed.utils
-
-    def __call__(self, function: Callable[[], T]) -> T:
-        return self._engine(function)
-
-    def close(self) -> None:
-        """Lets go of the weights and the optimizer's state, which DeepSpeed's hooks would keep alive."""
-        self._engine.destroy()
-
-    def backward(self, loss: torch.Tensor) -> None:
-        """Adds this rank's part to the gradient of the sum over ranks."""
-        self._engine.backward(loss * self.mesh.size)  # DeepSpeed takes the mean
-
-    def step(self, rate: float) -> float:
-        """Updates at this share of the highest learning rates. Returns the gradient's norm before clipping."""
-        for group, peak in zip(self._adam.param_groups, self._peaks, strict=True):
-            group["lr"] = peak * rate
-        self._engine.step()
-        if getattr(self._engine.optimizer, "overflow", False):
-            return math.inf  # and nothing was updated
-        if self.updates == 0 and self.settings.zero != 3:
-            # DeepSpeed links the moments to their parameters after the first group's update, and misses the others.
-            self._engine.optimizer._relink_hp_params_optimizer_state()
-        self.updates += 1
-        norm = float(self._engine.get_global_grad_norm())
-        return norm if norm >= 0 else math.nan  # DeepSpeed's -1
-
-    @property
-    def can_scale_down(self) -> bool:
-        """Whether an overflow is the loss scale's fault, so that the step is worth trying again."""
-        return self.settings.dtype == "float16" and self._engine.optimizer.loss_scale > 1
-
-    def whole(self, kinds: tuple[str, ...] = KINDS) -> Iterator[tuple[str, str, torch.Tensor]]:
-        """(name, kind, float32 tensor), gathered one at a time. Every rank must take them all."""
-        for name, parameter in self.parameters.items():
-            for kind in kinds:
-                if kind == WEIGHT:
-                    yield name, kind, self._fragments.safe_get_full_fp32_param(parameter)
-                else:
-                    yield name, kind, self._fragments.safe_get_full_optimizer_state(parameter, kind)
-
-    def counters(self) -> dict[str, Any]:
-        scaler = self._engine.optimizer.loss_scaler if self.settings.dtype == "float16" else None
-        return {"updates": self.updates, "scaler": scaler and {name: getattr(scaler, name) for name in SCALER_FIELDS}}
-
-    def restore(self, read: Callable[[str, str], torch.Tensor], counters: dict[str, Any]) -> None:
-        """The inverse of `whole` and `counters`. `read(name, kind)` gives a whole tensor, mapped from its file."""
-        for name, parameter in self.parameters.items():
-            self._set(parameter, WEIGHT, read(name, WEIGHT))
-        # An update that changes nothing makes DeepSpeed create Adam's moments and round the masters into the model.
-        self.task.train()  # the mode that its graphs were compiled for
-        self.backward(self(lambda: self.task.losses(self.task.idle()))["loss"] * 0)
-        self.step(0)
-        for name, parameter in self.parameters.items():
-            for kind in KINDS[1:]:
-                self._set(parameter, kind, read(name, kind))
-        self.updates = counters["updates"]
-        for state in self._adam.state.values():
-            state["step"].fill_(self.updates)
-        for name, value in (counters["scaler"] or {}).items():
-            setattr(self._engine.optimizer.loss_scaler, name, value)
-
-    def _set(self, parameter: Any, kind: str, whole: torch.Tensor) -> None:
-        fragments = self._fragments
-        if self.settings.zero != 3:
-            setters = fragments.safe_set_full_fp32_param, fragments.safe_set_full_optimizer_state
-        else:  # where DeepSpeed's own slicing fails on a tensor that does not divide evenly
-            setters = fragments.safe_set_local_fp32_param, fragments.safe_set_local_optimizer_state
-            size = parameter.ds_tensor.ds_numel
-            mine = whole.flatten()[self.mesh.rank * size :][:size]
-            whole = torch.nn.functional.pad(mine, (0, size - len(mine)))
-        if kind == WEIGHT:
-            setters[0](parameter, whole)
-        else:
-            setters[1](parameter, whole, kind)

@@ -111,7 +111,7 @@ def best_step(evaluations: list[dict[str, Any]], until: int) -> int | None:
 def save_candidate(arm: ArmFolder, step: int, engine: Engine) -> None:
     """Tensors pass through the devices one at a time, and only the first rank's host holds them all."""
     mesh, error = engine.mesh, ""
-    check = engine(lambda: ExportCheck(engine.task.student))
+    check = engine(ExportCheck, engine.task.student) if engine.task.student else None
     weights = {
         name: tensor.to("cpu", engine.parameters[name].dtype)
         for name, _, tensor in engine.whole((WEIGHT,))
@@ -123,13 +123,13 @@ def save_candidate(arm: ArmFolder, step: int, engine: Engine) -> None:
                 engine.task.save(folder, weights)
                 weights.clear()
                 follow_umask(folder)
-                if fault := check.fault(folder):
+                if check and (fault := check.fault(folder)):
                     raise KdhpcError(f"Loaded afresh, {fault}. Did the files of the model that it began as change?")
         except (KdhpcError, OSError, SafetensorError) as failure:
             error = str(failure)
     if error := mesh.from_first(error):
         if mesh.from_first(step not in arm.checkpoints()):
-            checkpoints.save(arm, step, engine, mesh)
+            checkpoints.save(arm, step, engine)
         raise KdhpcError(
             f"Cannot save the student of step {step} in {arm.path}, though its checkpoint is whole, and the same "
             f"command goes on from there. {error}"

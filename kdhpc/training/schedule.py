@@ -31,10 +31,10 @@ class Schedule:
         self.steps = self.planned + settings.more_steps
         self.warmup = round(settings.warmup * (self.planned if settings.warmup < 1 else 1))
 
-    def batch(self, step: int) -> np.ndarray:
+    def batch(self, step: int) -> list[int]:
         epoch, index = divmod(step - 1, self.steps_per_epoch)
         size = self.settings.batch
-        return _epoch_order(self.examples, self.settings.seed, epoch)[index * size : (index + 1) * size]
+        return _epoch_order(self.examples, self.settings.seed, epoch)[index * size : (index + 1) * size].tolist()
 
     def rate(self, step: int) -> float:
         """As a share of the highest learning rate, which the step after the warm-up has."""

@@ -1,100 +1,110 @@
-"""What the training loop asks of a task."""
+"""The interface between the trainer and what it trains.
+
+A task is a module with parameters, a number of examples, a way to put them into micro-batches, and a loss. It needs
+only `num_examples`, `micro_batches` and `losses`; everything else has a default. docs/extending.md builds one.
+"""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import save_file
 
 from kdhpc.data.packing import Pack
 from kdhpc.model.mesh import Mesh
 from kdhpc.model.packed import PackedModel
-from kdhpc.training.budget import LARGEST_PACK
+from kdhpc.training.arm import ArmSetup
 from kdhpc.training.losses import Targets
 from kdhpc.training.student import Student
 
 
 @dataclass
 class MicroBatch:
-    """One micro-batch."""
+    """What one forward pass takes. It stays on the host until `losses` moves it to the device."""
 
-    examples: list[Any]  # so that it can be split again, should it not fit
-    tokens: int  # what it costs in memory
-    count: int  # its targets or decisions: a step's loss is divided by their number
+    examples: list[Any]  # what `Task.split` is given, should the micro-batch not fit
+    tokens: int  # its size in memory
+    count: int  # its targets: a step's loss is divided by their number over all micro-batches and ranks
     inputs: Any  # whatever the task's `losses` reads
-    cost: float = 0  # in time; ranks take their dearest first
+    cost: float = 0  # its time; each rank takes its slowest micro-batch first
+    input_tokens: int | None = None  # for tokens a second, where merging prefixes has made `tokens` fewer
+    step: int = 0  # the trainer fills it in
 
     @classmethod
-    def of_pack(cls, examples: list[Any], pack: Pack, targets: Targets, student: PackedModel) -> "MicroBatch":
-        """Its inputs are the pack and the targets, still on the host."""
+    def of_pack(cls, examples: list[Any], pack: Pack, targets: Targets, model: PackedModel) -> "MicroBatch":
         count = len(pack.labels)
-        return cls(examples, pack.real_nodes, count, (pack, targets), student.sizes.cost.of_nodes(pack.depth, count))
+        cost = model.sizes.cost.of_nodes(pack.depth, count)
+        return cls(examples, pack.real_nodes, count, (pack, targets), cost, sum(map(len, pack.nodes_of)))
 
 
 class Task(torch.nn.Module, ABC):
-    """The module that DeepSpeed trains. Parameters outside `student.network` learn at `train.new_lr`.
+    """The module that DeepSpeed trains. Every rank builds one."""
 
-    It is built as `Task(setup, ranks)` on every rank, and every method is called equally often on every rank.
-    """
-
-    student: Student
-    ranks: Mesh
-    training_examples: int  # how many there are
-    typical_tokens: int  # the size of a median example
-    # If so, `share` and `split` read no weights and enter no collective, and run ahead in a thread.
-    # If not, `share` and `held_out` run without gradients inside the engine's forward pass.
+    num_examples: int  # in the training split
+    # Whether `micro_batches` reads no weights and enters no collective, so that a thread can build the next step.
+    # If not, it and `held_out` run on all ranks together, without gradients and with the weights at hand.
     looks_ahead = True
-    losses_communicate = False  # whether `losses` enters collectives of its own
-    step = 0  # the one that is being trained
-    pack_tokens = LARGEST_PACK  # the budget as `share` may reckon with it: the same on every rank
+    # These two serve to size a student's packs.
+    typical_tokens = 0  # of a median example
     reserved_bytes = 0  # device memory that the task holds beside the student
 
-    @abstractmethod
-    def share(self, step: int, numbers: Sequence[int]) -> list[Any]:
-        """This rank's examples, out of the training examples with these numbers."""
+    def __init__(self, setup: ArmSetup, mesh: Mesh) -> None:
+        super().__init__()
+        self.ranks = mesh
+        # The causal language model that the task trains, if any. Parameters beside it learn at `train.new_lr`.
+        self.student: Student | None = None
 
     @abstractmethod
-    def held_out(self, step: int) -> list[Any]:
-        """This rank's examples for an evaluation."""
+    def micro_batches(self, ids: Sequence[int], step: int, max_tokens: int) -> list[MicroBatch]:
+        """This rank's share of a step's examples. All ranks get the same `ids`, from range(num_examples).
+
+        Only a micro-batch of one example may exceed `max_tokens`. A rank may have none.
+        """
 
     @abstractmethod
-    def split(self, examples: list[Any], tokens: int) -> list[MicroBatch]:
-        """Micro-batches of at most `tokens`, but for a lone example that is longer."""
-
-    @abstractmethod
-    def idle(self) -> MicroBatch:
-        """The smallest micro-batch that uses every parameter. It is given no weight."""
-
-    @abstractmethod
-    def losses(self, work: MicroBatch) -> dict[str, torch.Tensor]:
+    def losses(self, batch: MicroBatch) -> dict[str, torch.Tensor]:
         """Sums over the micro-batch's targets: `loss`, which is minimised, and any terms to log."""
+
+    def save(self, folder: Path, weights: dict[str, torch.Tensor]) -> None:
+        """Called on the first rank alone, with all trained parameters by name, whole and on the host."""
+        if self.student is None:
+            save_file(weights, folder / "model.safetensors")
+            return
+        prefix = next(name for name, module in self.named_modules() if module is self.student.network) + "."
+        own = {name.removeprefix(prefix): weight for name, weight in weights.items() if name.startswith(prefix)}
+        self.student.save(folder, own)
+
+    def held_out(self, step: int, max_tokens: int) -> Iterable[MicroBatch]:
+        """This rank's share of the held-out examples. The trainer takes a few at a time, so a generator saves memory,
+        but it must not read weights."""
+        return []
+
+    def idle(self, step: int) -> MicroBatch:
+        """A small micro-batch that uses every parameter, for a rank that has run out. Its loss gets no weight."""
+        return self.micro_batches([0] * self.ranks.data_parallel.size, step, 1)[0]
+
+    def split(self, examples: list[Any], max_tokens: int) -> list[MicroBatch] | None:
+        """The examples of micro-batches that did not fit, in smaller ones. With None, the arm starts again from its
+        last checkpoint, with a smaller `max_tokens`."""
+        return None
+
+    def step_metrics(self) -> dict[str, float]:
+        """More values for the log line of the step or evaluation that has just ended."""
+        return {}
 
     def verify(self) -> None:
         """Start-up checks, once DeepSpeed holds the weights."""
-        self.student.packed.verify()
+        if self.student is not None:
+            self.student.packed.verify()
 
     @property
     def runs_compiled(self) -> bool:
         """Whether `losses` goes through compiled layers, which keep less for the backward pass."""
-        return self.student.packed.method.compiled
+        return self.student is not None and self.student.packed.method.compiled
 
-    def tokens_in(self, examples: list[Any]) -> int:
-        """For tokens a second. Work that packing saves counts as speed."""
-        return sum(len(example) for example in examples)
-
-    def step_metrics(self) -> dict[str, float]:
-        """More for the line of the step or evaluation that just ended."""
-        return {}
-
-    def save(self, folder: Path, weights: dict[str, torch.Tensor]) -> None:
-        """Called on the first rank alone, with all trained parameters by name."""
-        prefix = next(name for name, module in self.named_modules() if module is self.student.network) + "."
-        self.student.save(
-            folder, {name.removeprefix(prefix): w for name, w in weights.items() if name.startswith(prefix)}
-        )
-
-    def forward(self, function: Callable[[], Any]) -> Any:
-        """Whatever uses the weights goes through the engine's forward pass, where ZeRO-3 gathers them."""
-        return function()
+    def forward(self, method: Callable[..., Any], *args: Any) -> Any:
+        """Whatever reads the weights goes through DeepSpeed's forward pass, where ZeRO-3 gathers them."""
+        return method(*args)

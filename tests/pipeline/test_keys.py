@@ -143,11 +143,11 @@ import shutil
 from kdhpc.tasks.cached.task import CachedTask
 
 class Task(CachedTask):
-    def losses(self, work):
-        if self.step == 2:
+    def losses(self, batch):
+        if batch.step == 2:
             shutil.copy({!r}, "copy")
             shutil.move("copy", {!r})
-        return super().losses(work)
+        return super().losses(batch)
 """
 
 

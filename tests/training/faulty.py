@@ -20,16 +20,15 @@ def exhaust_memory(*_):
 
 
 class FaultyTask(CachedTask):
-    looks_ahead = False  # so that `step` is the one being trained
+    looks_ahead = False  # so that a fault strikes in the step that it names
 
     def __init__(self, setup, mesh):
         super().__init__(setup, mesh)
         self.folder = setup.folder
         fault, _, number = os.environ.get("KDHPC_TEST_FAULT", "none:0").partition(":")
-        self.fault, self.number, self.step = fault if mesh.rank == mesh.size - 1 else "none", int(number), 0
+        self.fault, self.number = fault if mesh.rank == mesh.size - 1 else "none", int(number)
 
-    def share(self, step, numbers):
-        self.step = step
+    def micro_batches(self, ids, step, max_tokens):
         if step == self.number:
             if self.fault == "kill-in-save":
                 checkpoints.file_digest = die
@@ -41,16 +40,16 @@ class FaultyTask(CachedTask):
                 (self.folder / "waiting").touch()
                 while (self.folder / "waiting").exists():
                     time.sleep(0.02)
-        return super().share(step, numbers)
+        return super().micro_batches(ids, step, max_tokens)
 
-    def losses(self, work):
-        losses = super().losses(work)
-        if self.step >= 3 and self.training and work.tokens > self.number:
+    def losses(self, batch):
+        losses = super().losses(batch)
+        if batch.step >= 3 and self.training and batch.tokens > self.number:
             if self.fault == "memory-forward":
                 exhaust_memory()
             elif self.fault == "memory-backward":
                 losses["loss"].register_hook(exhaust_memory)
-        if self.step == self.number and self.training:
+        if batch.step == self.number and self.training:
             if self.fault == "nan-loss":
                 losses["loss"] = losses["loss"] * torch.nan
             elif self.fault == "nan-gradient":

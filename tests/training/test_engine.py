@@ -27,10 +27,10 @@ class Bare(torch.nn.Module):
         kinds = np.where(np.arange(40) < 20, CONTEXT, PROSE).astype(np.uint8)
         self.tree = Tree(np.arange(40, dtype=np.int32) + mesh.rank, kinds, np.arange(40, dtype=np.int32))
 
-    def forward(self, function):
-        return function()
+    def forward(self, method, *args):
+        return method(*args)
 
-    def idle(self):
+    def idle(self, step):
         return None
 
     def losses(self, _):
@@ -68,7 +68,7 @@ def saved_in_many_files_and_restored(ranks, folder, zero):
         after_a_step(Bare(ranks), ranks),
         Engine(Bare(ranks), TrainSettings(zero=zero, dtype="float32"), ranks),
     )
-    checkpoints.save(ArmFolder(folder), 1, saved, ranks)
+    checkpoints.save(ArmFolder(folder), 1, saved)
     checkpoints.restore(ArmFolder(folder).checkpoint(1), restored)
     return [[tensor for _, _, tensor in engine.whole()] for engine in (saved, restored)]
 

@@ -144,13 +144,13 @@ def test_the_saved_student_is_the_trained_one_in_its_sources_form(root, tmp_path
 class Holder(Task):
     """As much of a task as the engine and saving need."""
 
-    share = held_out = split = None
+    micro_batches = None
 
     def __init__(self, student):
-        super().__init__()
+        super().__init__(None, student.packed.mesh)
         self.student = student
 
-    def idle(self):
+    def idle(self, step):
         return None
 
     def losses(self, work):

@@ -18,7 +18,7 @@ def test_each_epoch_takes_every_example_once_and_keeps_its_last_batch(examples, 
 
 def test_the_order_depends_on_the_seed_and_the_epoch_alone():
     def order(step, **settings):
-        return Schedule(TrainSettings(batch=50, **settings), 50).batch(step).tolist()
+        return Schedule(TrainSettings(batch=50, **settings), 50).batch(step)
 
     assert order(2) == order(2, lr=1, steps=9)
     assert len({tuple(found) for found in (order(1), order(2), order(1, seed=1), order(2, seed=1))}) == 4

@@ -89,13 +89,13 @@ class TroubledTask(CachedTask):
         stepping.total_bytes = lambda _: 40 << 20  # so that the size of packs depends on compiling
         super().__init__(setup, mesh)
 
-    def losses(self, work):
-        if self.fault == "zeros" and self.step == 2:
+    def losses(self, batch):
+        if self.fault == "zeros" and batch.step == 2:
             self.fault, self.backend = None, BROKEN["backward of zeros"][0]
             torch._dynamo.reset()
-        if self.fault == "memory" and self.step == 2 and self.zero == 1:
+        if self.fault == "memory" and batch.step == 2 and self.zero == 1:
             torch.empty(2**60, dtype=torch.uint8)
-        return super().losses(work)
+        return super().losses(batch)
 
 
 @pytest.fixture(scope="module")

@@ -45,11 +45,10 @@ from kdhpc.spec.sections import Contents, LossTerm, StudentSettings, TeacherSett
 from kdhpc.training import checkpoints
 from kdhpc.training.arm import LOGS, ArmFolder
 from kdhpc.training.budget import USABLE_SHARE, bytes_per_token, state_bytes
-from kdhpc.training.engine import Engine
 from kdhpc.training.losses import HeadLoss, Objective, SparseTargets, Targets
 from kdhpc.training.student import Student
 from kdhpc.training.task import MicroBatch, Task
-from kdhpc.training.trainer import Stepper
+from kdhpc.training.trainer import Trainer
 
 KERNELS = {"cudnn": "runs", "flash": "runs", "flex": "flex"}
 EPISODES, DECODED, LEAST_AGREEMENT = 16, 32, 0.9  # rounding sways a few draws, as the captured step reads more slots
@@ -225,23 +224,23 @@ class _RandomStudent(Student):
 
 
 class _RandomTask(Task):
-    """Distillation from a cache, on conversations that are handed to it."""
+    """Distillation from a cache, on conversations that are handed to `split`."""
+
+    student: Student
+    num_examples = 1
 
     def __init__(self, network: Any, mesh: Mesh, typical_tokens: int) -> None:
-        super().__init__()
-        self.student, self.mesh, self.typical_tokens = _RandomStudent(network, mesh), mesh, typical_tokens
+        torch.nn.Module.__init__(self)  # it has no arm
+        self.student, self.ranks, self.typical_tokens = _RandomStudent(network, mesh), mesh, typical_tokens
         self.objective = Objective(TERMS, (0, 0), mesh.device)
 
-    def share(self, step: int, numbers: Sequence[int]) -> list[Any]:
+    def micro_batches(self, ids: Sequence[int], step: int, max_tokens: int) -> list[MicroBatch]:
         return []
 
-    def held_out(self, step: int) -> list[Any]:
-        return []
+    def split(self, examples: list[Any], max_tokens: int) -> list[MicroBatch]:
+        return [self._work([examples[n] for n in group]) for group in self.student.packed.split(examples, max_tokens)]
 
-    def split(self, examples: list[Any], tokens: int) -> list[MicroBatch]:
-        return [self._work([examples[n] for n in group]) for group in self.student.packed.split(examples, tokens)]
-
-    def idle(self) -> MicroBatch:
+    def idle(self, step: int) -> MicroBatch:
         return self._work([])
 
     def _work(self, trees: list[Tree]) -> MicroBatch:
@@ -251,33 +250,32 @@ class _RandomTask(Task):
 
     def losses(self, work: MicroBatch) -> dict[str, Tensor]:
         pack, targets = work.inputs
-        return self.objective(self.student.packed, pack, targets.to(self.mesh.device))
+        return self.objective(self.student.packed, pack, targets.to(self.ranks.device))
 
 
-class _Trainer:
-    """The engine and the stepper of a real arm, with the budget that a real arm would get."""
+class _Trainer(Trainer):
+    """The trainer of a real arm, with the budget that a real arm would get."""
+
+    task: _RandomTask
 
     def __init__(self, bench: Bench, zero: Any, typical_tokens: int, layers: int | None) -> None:
-        self.task = _RandomTask(bench.model(QWEN3_600M, layers), bench.mesh, typical_tokens)
-        self.settings = TrainSettings(zero=zero, dtype=bench.dtype_name, lr=1e-4)
-        self.engine = Engine(self.task, self.settings, bench.mesh)
-        with torch.no_grad():
-            self.engine(self.task.verify)
-        self.stepper = Stepper(self.engine, bench.scratch / "budget.json")
-        self._first_budget, self._largest = self.stepper.budget, 0
+        task = _RandomTask(bench.model(QWEN3_600M, layers), bench.mesh, typical_tokens)
+        settings = TrainSettings(zero=zero, dtype=bench.dtype_name, lr=1e-4)
+        super().__init__(task, settings, bench.mesh, ArmFolder(bench.scratch))
+        self._first_budget, self._largest = self.budget, 0
 
-    def step(self, works: list[MicroBatch]) -> list[float]:
+    def split(self, trees: list[Tree]) -> list[MicroBatch]:
+        return self.task.split(trees, self.budget.tokens)
+
+    def update(self, works: list[MicroBatch]) -> list[float]:
         """The loss, and the gradient's norm."""
         self._largest = max(self._largest, *(work.tokens for work in works))
-        while True:
-            means, may_scale_down = self.stepper.run(works, learn=True), self.engine.can_scale_down
-            if math.isfinite(norm := self.engine.step(1)) or not may_scale_down:
-                assert means is not None
-                return [means["loss"], norm]
+        means, norm = self.train_step(works, 1)
+        return [means["loss"], norm]
 
     def memory(self) -> Figures:
         """A CPU's peak includes the libraries and earlier checks, so only a GPU's is judged."""
-        task, budget, device = self.task, self.stepper.budget, self.task.ranks.device
+        task, budget, device = self.task, self.budget, self.task.ranks.device
         each = bytes_per_token(task.student.sizes, self.settings, task.runs_compiled, budget.checkpoints(self._largest))
         planned = state_bytes(task.student.sizes, self.settings, trained_values(task), task.ranks.size)
         planned, peak = planned + each * self._largest, peak_bytes(device)
@@ -340,24 +338,24 @@ def steps(bench: Bench, zero: int) -> Figures:
     torch._dynamo.reset()  # so that this student's graphs are counted
     before = generated_graphs()
     with _training(bench, zero, trees) as trainer:
-        works = trainer.stepper.split(trees)
-        trainer.step(works)
+        works = trainer.split(trees)
+        trainer.update(works)
         graphs = generated_graphs() - before
-        trainer.stepper.evaluate(uneven)
-        trainer.step(trainer.stepper.split(uneven[:-1]))
-        trainer.step([*trainer.stepper.split(uneven[-1:]), trainer.task.idle()])
-        rate = tokens_in(trees) / bench.seconds(lambda: trainer.step(works))
+        trainer.evaluate(trainer.split(uneven))
+        trainer.update(trainer.split(uneven[:-1]))
+        trainer.update([*trainer.split(uneven[-1:]), trainer.task.idle(0)])
+        rate = tokens_in(trees) / bench.seconds(lambda: trainer.update(works))
         late, memory = generated_graphs() - before - graphs, trainer.memory()
         arm.path.mkdir(exist_ok=True)
         for log in LOGS:
             (arm.path / log).touch()
         with patient():
-            checkpoints.save(arm, 1, trainer.engine, bench.mesh)
-        expected = torch.tensor([trainer.step(works) for _ in range(2)])
+            checkpoints.save(arm, 1, trainer.engine)
+        expected = torch.tensor([trainer.update(works) for _ in range(2)])
     with _training(bench, zero, trees) as trainer:
         with patient():
             checkpoints.restore(arm.checkpoint(1), trainer.engine)
-        restored = torch.tensor([trainer.step(works) for _ in range(2)])
+        restored = torch.tensor([trainer.update(works) for _ in range(2)])
     shutil.rmtree(arm.path, ignore_errors=True)
 
     difference = (restored / expected - 1).abs().max().item()  # a GPU's atomic sums do not repeat to the bit
@@ -377,8 +375,8 @@ def train_speed(bench: Bench, shared: bool) -> Figures:
     """On each device. With several, kdhpc's steps also add up the ranks' gradients, and the baseline's do not."""
     trees = bench.workload(shared, seed=bench.mesh.rank)
     with _training(bench, 1, trees) as trainer:
-        works = trainer.stepper.split(trees)
-        ours = bench.seconds(lambda: trainer.step(works))
+        works = trainer.split(trees)
+        ours = bench.seconds(lambda: trainer.update(works))
     release_memory()
     model, rows = bench.model(QWEN3_600M).train(), workloads.rows_of(trees, bench.device)
     name, loss = workloads.tune(model), workloads.CachedLoss(model)
@@ -391,8 +389,8 @@ def train_speed(bench: Bench, shared: bool) -> Figures:
 def long_row(bench: Bench) -> Figures:
     trees = bench.conversations(1, 0, 131072, 0.4)
     with _training(bench, 2, trees) as trainer:
-        works, found = trainer.stepper.split(trees), []
-        seconds = bench.seconds(lambda: found.extend(trainer.step(works)))
+        works, found = trainer.split(trees), []
+        seconds = bench.seconds(lambda: found.extend(trainer.update(works)))
         figures = {"tokens": len(trees[0]), "tokens_per_second": round(len(trees[0]) / seconds), **trainer.memory()}
     return figures if all(map(math.isfinite, found)) else figures | {"fault": "Its loss or gradient is not finite."}
 
@@ -403,8 +401,8 @@ def same_losses(bench: Bench) -> Figures:
     if mesh.size > 1 and not file.exists():
         return {"skipped": "there are no losses of one rank to compare with"}
     with _training(bench, 2, trees, FEW_LAYERS) as trainer:
-        works = trainer.stepper.split(trees[mesh.rank :: mesh.size])
-        found = torch.tensor([trainer.step(works) for _ in range(3)])
+        works = trainer.split(trees[mesh.rank :: mesh.size])
+        found = torch.tensor([trainer.update(works) for _ in range(3)])
     figures = {"losses": [round(loss, 5) for loss in found[:, 0].tolist()]}
     if mesh.size == 1:
         write_json(file, found.tolist())

@@ -1,6 +1,6 @@
 """Trains on the corpus's recorded answers, against their tokens and the teacher's cached targets."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,9 +18,11 @@ from kdhpc.training.task import MicroBatch, Task
 
 
 class CachedTask(Task):
+    student: Student
+
     def __init__(self, setup: ArmSetup, mesh: Mesh) -> None:
-        super().__init__()
-        arm, self.ranks = setup.arm, mesh
+        super().__init__(setup, mesh)
+        arm = setup.arm
         cache = setup.cache if arm.reads_cache else None
         self.lessons = Lessons(setup.corpus, cache, setup.needs, arm.temperatures, arm.train.max_tokens)
         corpus = self.lessons.corpus
@@ -29,7 +31,7 @@ class CachedTask(Task):
             raise KdhpcError("The corpus has no training conversation with an answer to learn from.")
         if arm.train.max_tokens and mesh.is_first:
             self._count_cuts(arm.train.max_tokens)
-        self.training_examples = len(self._rows)
+        self.num_examples = len(self._rows)
         self.typical_tokens = int(min(np.median(corpus.rows["nodes"][self._rows]), arm.train.max_tokens or np.inf))
         self.student = Student(setup.student_folder, arm, corpus, mesh)
         self.objective = Objective(arm.loss, (self.student.sizes.hidden, self.lessons.teacher_width), mesh.device)
@@ -45,21 +47,21 @@ class CachedTask(Task):
         first = f", the first at {corpus.record(emptied[0]).get('source')}" if emptied else ""
         log(f"train.max_tokens cuts {len(long)} conversations, and leaves {len(emptied)} with no target{first}.")
 
-    def share(self, step: int, numbers: Sequence[int]) -> list[Any]:
-        rows = self._rows[list(numbers)].tolist()
-        return self.lessons.share_step(rows, self.ranks, self.student.sizes.cost, self.pack_tokens)
+    def micro_batches(self, ids: Sequence[int], step: int, max_tokens: int) -> list[MicroBatch]:
+        return self.lessons.micro_batches(self._rows[ids].tolist(), self.student.packed, max_tokens)
 
-    def held_out(self, step: int) -> list[Any]:
-        rows = self.lessons.corpus.supervised_rows(EVAL).tolist()
-        return self.lessons.share(rows, self.ranks, self.student.sizes.cost)
+    def held_out(self, step: int, max_tokens: int) -> Iterator[MicroBatch]:
+        rows, packed = self.lessons.corpus.supervised_rows(EVAL).tolist(), self.student.packed
+        for group in self.lessons.groups(self.lessons.share(rows, self.ranks, packed.sizes.cost), packed, max_tokens):
+            yield self.lessons.work(group, packed)
 
-    def split(self, examples: list[Any], tokens: int) -> list[MicroBatch]:
-        groups = self.lessons.groups(examples, self.student.packed, tokens)
+    def split(self, examples: list[Any], max_tokens: int) -> list[MicroBatch]:
+        groups = self.lessons.groups(examples, self.student.packed, max_tokens)
         return [self.lessons.work(group, self.student.packed) for group in groups]
 
-    def idle(self) -> MicroBatch:
+    def idle(self, step: int) -> MicroBatch:
         return self.lessons.idle(self.student.packed)
 
-    def losses(self, work: MicroBatch) -> dict[str, torch.Tensor]:
-        pack, targets = work.inputs
+    def losses(self, batch: MicroBatch) -> dict[str, torch.Tensor]:
+        pack, targets = batch.inputs
         return self.objective(self.student.packed, pack, targets.to(self.ranks.device), self._teacher_head)

@@ -6,7 +6,7 @@ Trains a decision model on gold answers and, where a row has a rationale, on wha
 """
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -126,9 +126,11 @@ class Inputs:
 
 
 class DecisionTask(Task):
+    student: Student
+
     def __init__(self, setup: ArmSetup, mesh: Mesh) -> None:
-        super().__init__()
-        self.arm, self.ranks = setup.arm, mesh
+        super().__init__(setup, mesh)
+        self.arm = setup.arm
         arm, self.settings = setup.arm, setup.arm.decision or DecisionSettings()
         self.corpus = Decisions(setup.corpus)
         self.cache = Cache(setup.cache) if setup.cache and arm.reads_cache else None
@@ -158,9 +160,9 @@ class DecisionTask(Task):
         self._rows, self._held_out = (np.setdiff1d(self.corpus.in_split(split), too_long) for split in (TRAIN, EVAL))
         if not len(self._rows):
             raise KdhpcError(f"No training decision is short enough for arm '{setup.name}'.")
-        self.training_examples = len(self._rows)
+        self.num_examples = len(self._rows)
         sample = self._examples(self._rows[:: len(self._rows) // 64 + 1], 1)
-        self.typical_tokens = int(np.median([self.tokens_in([one]) for one in sample])) * self.additions.passes
+        self.typical_tokens = int(np.median([self._tokens_in([one]) for one in sample])) * self.additions.passes
 
     def _too_long(self, setup: ArmSetup) -> list[int]:
         """The corpus counted the teacher's tokens. This student has its own, its own context, and think slots."""
@@ -189,26 +191,32 @@ class DecisionTask(Task):
     def _examples(self, rows: Sequence[int] | np.ndarray, passes: int) -> list[Example]:
         return [self.corpus.example(row, self.decider.prompter, passes) for row in rows]
 
-    def share(self, step: int, numbers: Sequence[int]) -> list[Any]:
-        rows = self.corpus.share(self._rows[list(numbers)], self.ranks)
-        return self._examples(rows, passes_at(self.arm.think, self.arm.train.seed, step))
+    def micro_batches(self, ids: Sequence[int], step: int, max_tokens: int) -> list[MicroBatch]:
+        rows = self.corpus.share(self._rows[ids], self.ranks)
+        return self.split(self._examples(rows, passes_at(self.arm.think, self.arm.train.seed, step)), max_tokens)
 
-    def held_out(self, step: int) -> list[Any]:
-        return self._examples(self.corpus.share(self._held_out, self.ranks), self.additions.passes)
+    def held_out(self, step: int, max_tokens: int) -> Iterator[MicroBatch]:
+        rows = self.corpus.share(self._held_out, self.ranks)
+        return self._batches(self._examples(rows, self.additions.passes), max_tokens)
 
-    def tokens_in(self, examples: list[Any]) -> int:
+    def _tokens_in(self, examples: list[Example]) -> int:
         return sum(len(one.prompt.tokens) + self.additions.slots + len(one.prompt.slots) for one in examples)
 
-    def split(self, examples: list[Any], tokens: int) -> list[MicroBatch]:
-        passes = examples[0].passes
-        batches = self.decider.split([one.prompt for one in examples], tokens // passes)
-        chosen = [([examples[member] for member in members], size * passes) for members, size in batches]
-        return [MicroBatch(some, size, len(some), self._inputs(some)) for some, size in chosen]
+    def split(self, examples: list[Example], max_tokens: int) -> list[MicroBatch]:
+        return list(self._batches(examples, max_tokens))
 
-    def idle(self) -> MicroBatch:
-        passes = passes_at(self.arm.think, self.arm.train.seed, self.step) if self.training else self.additions.passes
+    def _batches(self, examples: list[Example], max_tokens: int) -> Iterator[MicroBatch]:
+        if not examples:
+            return
+        passes = examples[0].passes
+        for members, size in self.decider.split([one.prompt for one in examples], max_tokens // passes):
+            some = [examples[member] for member in members]
+            yield MicroBatch(some, size * passes, len(some), self._inputs(some), input_tokens=self._tokens_in(some))
+
+    def idle(self, step: int) -> MicroBatch:
+        passes = passes_at(self.arm.think, self.arm.train.seed, step) if self.training else self.additions.passes
         example = Example(None, YES_NO, self.decider.idle_prompt, [0.5, 0.5], passes)
-        return MicroBatch([], self.tokens_in([example]) * passes, 0, self._inputs([example]))
+        return MicroBatch([], self._tokens_in([example]) * passes, 0, self._inputs([example]))
 
     def _inputs(self, examples: list[Example]) -> Inputs:
         taught = [one.row is not None and bool(self.cache and self.corpus.rows["targets"][one.row]) for one in examples]

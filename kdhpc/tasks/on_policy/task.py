@@ -7,7 +7,7 @@ import json
 import math
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
@@ -95,11 +95,12 @@ def samples_at(step: int, fraction: float) -> bool:
 
 
 class OnPolicyTask(Task):
+    student: Student
     looks_ahead = False
 
     def __init__(self, setup: ArmSetup, mesh: Mesh) -> None:
-        super().__init__()
-        arm, corpus, self.ranks = setup.arm, Corpus(setup.corpus), mesh
+        super().__init__(setup, mesh)
+        arm, corpus = setup.arm, Corpus(setup.corpus)
         assert arm.on_policy and arm.teacher and arm.data and setup.teacher_folder
         self.settings, self._seed = arm.on_policy, arm.train.seed
         self._answered = corpus.supervised_rows(TRAIN)
@@ -113,7 +114,7 @@ class OnPolicyTask(Task):
         self._prompts = self.environment.prompts(corpus, self.settings.start == "first")
         if mesh.is_first:
             self.environment.require_working(self._prompts)
-        self.training_examples = len(self._prompts.train)
+        self.num_examples = len(self._prompts.train)
         typical = int(np.median(corpus.rows["longest"])) + self.settings.max_new_tokens
         self.typical_tokens = min(typical, self.environment.max_tokens)
 
@@ -129,20 +130,20 @@ class OnPolicyTask(Task):
         self._journal = Journal(setup.folder, self.environment, mesh)
         self._metrics: dict[str, float] = {}
 
-    def share(self, step: int, numbers: Sequence[int]) -> list[Any]:
+    def micro_batches(self, ids: Sequence[int], step: int, max_tokens: int) -> list[MicroBatch]:
         if samples_at(step, self.settings.fraction):
-            rows = self._prompts.train[list(numbers)].tolist()
+            rows = self._prompts.train[ids].tolist()
             trees = self._sampled("newest", rows, self.settings.samples, [self._seed, step])
             self._metrics = {"on_policy": 1} | self._metrics
         else:
-            trees, self._metrics = self._recorded(numbers), {"on_policy": 0}
-        return teach(self._teacher, trees, self.ranks)
+            trees, self._metrics = self._recorded(ids), {"on_policy": 0}
+        return self.split(teach(self._teacher, trees, self.ranks), max_tokens)
 
-    def held_out(self, step: int) -> list[Any]:
+    def held_out(self, step: int, max_tokens: int) -> Iterator[MicroBatch]:
         """With the same random streams at every step, so that evaluations differ by the student alone."""
         rows = evenly_spaced(self._prompts.held_out, self.settings.eval_prompts)
         trees = self._sampled(f"held-out-step-{step}", rows, 1, [self._seed, "held out"]) if rows else []
-        return teach(self._teacher, trees, self.ranks)
+        return self._packs(teach(self._teacher, trees, self.ranks), max_tokens)
 
     def _sampled(self, name: str, rows: list[int], samples: int, stream: list[Any]) -> list[Tree]:
         began = time.perf_counter()
@@ -159,11 +160,14 @@ class OnPolicyTask(Task):
         mine = share_trees(trees, self.ranks.size, self.student.sizes.cost)[self.ranks.rank]
         return [trees[index] for index in mine]
 
-    def split(self, examples: list[Any], tokens: int) -> list[MicroBatch]:
-        groups = self.student.packed.split([one.tree for one in examples], tokens)
-        return [self._work([examples[index] for index in group]) for group in groups]
+    def split(self, examples: list[Any], max_tokens: int) -> list[MicroBatch]:
+        return list(self._packs(examples, max_tokens))
 
-    def idle(self) -> MicroBatch:
+    def _packs(self, examples: list[Any], max_tokens: int) -> Iterator[MicroBatch]:
+        for group in self.student.packed.split([one.tree for one in examples], max_tokens):
+            yield self._work([examples[index] for index in group])
+
+    def idle(self, step: int) -> MicroBatch:
         return self._work([])
 
     def _work(self, examples: list[Any]) -> MicroBatch:

@@ -16,7 +16,7 @@ from kdhpc.spec.sections import TeacherSettings
 from kdhpc.tasks.on_policy.task import OnPolicyTask, samples_at
 from kdhpc.training.engine import Engine
 from kdhpc.training.metrics import read_lines
-from kdhpc.training.trainer import settled
+from kdhpc.training.trainer import with_types, with_zero
 from tests import tiny
 from tests.generation import scripted
 from tests.ranks import run_ranks
@@ -133,26 +133,25 @@ def test_a_killed_run_goes_on_with_the_same_episodes(job_in, kdhpc, tmp_path, mo
 
 
 def _losses_and_reference(ranks, job):
-    setup = settled(Run.open(job).outputs.arm_setup("op"), ranks)
+    setup = with_zero(with_types(Run.open(job).outputs.arm_setup("op"), ranks), ranks)
     task = OnPolicyTask(setup, ranks)
     engine = Engine(task, setup.arm.train, ranks)
     with torch.no_grad():
         engine(task.verify)
-        examples = engine(lambda: task.share(1, range(4)))
-        [work] = task.split(examples, 10**6)
+        [work] = engine(task.micro_batches, [0, 1, 2, 3], 1, 10**6)
         found = {name: value.item() for name, value in engine(lambda: task.losses(work)).items()}
         models = [
             transformers.AutoModelForCausalLM.from_pretrained(f) for f in (setup.student_folder, setup.teacher_folder)
         ]
         expected = Counter()
-        for tree in (example.tree for example in examples):
+        for tree in (example.tree for example in work.examples):
             tokens = torch.from_numpy(tree.tokens).long()[None]
             q, p = (model(tokens).logits[0, tree.targets - 1, :264].double().log_softmax(-1) for model in models)
             mixture = ((p.exp() + q.exp()) / 2).log()
             expected["forward_kl"] += (p.exp() * (p - q)).sum().item()
             expected["reverse_kl"] += (q.exp() * (q - p)).sum().item()
             expected["jsd"] += (p.exp() * (p - mixture) + q.exp() * (q - mixture)).sum().item() / 2
-    return found, dict(expected, loss=expected.total()), work.tokens, task.tokens_in(examples)
+    return found, dict(expected, loss=expected.total()), work.tokens, work.input_tokens
 
 
 def test_losses_are_exact_over_the_whole_vocabulary(job_in, kdhpc, tmp_path):
