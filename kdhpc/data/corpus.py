@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyzstd
 import xxhash
-import zstandard
 
 from kdhpc.data.packing import Tree, common_prefix
 from kdhpc.errors import KdhpcError, printable
@@ -92,7 +92,7 @@ def corpus_fault(folder: Path, digest: Callable[[Path], str] | None = file_diges
         Corpus(folder).verify(digest)
     except KdhpcError as error:
         return str(error).removesuffix(f" {REMEDY}")
-    except (OSError, ValueError, LookupError, TypeError, zstandard.ZstdError) as error:  # one without checksums
+    except (OSError, ValueError, LookupError, TypeError, pyzstd.ZstdError) as error:  # one without checksums
         return f"The corpus in {folder} is damaged: {error}"
     return None
 
@@ -211,7 +211,7 @@ class Corpus:
 
     def messages(self, row: int) -> list[dict[str, Any]]:
         """The row's canonical messages, uncut; none for plain text or tokens."""
-        return json.loads(zstandard.decompress(blob)) if (blob := self._blob(row, "messages")) else []
+        return json.loads(pyzstd.decompress(blob)) if (blob := self._blob(row, "messages")) else []
 
     def template_args(self, row: int) -> dict[str, Any]:
         """The row's own, which override those in the manifest."""

@@ -18,7 +18,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-import zstandard
+import pyzstd
 
 from kdhpc.data.rows import (
     COLUMNS,
@@ -161,44 +161,18 @@ def read_rows(path: Path) -> Iterator[RawRow]:
             raise KdhpcError(f"{path}: kdhpc reads {KINDS} files. Text files may be compressed as .gz or .zst.")
         else:
             yield from _text_rows(path)
-    except (OSError, EOFError, UnicodeError, zlib.error, zstandard.ZstdError) as error:
+    except (OSError, EOFError, UnicodeError, zlib.error, pyzstd.ZstdError) as error:
         raise KdhpcError(f"{path} cannot be read: {error}") from None
-
-
-class _Zstandard(io.RawIOBase):
-    """The library's own stream takes a file that was cut short for a whole one."""
-
-    def __init__(self, file: IO[bytes]) -> None:
-        self._blocks, self._block = self._decompress(file), memoryview(b"")
-
-    @staticmethod
-    def _decompress(file: IO[bytes]) -> Iterator[bytes]:
-        decompressor = zstandard.ZstdDecompressor(max_window_size=1 << 31)
-        while data := file.read(1024):  # small, since it may grow 30,000-fold
-            frame = decompressor.decompressobj()
-            yield frame.decompress(data)
-            while not frame.eof:
-                if not (data := file.read(1024)):
-                    raise EOFError("the compressed data ends early")
-                yield frame.decompress(data)
-            file.seek(-len(frame.unused_data), io.SEEK_CUR)
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        self._block = self._block or memoryview(next(filter(None, self._blocks), b""))
-        size = min(len(buffer), len(self._block))
-        buffer[:size], self._block = self._block[:size], self._block[size:]
-        return size
 
 
 def _text_rows(path: Path) -> Iterator[RawRow]:
     with path.open("rb") as file:
         suffix = path.suffix.lower()
         data: Any = file
-        if suffix in (".gz", ".zst", ".zstd"):
-            data = io.BufferedReader(gzip.GzipFile(fileobj=file) if suffix == ".gz" else _Zstandard(file))
+        if suffix == ".gz":
+            data = io.BufferedReader(gzip.GzipFile(fileobj=file))
+        elif suffix in (".zst", ".zstd"):  # large corpora are compressed with `zstd --long=31`
+            data = io.BufferedReader(pyzstd.ZstdFile(file, level_or_option={pyzstd.DParameter.windowLogMax: 31}))
         head = data.peek(1024)
         encoding = json.detect_encoding(head)
         text = io.TextIOWrapper(data, encoding, errors="surrogateescape")

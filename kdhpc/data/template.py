@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 
 import jinja2
 import numpy as np
-from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from kdhpc.data.corpus import Corpus
 from kdhpc.data.layouts import Conversation
@@ -23,6 +22,7 @@ from kdhpc.data.sources import BUILT_IN_TEMPLATES, template_file
 from kdhpc.data.template_probing import OFFER, STUB, TemplateProbe, TemplateRefusal, Tools
 from kdhpc.data.tokenizer import BREAK, Encoder, Escaper, any_of, load_tokenizer, optional_json, shared_length
 from kdhpc.errors import KdhpcError
+from kdhpc.patches.transformers import chat_template_environment
 
 DATE = datetime(2025, 1, 1)  # what templates print as today, so that a corpus can be made again
 ASCII_BREAK = json.dumps(BREAK).strip('"')
@@ -70,7 +70,7 @@ def declared_stop_tokens(tokenizer: Any, folder: Path) -> list[int]:
 
 def _compile(text: str) -> jinja2.Template:
     """In transformers' sandbox, which finds `message.role` only after failing to find it as an attribute."""
-    environment = _compile_jinja_template("").environment.overlay()
+    environment = chat_template_environment()
     sandboxed = environment.getattr
 
     def look_up(value: Any, name: str) -> Any:

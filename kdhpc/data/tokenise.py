@@ -20,8 +20,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyzstd
 import xxhash
-import zstandard
 
 from kdhpc.data.filtering import Converted, prompt_keys, tokens_key
 from kdhpc.data.layouts import Conversation, Tokenised, read_layout
@@ -353,7 +353,7 @@ class RowTokeniser:
                 notes.append(f"the chat template does not read the row's argument `{name[:60]}`")
         stored = json.dumps(conversation.messages, default=str).encode()
         record = {
-            "messages": zstandard.compress(stored, 1),
+            "messages": pyzstd.compress(stored, 1),
             "tools": conversation.tools.encode(),
             "template_args": json.dumps(arguments, sort_keys=True, default=str).encode() if arguments else b"",
         }

@@ -5,7 +5,7 @@ import datasets
 import pyarrow
 import pyarrow.parquet
 import pytest
-import zstandard
+import pyzstd
 
 from kdhpc.data import readers
 from kdhpc.data.rows import MAX_ROW_CHARACTERS
@@ -14,6 +14,12 @@ from kdhpc.errors import KdhpcError
 from kdhpc.spec.sections import DataSettings
 from tests import tiny
 from tests.data.helpers import TOOLS, dialogue, ids_of
+
+
+def compressed_with_the_longest_window(data):
+    compressor = pyzstd.ZstdCompressor({pyzstd.CParameter.compressionLevel: 1, pyzstd.CParameter.windowLog: 31})
+    return compressor.compress(data) + compressor.flush()
+
 
 OTHER = {
     "name": "other",
@@ -41,8 +47,9 @@ FILES = {
     "indented.json": "\n".join(json.dumps(row, indent=1) for row in ROWS).encode(),
     "a.jsonl.gz": gzip.compress(LINES.encode()),
     "a.JSON.GZ": gzip.compress(ARRAY.encode()),
-    "a.json.zst": zstandard.compress(ARRAY.encode()),
-    "frames.jsonl.zst": zstandard.compress(LINES.encode()[:3000]) + zstandard.compress(LINES.encode()[3000:]),
+    "a.json.zst": pyzstd.compress(ARRAY.encode()),
+    "long.jsonl.zst": compressed_with_the_longest_window(LINES.encode()),
+    "frames.jsonl.zst": pyzstd.compress(LINES.encode()[:3000]) + pyzstd.compress(LINES.encode()[3000:]),
 }
 
 
@@ -55,6 +62,15 @@ def test_a_file_as_users_save_it_gives_the_same_corpus(prepared, tmp_path, name,
     monkeypatch.setattr(readers, "BLOCK", 7)  # so that blocks end inside every kind of value
     (tmp_path / name).write_bytes(FILES[name])
     assert same(prepared(tmp_path / name), prepared(ROWS))
+
+
+def test_an_array_s_values_are_what_json_reads(tmp_path):
+    values = ["1" + "0" * 30, "1.0", "1e400", "NaN", "-Infinity", '"a\nb"', r'"\ud83d\u0041"']
+    text = "[\n" + ",\n".join(f'{{"x": {value}}}' for value in values) + "]"
+    (tmp_path / "a.json").write_text(text)
+    rows = list(readers.read_rows(tmp_path / "a.json"))
+    assert repr([raw.parse() for raw in rows]) == repr(json.loads(text, strict=False))
+    assert [int(raw.place.rpartition(":")[2]) for raw in rows] == [2, 3, 4, 5, 6, 7, 9]
 
 
 def test_tables_give_the_same_corpus(prepared, tmp_path):
@@ -105,6 +121,15 @@ def test_a_folder_s_test_files_are_not_trained_on_unasked(prepared, tmp_path):
         prepared(({"path": str(tmp_path / "set/train-00.jsonl"), "split": "test"},))
 
 
+@pytest.mark.parametrize("names", [("Train.jsonl", "Test.jsonl"), ("train.jsonl", "test/a.jsonl")])
+def test_splits_are_told_apart_in_any_letter_case_and_at_any_depth(tmp_path, names):
+    (tmp_path / "test").mkdir()
+    for name in names:
+        (tmp_path / name).touch()
+    for split, name in zip(("train", "test"), names, strict=True):
+        assert source_files(DataSettings(path={"path": str(tmp_path), "split": split})) == [tmp_path / name]
+
+
 def test_the_key_covers_which_source_a_file_is_in_but_no_name(tmp_path):
     def key(train, held_out, **more):
         return keyed_settings(
@@ -137,7 +162,7 @@ GOOD = json.dumps(ROWS[-1]).encode()
         ("a.json", b"[]", "holds no rows"),
         ("a.jsonl", b"", "holds no rows"),
         ("a.jsonl.gz", FILES["a.jsonl.gz"][:-30], "cannot be read"),
-        ("a.jsonl.zst", zstandard.compress(LINES.encode())[:-30], "ends early"),
+        ("a.jsonl.zst", pyzstd.compress(LINES.encode())[:-30], "ended before"),
         ("a.parquet", GOOD, "cannot be read"),
         ("a.xlsx", b"PK", "reads JSON"),
         ("a.csv", b"prompt,response", "holds no rows"),
