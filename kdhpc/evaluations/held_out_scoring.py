@@ -11,7 +11,7 @@ from kdhpc.data.corpus import EVAL
 from kdhpc.data.packing import PROSE, TOOL_CALL
 from kdhpc.evaluations.evaluation import Scores
 from kdhpc.model.mesh import Mesh
-from kdhpc.model.packed import PackedModel
+from kdhpc.model.self_check import load_verified
 from kdhpc.training.arm import Scoring
 from kdhpc.training.budget import EVALUATION_PACK
 from kdhpc.training.dataset import Lesson, Lessons
@@ -62,7 +62,7 @@ def score(scoring: Scoring, mesh: Mesh) -> Scores:
     needs = setup.contents.model_copy(update={"layers": (), "last_hidden": exact})
     lessons = Lessons(setup.corpus, setup.cache, needs, [1.0] if cache.has_top_k and not exact else [], None)
     dtype = getattr(torch, scoring.dtype)
-    student = PackedModel.load(folder, scoring.model, dtype, mesh)
+    student = load_verified(folder, scoring.model, dtype, mesh)
     teacher_head = lessons.teacher_head(mesh.device)
     rows = lessons.corpus.supervised_rows(EVAL).tolist()
     mine = lessons.share(rows, mesh, student.sizes.cost)

@@ -8,24 +8,20 @@ What a model does that packs must respect, read from its config, its modules and
 How one model takes packs: what may be merged, and which kernel serves each pass.
 """
 
-import inspect
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 import transformers
 from torch import Tensor, nn
 
 from kdhpc.data.packing import CostModel, Merge, Pack, Tree, make_pack
 from kdhpc.model import kernels
-from kdhpc.model.config import other_layer_types, rope_settings
 from kdhpc.model.head import Head
 from kdhpc.model.kernels import CUDNN_BLOCK, Forest, Reach, reference_attention
-from kdhpc.model.structure import decoder_layers, text_config
 
 IMPLEMENTATION = "kdhpc"
 MaskMaker = Callable[[Reach, dict[str, Any]], "PackMask"]  # also gets all that the model said about the mask
@@ -54,7 +50,7 @@ class Tap:
 
 @dataclass(frozen=True)
 class PackMask:
-    kernel: str  # runs, flex, chunks, or own
+    kernel: str  # runs, flex, reference, or own
     layout: Any  # what that kernel reads; for own, the function
     forest: Forest
     reach: Reach
@@ -120,88 +116,7 @@ def masks_from(maker: MaskMaker) -> Iterator[None]:
         _mask_maker.reset(token)
 
 
-# Arguments that reach the attention function and do not change its result. The window comes with the mask.
-HARMLESS = {"position_ids", "use_cache", "sliding_window", "is_causal", "output_attentions", "output_router_logits"}
-
-
-@dataclass(frozen=True)
-class Call:
-    """One kind of call to attention, with which a kernel can be tried."""
-
-    heads: int
-    key_heads: int
-    size: int
-    value_size: int
-    dtype: torch.dtype
-    softcap: float | None
-    sinks: bool
-    reach: Reach
-
-
-@dataclass
-class Watcher:
-    """Watches a trial pass. It notes what it sees and never raises, so that sharded ranks finish the pass."""
-
-    calls: list[Call] = field(default_factory=list)
-    unsupported: list[str] = field(default_factory=list)  # our attention cannot serve
-    unmergeable: list[str] = field(default_factory=list)  # it can, one path at a time
-
-    def __call__(self, maker: MaskMaker) -> MaskMaker:
-        def watched(reach: Reach, request: dict[str, Any]) -> PackMask:
-            def see(module: nn.Module, *arguments: Any) -> None:
-                if not _same_rule(reach, request):
-                    self.unsupported.append("its attention mask is not causal, sliding or chunked")
-                self._see(reach, module, *arguments)
-
-            return replace(maker(reach, request), watcher=see)
-
-        return watched
-
-    def _see(self, reach: Reach, module: nn.Module, *arguments: Any) -> None:
-        query, key, value, softcap, sinks, others = arguments
-        shapes = query.shape[1], key.shape[1], query.shape[3], value.shape[3]
-        self.calls.append(Call(*shapes, query.dtype, softcap, sinks is not None, reach))
-        for name in others:
-            if name not in HARMLESS and others[name] is not None and others[name] is not False:
-                self.unsupported.append(f"its attention takes an argument '{name}'")
-        if "arange" in inspect.unwrap(type(module).forward).__code__.co_names:
-            self.unmergeable.append("its attention numbers the tokens itself")
-
-
-def _same_rule(reach: Reach, request: dict[str, Any]) -> bool:
-    """Whether the model's own mask function agrees with `reach`, at the start and around the window's edges."""
-    if request.get("use_vmap"):  # the model added a rule of its own
-        return False
-    size = reach.window or reach.chunk or 1000
-    depth = np.unique(np.maximum(np.add.outer([0, size, 2 * size], np.arange(-2, 3)), 0))
-    expected = (depth[None] <= depth[:, None]) & (depth[None] >= reach.lowest(depth)[:, None])
-    places = torch.as_tensor(depth, device=request["device"])
-    zero = places.new_zeros(())
-    actual: Tensor = request["mask_function"](zero, zero, places[:, None], places[None])
-    return bool((actual.cpu().numpy() == expected).all())
-
-
-def recurrence(model: Any) -> str | None:
-    """Why the model's layers carry state from one token to the next other than by attention, if they do."""
-    others = other_layer_types(text_config(model).to_dict())
-    if others:
-        return f"it has layers of the type '{others[0]}'"
-    if any(isinstance(module, nn.Conv1d) for module in decoder_layers(model).modules()):
-        return "it has convolutions over the tokens"
-    return None
-
-
-def rope_switches(model: Any) -> set[int]:
-    """The lengths beyond which a row has other rotary frequencies. Dynamic scaling begins past the context."""
-    config = text_config(model).to_dict()
-    return {
-        rope.get("original_max_position_embeddings") or config["original_max_position_embeddings"]
-        for rope in rope_settings(config)
-        if rope.get("rope_type") == "longrope" or "long_mscale" in rope
-    }
-
-
-SLOWER_THAN_CUDNN = {"flex": 1.4, "chunks": 4.0}  # the time for one query-key pair
+SLOWER_THAN_CUDNN = {"flex": 1.4, "reference": 4.0}  # the time for one query-key pair
 MOST_PADDING = 1.25  # of a pack's nodes, for its memory's sake
 
 
@@ -212,7 +127,7 @@ class Method:
     shares_prefixes: bool = True  # if not, each path is a pass of its own
     rope_switch: int | None = None  # paths longer than this have other frequencies, and so a pass of their own
     skips_unread: bool = False  # the last layer leaves out nodes that nothing reads
-    kernels: tuple[str, ...] = ()  # those that are right for this model, besides `chunks`
+    kernels: tuple[str, ...] = ()  # those that are right for this model, besides `reference`
     mlp_tokens: int | None = None  # without gradients, MLPs take this many nodes at a time
     compiled: bool = False
     block: int = 1  # the runs kernel wants runs in whole blocks of this size
@@ -243,7 +158,7 @@ class Method:
         if "runs" not in self.kernels or self.block == 1:
             return tight
         aligned = make_pack(trees, self.block, self.multiple, self.group, merge)
-        slowdown = SLOWER_THAN_CUDNN["flex" if "flex" in self.kernels else "chunks"]
+        slowdown = SLOWER_THAN_CUDNN["flex" if "flex" in self.kernels else "reference"]
         pays = cost.of_nodes(aligned.depth) <= CostModel(cost.pair * slowdown).of_nodes(tight.depth)
         return aligned if pays and len(aligned) <= MOST_PADDING * len(tight) + self.block else tight
 
@@ -252,4 +167,4 @@ class Method:
             reach = Reach()  # no path is long enough to feel it
         if "runs" in self.kernels and reach == Reach() and align % self.block == 0:
             return make_mask("runs", forest, reach, device)
-        return make_mask("flex" if "flex" in self.kernels else "chunks", forest, reach, device)
+        return make_mask("flex" if "flex" in self.kernels else "reference", forest, reach, device)

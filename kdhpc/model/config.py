@@ -126,6 +126,15 @@ def rope_settings(config: Mapping[str, Any]) -> list[Mapping[str, Any]]:
     return [value for value in rope.values() if isinstance(value, Mapping)] or [rope]
 
 
+def rope_switches(config: Mapping[str, Any]) -> set[int]:
+    """The lengths beyond which a row has other rotary frequencies. Dynamic scaling begins past the context."""
+    return {
+        rope.get("original_max_position_embeddings") or config["original_max_position_embeddings"]
+        for rope in rope_settings(config)
+        if rope.get("rope_type") == "longrope" or "long_mscale" in rope
+    }
+
+
 def other_layer_types(config: Mapping[str, Any]) -> list[str]:
     """Those of a text model's layers that are no plain attention, such as recurrent ones."""
     return sorted(set(config.get("layer_types") or ()) - {"full_attention", "sliding_attention", "chunked_attention"})

@@ -44,16 +44,16 @@ from kdhpc.progress import fall_back
 Span = tuple[int, int]
 
 
-class Run(NamedTuple):
+class NodeRun(NamedTuple):
     """Consecutive nodes, each the child of the one before, and the spans that hold the first one's ancestors."""
 
     start: int
     stop: int
     ancestors: tuple[Span, ...]
 
-    def part(self, start: int, stop: int) -> "Run":
+    def part(self, start: int, stop: int) -> "NodeRun":
         before = ((self.start, start),) if start > self.start else ()
-        return Run(start, stop, self.ancestors + before)
+        return NodeRun(start, stop, self.ancestors + before)
 
 
 @dataclass(frozen=True)
@@ -75,9 +75,9 @@ class Forest:
     depth: np.ndarray  # [nodes], in depth-first order
 
     @cached_property
-    def runs(self) -> list[Run]:
+    def runs(self) -> list[NodeRun]:
         starts = np.flatnonzero(np.diff(self.depth, prepend=-2) != 1).tolist()
-        runs: list[Run] = []
+        runs: list[NodeRun] = []
         path: list[Span] = []
         for start, stop in pairwise([*starts, len(self.depth)]):
             ancestors, left = [], int(self.depth[start])
@@ -85,7 +85,7 @@ class Forest:
                 if left > 0:
                     ancestors.append((first, min(last, first + left)))
                     left -= last - first
-            runs.append(Run(start, stop, tuple(ancestors)))
+            runs.append(NodeRun(start, stop, tuple(ancestors)))
             path = [*ancestors, (start, stop)]
         return runs
 
@@ -98,7 +98,7 @@ class Forest:
                 ends[first:last] = run.stop
         return ends
 
-    def runs_over(self, nodes: np.ndarray, gap: int) -> list[Run]:
+    def runs_over(self, nodes: np.ndarray, gap: int) -> list[NodeRun]:
         """Parts of runs that cover the ascending `nodes`, skipping stretches of more than `gap` nodes."""
         parts = []
         for run in self.runs:
@@ -124,7 +124,7 @@ def reference_attention(
     sinks: Tensor | None = None,
     dropout: float = 0.0,
 ) -> Tensor:
-    def attend_part(part: Run, queries: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None) -> Tensor:
+    def attend_part(part: NodeRun, queries: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None) -> Tensor:
         depth = forest.depth[part.start : part.stop]
         lowest = reach.lowest(depth)
         path = np.concatenate([np.arange(*span) for span in (*part.ancestors, (part.start, part.stop))])
@@ -203,17 +203,17 @@ def has_cudnn_attention(device: torch.device) -> bool:
     return not torch.version.hip and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
-def encode_runs(runs: Sequence[Run]) -> Tensor:
+def encode_runs(runs: Sequence[NodeRun]) -> Tensor:
     """The runs as a host tensor: it passes through compiled graphs without being compiled in, or awaited."""
     numbers = [(run.start, run.stop, len(run.ancestors), *sum(run.ancestors, ())) for run in runs]
     return torch.tensor([number for row in numbers for number in row], dtype=torch.int64, device="cpu")
 
 
-def _decode(encoded: Tensor) -> Iterator[Run]:
+def _decode(encoded: Tensor) -> Iterator[NodeRun]:
     numbers = iter(encoded.tolist())
     for start in numbers:
         stop, count = islice(numbers, 2)
-        yield Run(start, stop, tuple((next(numbers), next(numbers)) for _ in range(count)))
+        yield NodeRun(start, stop, tuple((next(numbers), next(numbers)) for _ in range(count)))
 
 
 def attend_runs(query: Tensor, key: Tensor, value: Tensor, runs: Tensor, scale: float, sinks: Tensor | None) -> Tensor:
@@ -248,7 +248,7 @@ def _call_backward(tensors: tuple[Tensor, ...], lse: Tensor, causal: bool, scale
     return cudnn_attention_backward(*tensors, lse, unused, unused, None, None, None, *lengths, 0.0, causal, scale=scale)
 
 
-def _blank(like: Tensor, runs: list[Run]) -> Tensor:
+def _blank(like: Tensor, runs: list[NodeRun]) -> Tensor:
     covered = sum(run.stop - run.start for run in runs) == like.shape[1]
     return torch.empty_like(like) if covered else torch.zeros_like(like)
 

@@ -333,7 +333,7 @@ def _adapted(layer: int, tap: Tap | None, runs: Tensor | None, value: Any) -> An
 
 
 def _without_flex(value: Any) -> Any:
-    return replace(value, kernel="chunks") if isinstance(value, PackMask) and value.kernel == "flex" else value
+    return replace(value, kernel="reference") if isinstance(value, PackMask) and value.kernel == "flex" else value
 
 
 def _weights_by_reference(layer: nn.Module) -> torch.autograd.graph.saved_tensors_hooks:

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 import numpy as np
@@ -17,14 +16,11 @@ from kdhpc.model.attention import IMPLEMENTATION, MaskMaker, Method, OwnAttentio
 from kdhpc.model.head import Head
 from kdhpc.model.kernels import Forest, encode_runs
 from kdhpc.model.layers import Layers, Pass, replaced_forward
-from kdhpc.model.loading import load_model
 from kdhpc.model.memory import to_device
-from kdhpc.model.mesh import Mesh, patient
-from kdhpc.model.self_check import find_method
+from kdhpc.model.mesh import Mesh
 from kdhpc.model.sizes import sizes_of
 from kdhpc.patches.deepspeed import is_partitioned
 from kdhpc.progress import fall_back
-from kdhpc.spec.sections import ModelSettings
 
 T = TypeVar("T")
 LEAST_SKIPPED = 64  # queries; a shorter stretch of unread ones is not worth another call
@@ -50,25 +46,7 @@ class PackedModel(nn.Module):
         self.sizes = sizes_of(model.config.to_dict())
         self.layers = Layers(model)
         self.whole_head: Head | None = None  # a frozen model's, which then need not be gathered
-        self.method: Method  # from `verify`
-
-    @classmethod
-    def load(cls, folder: Path, settings: ModelSettings, dtype: torch.dtype, mesh: Mesh) -> "PackedModel":
-        """Whole on each rank, and ready to be measured. All ranks call it together."""
-        with patient():
-            packed = cls(load_model(folder, settings, dtype, mesh, partitioned=False), mesh)
-            packed.eval().requires_grad_(False)
-            packed.verify()
-        return packed
-
-    def verify(self, compile_layers: bool = True) -> None:
-        """Finds the fastest way that gives the plain forward pass's numbers. All ranks call it together."""
-        modes = {module: module.training for module in self.modules()}
-        self.eval()
-        with torch.no_grad():
-            self.method = find_method(self, self.mesh.device.type == "cuda", compile_layers)
-        for module, training in modes.items():
-            module.training = training
+        self.method: Method  # set by `self_check.verify_model`, before the first pass
 
     @property
     def is_fast(self) -> bool:

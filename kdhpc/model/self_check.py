@@ -1,140 +1,248 @@
-"""Tries a fused kernel against reference attention, on random tensors in a model's shapes.
+"""The start-up check: a model gets the fastest method that reproduces its plain forward pass.
 
-The plain forward pass on a small sample: what packs are compared with, and what the head is measured on.
-
-The start-up check: a model gets the fastest method that reproduces its plain forward pass.
+The plain pass runs once, on four short paths that share prefixes. It also shows what the model does to its logits, and
+how far it amplifies rounding, which sets the tolerance. Packs are then tried against it: first with reference
+attention, to learn whether prefixes may be merged, and then with each speed-up in turn. What a short sample cannot
+show is read from the config and from the model's calls to attention. GPU kernels are also tried alone, on random
+tensors in the model's shapes. All ranks agree on every outcome, and whatever is given up is logged with its cause.
 """
 
+import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import product
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from kdhpc.data.packing import CONTEXT, PROSE, Tree, make_pack
 from kdhpc.devices import fast_paths
 from kdhpc.errors import KdhpcError
 from kdhpc.model import kernels
-from kdhpc.model.attention import (
-    IMPLEMENTATION,
-    Call,
-    MaskMaker,
-    Method,
-    PackMask,
-    Watcher,
-    attend,
-    make_mask,
-    recurrence,
-    rope_switches,
-)
+from kdhpc.model.attention import IMPLEMENTATION, MaskMaker, Method, PackMask, attend, make_mask
 from kdhpc.model.compiling import compiler_is_on, first_line, relative_error
+from kdhpc.model.config import other_layer_types, rope_switches
 from kdhpc.model.head import Head
 from kdhpc.model.kernels import CUDNN_BLOCK, Forest, Reach, has_cudnn_attention
+from kdhpc.model.loading import load_model
 from kdhpc.model.memory import is_out_of_memory
+from kdhpc.model.mesh import Mesh, patient
+from kdhpc.model.packed import PackedModel
 from kdhpc.model.sizes import EXPERT_TOKENS
 from kdhpc.model.structure import decoder, text_config
-from kdhpc.patches.transformers import using_attention
+from kdhpc.patches.transformers import (
+    attention_implementation,
+    set_attention_implementation,
+    uses_attention_interface,
+    using_attention,
+)
 from kdhpc.progress import fall_back
+from kdhpc.spec.sections import ModelSettings
 
-BLOCK_DEPTHS = (0, 1, 1, 2, 2, 0)  # a branch, a branch of that branch, and another root
-
-
-def kernel_fault(kernel: str, calls: Sequence[Call], device: torch.device, backward: bool) -> str | None:
-    """Why this GPU, driver or library version cannot run `kernel` for these calls, if it cannot."""
-    forest = Forest(np.add.outer(np.array(BLOCK_DEPTHS) * CUDNN_BLOCK, np.arange(CUDNN_BLOCK)).ravel().astype(np.int32))
-    shortened = (Reach(call.reach.window and 300, call.reach.chunk and 300) for call in calls)
-    trials = {
-        replace(call, reach=Reach() if kernel == "runs" else reach): None
-        for call, reach in zip(calls, shortened, strict=True)
-    }
-    for call in trials:
-        expected = _results("chunks", call, forest, device, torch.float32, backward)
-        try:
-            actual = _results(kernel, call, forest, device, call.dtype, backward)
-        except Exception as error:  # the libraries raise many kinds for a shape or a GPU that they do not serve
-            return f"a trial raised {first_line(error)}"
-        if kernel == "flex" and kernels.faults:
-            return kernels.faults[0]
-        for error_size in map(relative_error, actual, expected):
-            if not error_size <= max(5 * torch.finfo(call.dtype).eps, 5e-3):
-                return f"a trial gave wrong numbers, off by {error_size:.1e}"
-    return None
+SAMPLE_LENGTH = 16  # of the paths of the plain pass
+# Of the paths that layers are compiled on. Inductor tunes its code to the first sizes that it meets.
+TRIAL_LENGTH = {"cuda": 2048, "cpu": 24}
+BLOCK_DEPTHS = (0, 1, 1, 2, 2, 0)  # of a kernel's trial: a branch, a branch of that branch, and another root
+GPU_KERNELS = {"runs": "cuDNN attention", "flex": "FlexAttention"}
+# Arguments that reach the attention function and do not change its result. The window comes with the mask.
+HARMLESS = {"position_ids", "use_cache", "sliding_window", "is_causal", "output_attentions", "output_router_logits"}
 
 
-def _results(
-    kernel: str, call: Call, forest: Forest, device: torch.device, dtype: torch.dtype, backward: bool
-) -> list[Tensor]:
-    """The output, then the gradients of the query, key, value and sinks."""
-    generator, nodes = torch.Generator().manual_seed(0), len(forest.depth)
-
-    def random(*shape: int) -> Tensor:
-        return torch.randn(shape, generator=generator).to(call.dtype).to(device, dtype).requires_grad_(backward)
-
-    shapes = (call.heads, call.size), (call.key_heads, call.size), (call.key_heads, call.value_size)
-    inputs = [random(1, nodes, *shape) for shape in shapes] + ([random(call.heads)] if call.sinks else [])
-    mask = make_mask(kernel, forest, call.reach, device)
-    with torch.set_grad_enabled(backward):
-        query, key, value = (states.transpose(1, 2) for states in inputs[:3])
-        sinks = inputs[3] if call.sinks else None
-        output, _ = attend(None, query, key, value, mask, 1.25 * call.size**-0.5, 0.0, call.softcap, sinks)
-        gradients = torch.autograd.grad(output, inputs, random(*output.shape).detach()) if backward else ()
-    return [output.detach(), *gradients]
+def verify_model(packed: PackedModel, compile_layers: bool = True) -> None:
+    """Sets `packed.method`. All ranks call it together."""
+    modes = {module: module.training for module in packed.modules()}
+    packed.eval()
+    with torch.no_grad():
+        packed.method = find_method(packed, packed.mesh.device.type == "cuda", compile_layers)
+    for module, training in modes.items():
+        module.training = training
 
 
-if TYPE_CHECKING:
-    from kdhpc.model.packed import PackedModel
-
-LENGTH = 16  # of the sample's paths
-
-
-def branching_trees(length: int, vocabulary: int) -> list[Tree]:
-    """Four random paths, supervised in their second halves. Two of them branch off the first."""
-    paths = np.random.default_rng(0).integers(vocabulary // 2, size=(4, length), dtype=np.int32)
-    paths[1, : length // 2], paths[2, : length // 4] = paths[0, : length // 2], paths[0, : length // 4]
-    kinds = np.where(np.arange(length) < length // 2 + 1, CONTEXT, PROSE).astype(np.uint8)
-    return [Tree(path, kinds, np.arange(length, dtype=np.int32)) for path in paths]
+def load_verified(folder: Path, settings: ModelSettings, dtype: torch.dtype, mesh: Mesh) -> PackedModel:
+    """A frozen model, whole on each rank. All ranks call it together."""
+    with patient():
+        packed = PackedModel(load_model(folder, settings, dtype, mesh, partitioned=False), mesh)
+        verify_model(packed.eval().requires_grad_(False))
+    return packed
 
 
-class Sample:
-    """A small branching forest, and what the plain forward pass makes of each of its paths."""
+def find_method(packed: PackedModel, on_gpu: bool, compile_layers: bool = True) -> Method:
+    config = text_config(packed.model)
+    if getattr(config, "attn_logit_softcapping", None):
+        set_attention_implementation(config, "eager")  # the default one would leave the soft-capping out
+    if packed.sizes.masked:  # its tokens see each other both ways, so there is nothing to share
+        return Method(Head(torch.empty(0)), attention_implementation(config), shares_prefixes=False)
+    check = _Check(packed)
+    method = check.correct_method()
+    if method.attention != IMPLEMENTATION:
+        return method
+    if packed.is_trained and any(getattr(config, key, 0) for key in ("attention_dropout", "attn_pdrop")):
+        check.log("trains without fused attention: its config asks for attention dropout")
+    return check.faster_method(method, on_gpu, compile_layers)
 
-    def __init__(self, packed: "PackedModel") -> None:
-        self._packed = packed
-        length = min(LENGTH, packed.sizes.context or LENGTH)
-        self._trees = branching_trees(length, packed.sizes.vocabulary)
-        paths = np.stack([tree.tokens for tree in self._trees])
-        last, self.head = _plain_pass(packed.model, torch.as_tensor(paths, device=packed.mesh.device).long())
-        self._expected, jittered = last[:, length // 2 : -1].flatten(0, 1).chunk(2)
-        self.tolerance = 4 * typical_error(jittered, self._expected) + 4 * torch.finfo(last.dtype).eps + 1e-5
 
-    def fault(self, method: Method, watcher: Callable[[MaskMaker], MaskMaker] = lambda maker: maker) -> str | None:
+class _Check:
+    """Tries methods on one model, against what its plain forward pass makes of each path of a small sample."""
+
+    def __init__(self, packed: PackedModel) -> None:
+        self._packed, self._mesh, self._probe = packed, packed.mesh, _AttentionProbe()
+        self._trees = self._branching_trees(SAMPLE_LENGTH)
+        paths = torch.as_tensor(np.stack([tree.tokens for tree in self._trees]), device=packed.mesh.device).long()
+        last, self._head = _plain_pass(packed.model, paths)
+        self._expected, jittered = last[:, paths.shape[1] // 2 : -1].flatten(0, 1).chunk(2)
+        self._tolerance = 4 * typical_error(jittered, self._expected) + 4 * torch.finfo(last.dtype).eps + 1e-5
+
+    def correct_method(self) -> Method:
+        """What may be merged, tried with reference attention, which has every feature."""
+        model, probe, config = self._packed.model, self._probe, text_config(self._packed.model)
+        switches = rope_switches(config.to_dict())
+        unmergeable = self._recurrence()
+        if not unmergeable and len(switches) > 1:
+            unmergeable = "its rotary frequencies depend on the length"
+        switch = min(switches, default=None)
+        method = Method(self._head, shares_prefixes=not unmergeable, rope_switch=switch, tolerance=self._tolerance)
+        if uses_attention_interface(model):
+            fault = self._fault(method, probe.wrap)
+        else:
+            fault = "it does not use the attention interface of transformers"
+        unsupported = probe.unsupported if probe.calls else fault or "it has no attention layer"
+        unmergeable = unmergeable or probe.unmergeable or fault
+        if unmergeable and method.shares_prefixes and not unsupported:
+            method = replace(method, shares_prefixes=False)
+            fault = self._fault(method)
+        if reason := unsupported or fault:
+            method = replace(method, shares_prefixes=False, attention=attention_implementation(config))
+            if fault := self._fault(method):
+                raise KdhpcError(f"{type(model).__name__} is not supported: {fault}.")
+            self.log(f"runs one path at a time, with its own attention: {reason}")
+        elif unmergeable:
+            self.log(f"runs one path at a time: {unmergeable}")
+        return method
+
+    def faster_method(self, method: Method, on_gpu: bool, compile_layers: bool) -> Method:
+        """`method` with each speed-up that is allowed and leaves its numbers alone."""
+        allowed, mesh = fast_paths(on_gpu), self._mesh
+        has_runs = not any(call.softcap for call in self._probe.calls)
+        if mesh.device.type == "cuda" and mesh.any(not has_cudnn_attention(mesh.device)):
+            has_runs = False
+        if on_gpu:
+            has_runs = has_runs and "cudnn" in allowed and self._kernel_works("runs")
+        fused = replace(method, kernels=("runs",) if has_runs else (), block=CUDNN_BLOCK if on_gpu else 1)
+        in_pieces = SAMPLE_LENGTH // 2 if self._packed.sizes.experts else None  # small enough to cut the sample
+        skipping = replace(fused, skips_unread=method.shares_prefixes, mlp_tokens=in_pieces)
+        if not self._fault(skipping):
+            method = replace(skipping, mlp_tokens=EXPERT_TOKENS if in_pieces else None)
+        elif fault := self._fault(fused):
+            self.log(f"does without fused attention: {fault}")
+            return method
+        else:
+            method = fused
+
+        if "compile" not in allowed:
+            return method
+        if mesh.any(not compiler_is_on()):
+            self.log("runs uncompiled, and without FlexAttention: torch.compile is turned off in this environment")
+            return method
+        with_flex = replace(method, kernels=(*method.kernels, "flex")) if "flex" in allowed else method
+        if compile_layers and method.shares_prefixes and with_flex.kernels and (fastest := self._compiled(with_flex)):
+            return fastest
+        return with_flex if "flex" in allowed and self._kernel_works("flex") else method
+
+    def log(self, line: str) -> None:
+        fall_back(f"{type(self._packed.model).__name__} {line}.", quietly=not self._mesh.is_first)
+
+    def _branching_trees(self, length: int) -> list[Tree]:
+        """Four random paths, supervised in their second halves. Two of them branch off the first."""
+        length = min(length, self._packed.sizes.context or length)
+        paths = np.random.default_rng(0).integers(self._packed.sizes.vocabulary // 2, size=(4, length), dtype=np.int32)
+        paths[1, : length // 2], paths[2, : length // 4] = paths[0, : length // 2], paths[0, : length // 4]
+        kinds = np.where(np.arange(length) < length // 2 + 1, CONTEXT, PROSE).astype(np.uint8)
+        return [Tree(path, kinds, np.arange(length, dtype=np.int32)) for path in paths]
+
+    def _recurrence(self) -> str | None:
+        """Why the layers carry state from one token to the next other than by attention, if they do."""
+        if others := other_layer_types(text_config(self._packed.model).to_dict()):
+            return f"it has layers of the type '{others[0]}'"
+        if any(isinstance(module, nn.Conv1d) for module in self._packed.layers.modules.modules()):
+            return "it has convolutions over the tokens"
+        return None
+
+    def _fault(self, method: Method, masks: Callable[[MaskMaker], MaskMaker] = lambda maker: maker) -> str | None:
         """What is wrong with this method on any rank, if anything."""
-        return self._packed.mesh.first_fault(self._own_fault(method, watcher))
-
-    def _own_fault(self, method: Method, watcher: Callable[[MaskMaker], MaskMaker]) -> str | None:
         pack = make_pack(self._trees, method.block if "runs" in method.kernels else 1, method.multiple, method.group)
+        fault = None
         try:
-            actual = self._packed.compute(method, pack, (), pack.predictors, watcher).last
+            actual = self._packed.compute(method, pack, (), pack.predictors, masks).last
         except Exception as error:
             if is_out_of_memory(error):
                 raise
+            fault = f"a trial raised {first_line(error)}"
             if "PackMask" in str(error):
-                return "its layers work on the attention mask themselves"
-            return f"a trial raised {first_line(error)}"
-        error_size = typical_error(actual, self._expected)
-        if error_size <= self.tolerance:
+                fault = "its layers work on the attention mask themselves"
+        else:
+            if not (error_size := typical_error(actual, self._expected)) <= self._tolerance:
+                fault = f"a trial differs from its plain forward pass by {error_size:.1e}"
+        return self._mesh.first_fault(fault)
+
+    def _kernel_works(self, kernel: str) -> bool:
+        fault = kernel_fault(kernel, self._probe.calls, self._mesh.device, backward=False)
+        if not fault and self._packed.is_trained:  # with gradients, a compiled kernel is another graph
+            fault = kernel_fault(kernel, self._probe.calls, self._mesh.device, backward=True)
+        if fault := self._mesh.first_fault(fault):
+            self.log(f"does without {GPU_KERNELS[kernel]}: {fault}")
+        return not fault
+
+    def _compiled(self, method: Method) -> Method | None:
+        """Compiles every graph that packs will need, and has each layer compared with its uncompiled self."""
+        method, (first, *others) = replace(method, compiled=True), method.kernels
+        windows = any(call.reach != Reach() for call in self._probe.calls)
+        if fault := self._layers_fault(method, first, windows and not others):
+            self.log(f"runs uncompiled: {fault}")
             return None
-        return f"a trial differs from its plain forward pass by {error_size:.1e}"
+        if others and (fault := self._layers_fault(method, "flex", windows)):
+            self.log(f"does without FlexAttention: {fault}")
+            return replace(method, kernels=(first,))
+        return method
+
+    def _layers_fault(self, method: Method, kernel: str, windows: bool) -> str | None:
+        """With this kernel in every layer and, for `windows`, once more with each layer's own window."""
+        packed, device = self._packed, self._mesh.device
+        trees = self._branching_trees(TRIAL_LENGTH[device.type])
+        pack = make_pack(trees, method.block, method.multiple, method.group)
+
+        def masks(windowed: bool, maker: MaskMaker) -> MaskMaker:
+            def mask(reach: Reach, request: dict[str, Any]) -> PackMask:
+                forest = maker(reach, request).forest
+                if not windowed or reach == Reach():
+                    return make_mask(kernel, forest, Reach(), device)
+                shorter = _resized(reach, len(trees[0]) // 3)
+                return make_mask("flex" if kernel == "flex" else "reference", forest, shorter, device)
+
+            return mask
+
+        trials: list[Any] = ["values", "gradients"] if packed.is_trained else ["values"]
+        for trial, windowed in product(trials, [False, True] if windows else [False]):
+            packed.train(trial == "gradients")  # a graph is made for one mode
+            with torch.random.fork_rng([device] if device.type == "cuda" else []):
+                packed.compute(method, pack, (), pack.predictors, partial(masks, windowed), trial=trial)
+        packed.eval()
+        fault, packed.layers.compile_fault = packed.layers.compile_fault, None
+        return self._mesh.first_fault(fault)
 
 
 def typical_error(actual: Tensor, expected: Tensor) -> float:
-    """Not the worst row's: rounding can send a token to another expert."""
+    """The upper quartile of the rows' relative errors. Not the worst: rounding can send a token to another expert."""
     errors = (actual.float() - expected.float()).norm(dim=-1) / expected.float().norm(dim=-1).clamp(min=1e-9)
     return errors.quantile(0.75).item()
+
+
+def _resized(reach: Reach, size: int) -> Reach:
+    """The same kind of window or chunk, short enough to matter in a trial."""
+    return Reach(reach.window and size, reach.chunk and size)
 
 
 def _plain_pass(model: Any, paths: Tensor) -> tuple[Tensor, Head]:
@@ -144,7 +252,7 @@ def _plain_pass(model: Any, paths: Tensor) -> tuple[Tensor, Head]:
     output.
     """
     name, head, seen = type(model).__name__, model.get_output_embeddings(), {}
-    if type(head).forward is not torch.nn.Linear.forward:
+    if type(head).forward is not nn.Linear.forward:
         raise KdhpcError(f"{name} is not supported with a {type(head).__name__} as its head: it must be plain linear.")
     ramp = torch.linspace(-60, 60, head.out_features, device=paths.device)
     ramp[:2] = ramp.new_tensor([2.0**-10, 2.0**40])
@@ -158,21 +266,17 @@ def _plain_pass(model: Any, paths: Tensor) -> tuple[Tensor, Head]:
         seen["input"] = inputs[0]
         return ramp.clone()[None, None]
 
-    hooks: list[tuple[Any, Callable[..., Any]]] = [(model.get_input_embeddings(), jitter), (head, put_ramp)]
-    hooks.append((decoder(model), lambda _, __, output: seen.update(last=output[0])))
-    handles = [module.register_forward_hook(hook) for module, hook in hooks]
-    try:
-        with using_attention(text_config(model), "eager"):
-            logits = model(input_ids=paths.repeat(2, 1), use_cache=False).logits.flatten().float()
-    finally:
-        for handle in handles:
-            handle.remove()
-
-    if not seen["last"].isfinite().all():
-        raise KdhpcError(
-            f"{name} gives values that are not finite in {seen['last'].dtype}. Check its weights and dtype."
-        )
-    return seen["last"], _measured_head(name, head, seen["last"].float(), seen["input"].float(), ramp, logits)
+    with (
+        model.get_input_embeddings().register_forward_hook(jitter),
+        head.register_forward_hook(put_ramp),
+        decoder(model).register_forward_hook(lambda _, __, output: seen.update(last=output[0])),
+        using_attention(text_config(model), "eager"),
+    ):
+        logits = model(input_ids=paths.repeat(2, 1), use_cache=False).logits.flatten().float()
+    last = seen["last"]
+    if not last.isfinite().all():
+        raise KdhpcError(f"{name} gives values that are not finite in {last.dtype}. Check its weights and dtype.")
+    return last, _measured_head(name, head, last.float(), seen["input"].float(), ramp, logits)
 
 
 def _measured_head(name: str, module: Any, last: Tensor, taken: Tensor, ramp: Tensor, logits: Tensor) -> Head:
@@ -188,135 +292,92 @@ def _measured_head(name: str, module: Any, last: Tensor, taken: Tensor, ramp: Te
     raise KdhpcError(f"{name} is not supported: its logits are more than a scaled, soft-capped linear layer.")
 
 
-if TYPE_CHECKING:
-    from kdhpc.model.packed import PackedModel
+@dataclass(frozen=True)
+class AttentionCall:
+    """One kind of call to attention, with which a kernel can be tried."""
 
-GPU_KERNELS = {"runs": "cuDNN attention", "flex": "FlexAttention"}
-# Of the four paths that layers are compiled on. Inductor tunes its code to the first sizes that it meets.
-TRIAL_LENGTH = {"cuda": 2048, "cpu": 24}
-
-
-def find_method(packed: "PackedModel", on_gpu: bool, compile_layers: bool = True) -> Method:
-    config = text_config(packed.model)
-    if getattr(config, "attn_logit_softcapping", None):
-        config._attn_implementation = "eager"  # the default one would leave the soft-capping out
-    if packed.sizes.masked:  # its tokens see each other both ways, so there is nothing to share
-        return Method(Head(torch.empty(0)), config._attn_implementation, shares_prefixes=False)
-    sample, watcher = Sample(packed), Watcher()
-    method = replace(_right_method(packed, sample, watcher), tolerance=sample.tolerance)
-    if method.attention != IMPLEMENTATION:
-        return method
-    if packed.is_trained and any(getattr(config, key, 0) for key in ("attention_dropout", "attn_pdrop")):
-        _tell(packed, "trains without fused attention: its config asks for attention dropout")
-    return _faster(packed, sample, method, watcher.calls, on_gpu, compile_layers)
+    heads: int
+    key_heads: int
+    size: int
+    value_size: int
+    dtype: torch.dtype
+    softcap: float | None
+    sinks: bool
+    reach: Reach
 
 
-def _right_method(packed: "PackedModel", sample: Sample, watcher: Watcher) -> Method:
-    """What may be merged, tried with the kernel that can do everything."""
-    model, switches = packed.model, rope_switches(packed.model)
-    unmergeable = recurrence(model) or ("its rotary frequencies depend on the length" if len(switches) > 1 else None)
-    method = Method(sample.head, shares_prefixes=not unmergeable, rope_switch=min(switches, default=None))
-    if model._can_set_attn_implementation():
-        fault = sample.fault(method, watcher)
-    else:
-        fault = "it does not use the attention interface of transformers"
-    unsupported = next(iter(watcher.unsupported), None if watcher.calls else fault or "it has no attention layer")
-    unmergeable = unmergeable or next(iter(watcher.unmergeable), fault)
-    if unmergeable and method.shares_prefixes and not unsupported:
-        method = replace(method, shares_prefixes=False)
-        fault = sample.fault(method)
-    if reason := unsupported or fault:
-        method = replace(method, shares_prefixes=False, attention=text_config(model)._attn_implementation)
-        if fault := sample.fault(method):
-            raise KdhpcError(f"{type(model).__name__} is not supported: {fault}.")
-        _tell(packed, f"runs one path at a time, with its own attention: {reason}")
-    elif unmergeable:
-        _tell(packed, f"runs one path at a time: {unmergeable}")
-    return method
+@dataclass
+class _AttentionProbe:
+    """Records a trial pass's calls to attention. It never raises, so that sharded ranks finish the pass."""
+
+    calls: list[AttentionCall] = field(default_factory=list)
+    unsupported: str | None = None  # why our attention cannot serve
+    unmergeable: str | None = None  # why it can serve only one path at a time
+
+    def wrap(self, maker: MaskMaker) -> MaskMaker:
+        return lambda reach, request: replace(maker(reach, request), watcher=partial(self._record, reach, request))
+
+    def _record(self, reach: Reach, request: dict[str, Any], module: nn.Module, *arguments: Any) -> None:
+        query, key, value, softcap, sinks, others = arguments
+        shapes = query.shape[1], key.shape[1], query.shape[3], value.shape[3]
+        self.calls.append(AttentionCall(*shapes, query.dtype, softcap, sinks is not None, reach))
+        if not _is_same_mask(reach, request):
+            self.unsupported = self.unsupported or "its attention mask is not causal, sliding or chunked"
+        for name, given in others.items():
+            if name not in HARMLESS and given is not None and given is not False:
+                self.unsupported = self.unsupported or f"its attention takes an argument '{name}'"
+        if "arange" in inspect.unwrap(type(module).forward).__code__.co_names:
+            self.unmergeable = "its attention numbers the tokens itself"
 
 
-def _faster(
-    packed: "PackedModel", sample: Sample, method: Method, calls: list[Call], on_gpu: bool, compile_layers: bool
-) -> Method:
-    """`method` with each speed-up that is allowed and leaves its numbers alone."""
-    allowed = fast_paths(on_gpu)
-    has_runs = not any(call.softcap for call in calls)
-    if packed.mesh.device.type == "cuda" and packed.mesh.any(not has_cudnn_attention(packed.mesh.device)):
-        has_runs = False
-    if on_gpu:
-        has_runs = has_runs and "cudnn" in allowed and _kernel_works(packed, "runs", calls)
-    fused = replace(method, kernels=("runs",) if has_runs else (), block=CUDNN_BLOCK if on_gpu else 1)
-    in_pieces = LENGTH // 2 if packed.sizes.experts else None  # small enough to cut the sample
-    for candidate in replace(fused, skips_unread=method.shares_prefixes, mlp_tokens=in_pieces), fused:
-        if not (fault := sample.fault(candidate)):
-            method = replace(candidate, mlp_tokens=candidate.mlp_tokens and EXPERT_TOKENS)
-            break
-    else:
-        _tell(packed, f"does without fused attention: {fault}")
-        return method
-
-    if "compile" not in allowed:
-        return method
-    if packed.mesh.any(not compiler_is_on()):
-        _tell(packed, "runs uncompiled, and without FlexAttention: torch.compile is turned off in this environment")
-        return method
-    with_flex = replace(method, kernels=(*method.kernels, "flex")) if "flex" in allowed else method
-    if (
-        compile_layers
-        and method.shares_prefixes
-        and with_flex.kernels
-        and (fastest := _compiled(packed, with_flex, calls))
-    ):
-        return fastest
-    return with_flex if "flex" in allowed and _kernel_works(packed, "flex", calls) else method
+def _is_same_mask(reach: Reach, request: dict[str, Any]) -> bool:
+    """Whether the model's own mask function agrees with `reach`, at the start and around the window's edges."""
+    if request.get("use_vmap"):  # the model added a rule of its own
+        return False
+    size = reach.window or reach.chunk or 1000
+    depth = np.unique(np.maximum(np.add.outer([0, size, 2 * size], np.arange(-2, 3)), 0))
+    expected = (depth[None] <= depth[:, None]) & (depth[None] >= reach.lowest(depth)[:, None])
+    places = torch.as_tensor(depth, device=request["device"])
+    zero = places.new_zeros(())
+    actual: Tensor = request["mask_function"](zero, zero, places[:, None], places[None])
+    return bool((actual.cpu().numpy() == expected).all())
 
 
-def _compiled(packed: "PackedModel", method: Method, calls: list[Call]) -> Method | None:
-    """Compiles every graph that packs will need, and has each layer compared with its uncompiled self."""
-    method, (first, *others) = replace(method, compiled=True), method.kernels
-    windows = any(call.reach != Reach() for call in calls)
-    if fault := _layers_fault(packed, method, first, windows and not others):
-        _tell(packed, f"runs uncompiled: {fault}")
-        return None
-    if others and (fault := _layers_fault(packed, method, "flex", windows)):
-        _tell(packed, f"does without FlexAttention: {fault}")
-        return replace(method, kernels=(first,))
-    return method
+def kernel_fault(kernel: str, calls: Sequence[AttentionCall], device: torch.device, backward: bool) -> str | None:
+    """Why this GPU, driver or library version cannot run `kernel` as reference attention does, if it cannot."""
+    forest = Forest(np.add.outer(np.array(BLOCK_DEPTHS) * CUDNN_BLOCK, np.arange(CUDNN_BLOCK)).ravel().astype(np.int32))
+    trials = [replace(call, reach=Reach() if kernel == "runs" else _resized(call.reach, 300)) for call in calls]
+    for call in dict.fromkeys(trials):
+        expected = _attention_results("reference", call, forest, device, torch.float32, backward)
+        try:
+            actual = _attention_results(kernel, call, forest, device, call.dtype, backward)
+        except Exception as error:  # the libraries raise many kinds for a shape or a GPU that they do not serve
+            return f"a trial raised {first_line(error)}"
+        if kernel == "flex" and kernels.faults:
+            return kernels.faults[0]
+        for error_size in map(relative_error, actual, expected):
+            if not error_size <= max(5 * torch.finfo(call.dtype).eps, 5e-3):
+                return f"a trial gave wrong numbers, off by {error_size:.1e}"
+    return None
 
 
-def _layers_fault(packed: "PackedModel", method: Method, kernel: str, windows: bool) -> str | None:
-    """With this kernel in every layer and, for `windows`, once more with each layer's own window."""
-    device = packed.mesh.device
-    length = min(TRIAL_LENGTH[device.type], packed.sizes.context or TRIAL_LENGTH[device.type])
-    pack = make_pack(branching_trees(length, packed.sizes.vocabulary), method.block, method.multiple, method.group)
+def _attention_results(
+    kernel: str, call: AttentionCall, forest: Forest, device: torch.device, dtype: torch.dtype, backward: bool
+) -> list[Tensor]:
+    """On random tensors: the output, then the gradients of the query, key, value and sinks."""
+    generator, nodes = torch.Generator().manual_seed(0), len(forest.depth)
 
-    def masks(windowed: bool, maker: MaskMaker) -> MaskMaker:
-        def mask(reach: Reach, request: dict[str, Any]) -> PackMask:
-            forest, short = maker(reach, request).forest, length // 3
-            if not windowed or reach == Reach():
-                return make_mask(kernel, forest, Reach(), device)
-            felt = Reach(reach.window and short, reach.chunk and short)
-            return make_mask("flex" if kernel == "flex" else "chunks", forest, felt, device)
+    def random(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator).to(call.dtype).to(device, dtype).requires_grad_(backward)
 
-        return mask
-
-    trials: list[Any] = ["values", "gradients"] if packed.is_trained else ["values"]
-    for trial, windowed in product(trials, sorted({False, windows})):
-        packed.train(trial == "gradients")  # a graph is made for one mode
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
-            packed.compute(method, pack, (), pack.predictors, partial(masks, windowed), trial=trial)
-    packed.eval()
-    fault, packed.layers.compile_fault = packed.layers.compile_fault, None
-    return packed.mesh.first_fault(fault)
-
-
-def _kernel_works(packed: "PackedModel", kernel: str, calls: list[Call]) -> bool:
-    ways = sorted({False, packed.is_trained})  # without gradients, a compiled kernel is another graph
-    own = next(filter(None, (kernel_fault(kernel, calls, packed.mesh.device, backward) for backward in ways)), None)
-    if fault := packed.mesh.first_fault(own):
-        _tell(packed, f"does without {GPU_KERNELS[kernel]}: {fault}")
-    return not fault
-
-
-def _tell(packed: "PackedModel", line: str) -> None:
-    fall_back(f"{type(packed.model).__name__} {line}.", quietly=not packed.mesh.is_first)
+    shapes = (call.heads, call.size), (call.key_heads, call.size), (call.key_heads, call.value_size)
+    states = [random(1, nodes, *shape) for shape in shapes]
+    sinks = random(call.heads) if call.sinks else None
+    mask = make_mask(kernel, forest, call.reach, device)
+    with torch.set_grad_enabled(backward):
+        query, key, value = (each.transpose(1, 2) for each in states)
+        output, _ = attend(None, query, key, value, mask, 1.25 * call.size**-0.5, 0.0, call.softcap, sinks)
+        if not backward:
+            return [output]
+        inputs = states if sinks is None else [*states, sinks]
+        return [output.detach(), *torch.autograd.grad(output, inputs, random(*output.shape).detach())]

@@ -27,6 +27,7 @@ from kdhpc.model.loading import load_model, shard_by_layer
 from kdhpc.model.memory import RestartNeeded, attempt, free_bytes, is_out_of_memory, total_bytes, unrecoverable
 from kdhpc.model.mesh import Mesh, patient
 from kdhpc.model.packed import PackedModel
+from kdhpc.model.self_check import verify_model
 from kdhpc.model.sizes import Placement, chunk_rows, model_sizes, place_teacher
 from kdhpc.model.structure import decoder, text_config
 from kdhpc.patches.deepspeed import import_deepspeed, split_linear_layers
@@ -227,7 +228,7 @@ class Teacher:
 
         def start(packed: PackedModel) -> Head:
             # A check runs a layer again, and ranks that differ in that would differ in their all-reduces.
-            packed.verify(compile_layers=not parallel)
+            verify_model(packed, compile_layers=not parallel)
             copy = torch.Tensor.clone if partitioned else torch.Tensor.detach
             nothing = torch.empty(0, device=mesh.device)
             weight, bias = packed.with_head(nothing, lambda _, head: attrgetter("weight", "bias")(head.map(copy)))

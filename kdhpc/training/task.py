@@ -16,6 +16,7 @@ from safetensors.torch import save_file
 from kdhpc.data.packing import Pack
 from kdhpc.model.mesh import Mesh
 from kdhpc.model.packed import PackedModel
+from kdhpc.model.self_check import verify_model
 from kdhpc.training.arm import ArmSetup
 from kdhpc.training.losses import Targets
 from kdhpc.training.student import Student
@@ -98,7 +99,7 @@ class Task(torch.nn.Module, ABC):
     def verify(self) -> None:
         """Start-up checks, once DeepSpeed holds the weights."""
         if self.student is not None:
-            self.student.packed.verify()
+            verify_model(self.student.packed)
 
     @property
     def runs_compiled(self) -> bool:

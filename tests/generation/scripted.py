@@ -8,6 +8,7 @@ from kdhpc.generation.decoder import sample_tokens
 from kdhpc.generation.episode import ANSWERED, Episode, Prompt
 from kdhpc.model.mesh import Mesh
 from kdhpc.model.packed import PackedModel
+from kdhpc.model.self_check import verify_model
 
 VOCABULARY, ROOM = 259, 2**28
 
@@ -49,7 +50,7 @@ def episodes(count, shared=9):
 
 def packed(model, ranks=None):
     ready = PackedModel(model, ranks or Mesh()).eval()
-    ready.verify()
+    verify_model(ready)
     return ready
 
 

@@ -7,6 +7,7 @@ import torch
 
 from kdhpc.model.mesh import Mesh
 from kdhpc.model.packed import PackedModel
+from kdhpc.model.self_check import verify_model
 from kdhpc.spec.decision import ThinkSettings
 from kdhpc.tasks.decision.decider import Additions, Decider, widths_of
 from tests.tasks.decision.building import backbone, decisions
@@ -22,7 +23,7 @@ def test_margins_and_gradients_are_those_of_float32_on_the_cpu(family, checkpoin
     found = []
     for device, dtype in (torch.device("cpu"), torch.float32), (GPU, torch.bfloat16):
         packed = PackedModel(copy.deepcopy(model).to(device, dtype), Mesh(device=device))
-        packed.verify()
+        verify_model(packed)
         packed.set_checkpointing(checkpointing)
         additions = Additions(ThinkSettings(gate=0.02), False, *widths_of(packed)).to(device, dtype)
         decider = Decider(packed, additions, tokenizer)

@@ -5,11 +5,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from kdhpc.model.attention import Call
 from kdhpc.model.kernels import Reach
 from kdhpc.model.mesh import Mesh
 from kdhpc.model.packed import PackedModel
-from kdhpc.model.self_check import kernel_fault
+from kdhpc.model.self_check import AttentionCall, kernel_fault, verify_model
 from kdhpc.model.teacher import load_teacher
 from kdhpc.spec.sections import TeacherSettings
 from tests.model import families
@@ -26,7 +25,10 @@ WIDE = dict(hidden_size=256, intermediate_size=512, head_dim=64, initializer_ran
 )
 @pytest.mark.parametrize("sinks", [False, True])
 def test_a_fused_kernel_matches_reference_attention(kernel, softcap, reach, sinks):
-    assert kernel_fault(kernel, [Call(8, 2, 128, 128, torch.bfloat16, softcap, sinks, reach)], GPU.device, True) is None
+    assert (
+        kernel_fault(kernel, [AttentionCall(8, 2, 128, 128, torch.bfloat16, softcap, sinks, reach)], GPU.device, True)
+        is None
+    )
 
 
 @pytest.mark.parametrize("family", ["qwen3", "gemma2"])
@@ -36,7 +38,7 @@ def test_compiled_layers_give_the_plain_values_and_gradients(family, capsys):
     wanted = gradients(exact, expected)
     model = families.model(family, **WIDE).bfloat16().cuda()
     packed = PackedModel(model, GPU)
-    packed.verify()
+    verify_model(packed)
     assert packed.method.compiled and "flex" in packed.method.kernels
 
     tight = replace(packed.method, kernels=("flex",)).pack(forest, packed.sizes.cost)
@@ -50,7 +52,7 @@ def test_compiled_layers_give_the_plain_values_and_gradients(family, capsys):
 
 def test_a_pack_never_waits_for_the_gpu():
     packed = PackedModel(families.model("qwen3", **WIDE).bfloat16().cuda(), GPU)
-    packed.verify()
+    verify_model(packed)
     pack = packed.pack(families.trees(scale=16))
     with torch.no_grad():
         packed(pack)

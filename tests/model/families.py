@@ -6,6 +6,7 @@ import torch
 from kdhpc.data.packing import Tree, make_pack
 from kdhpc.model.mesh import Mesh
 from kdhpc.model.packed import PackedModel
+from kdhpc.model.self_check import verify_model
 from tests import tiny
 
 EXPERTS = dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=16)
@@ -63,7 +64,7 @@ def save(folder, family, **overrides):
 
 def verified(plain):
     packed = PackedModel(plain, Mesh())
-    packed.verify()
+    verify_model(packed)
     return packed
 
 

@@ -9,10 +9,10 @@ from torch._subclasses import FakeTensorMode
 
 from kdhpc.data.packing import CostModel, Tree, make_pack
 from kdhpc.model import kernels
-from kdhpc.model.attention import Call, Method, attend, make_mask
+from kdhpc.model.attention import Method, attend, make_mask
 from kdhpc.model.head import Head
 from kdhpc.model.kernels import Forest, Reach
-from kdhpc.model.self_check import kernel_fault
+from kdhpc.model.self_check import AttentionCall, kernel_fault
 from tests.model import families
 from tests.model.families import error
 
@@ -85,9 +85,9 @@ def test_runs_in_bfloat16_err_by_rounding_alone_also_with_large_scores(amx, leas
 
 @pytest.mark.parametrize("reach", REACHES[:3] + REACHES[4:5], ids=str)
 @pytest.mark.parametrize("extras", [{}, {"softcap": 1.5, "sinks": True}], ids=str)
-def test_chunks(reach, extras, monkeypatch):
+def test_reference_attention(reach, extras, monkeypatch):
     monkeypatch.setattr(kernels, "MOST_QUERIES", 24)
-    compare("chunks", forest_of(0), reach, **extras)
+    compare("reference", forest_of(0), reach, **extras)
 
 
 @pytest.mark.parametrize("reach", REACHES[::2], ids=str)
@@ -121,7 +121,7 @@ def test_the_cudnn_calls_fit_their_signatures():
 
 
 def test_the_trial_passes_a_right_kernel_and_names_the_fault_of_a_wrong_one(monkeypatch):
-    calls, real = [Call(4, 2, 16, 16, torch.bfloat16, None, True, Reach(window=9))], kernels._call
+    calls, real = [AttentionCall(4, 2, 16, 16, torch.bfloat16, None, True, Reach(window=9))], kernels._call
     assert kernel_fault("runs", calls, CPU, backward=True) is None
     monkeypatch.setattr(kernels, "_call", lambda *arguments: real(*arguments[:-1], 16**-0.5))
     assert "wrong numbers" in kernel_fault("runs", calls, CPU, backward=False)
@@ -139,4 +139,4 @@ def test_cudnn_gets_long_branches_and_flex_short_ones():
     assert kernel(method, 3000, Reach()) == kernel(method, 3000, Reach(window=8192)) == "runs"
     assert kernel(method, 70, Reach()) == kernel(method, 3000, Reach(window=4096)) == "flex"
     assert kernel(replace(method, kernels=("flex",)), 3000, Reach()) == "flex"
-    assert kernel(replace(method, kernels=()), 3000, Reach()) == "chunks"
+    assert kernel(replace(method, kernels=()), 3000, Reach()) == "reference"

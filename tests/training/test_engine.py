@@ -8,6 +8,7 @@ import torch
 
 from kdhpc.data.packing import CONTEXT, PROSE, Tree
 from kdhpc.model.packed import PackedModel
+from kdhpc.model.self_check import verify_model
 from kdhpc.spec.sections import StudentSettings, TrainSettings
 from kdhpc.training import checkpoints
 from kdhpc.training.arm import LOGS, ArmFolder
@@ -23,7 +24,7 @@ class Bare(torch.nn.Module):
         self.student = SimpleNamespace(
             network=self.packed.model, dtype=torch.float32, settings=StudentSettings(model="-")
         )
-        self.packed.verify()
+        verify_model(self.packed)
         kinds = np.where(np.arange(40) < 20, CONTEXT, PROSE).astype(np.uint8)
         self.tree = Tree(np.arange(40, dtype=np.int32) + mesh.rank, kinds, np.arange(40, dtype=np.int32))
 

@@ -28,13 +28,12 @@ from kdhpc.files import read_json, write_json
 from kdhpc.generation.decoder import Policy, Step, capture
 from kdhpc.generation.episode import Episode, Prompt
 from kdhpc.generation.sampler import decoder_for
-from kdhpc.model.attention import Call
 from kdhpc.model.compiling import relative_error
 from kdhpc.model.kernels import Reach, has_cudnn_attention
 from kdhpc.model.memory import free_bytes, peak_bytes, release_memory, to_device
 from kdhpc.model.mesh import Mesh, patient
 from kdhpc.model.packed import PackedModel
-from kdhpc.model.self_check import kernel_fault, typical_error
+from kdhpc.model.self_check import AttentionCall, kernel_fault, typical_error, verify_model
 from kdhpc.model.sizes import place_teacher, sizes_of
 from kdhpc.model.structure import trained_values
 from kdhpc.model.teacher import Teacher, product_fault
@@ -74,16 +73,16 @@ def attention(bench: Bench, name: str) -> Figures:
     if name == "cudnn" and not has_cudnn_attention(bench.device):
         return {"skipped": "this GPU has no cuDNN attention"}
     heads, size = (16, 128) if bench.on_gpu else (4, 32)
-    plain = Call(heads, heads // 2, size, size, bench.dtype, None, False, Reach())
+    plain = AttentionCall(heads, heads // 2, size, size, bench.dtype, None, False, Reach())
     softcap, reach = (2.0, Reach(window=300)) if name == "flex" else (None, Reach())
-    calls = [plain, Call(4, 2, 64, 64, bench.dtype, softcap, True, reach)]
+    calls = [plain, AttentionCall(4, 2, 64, 64, bench.dtype, softcap, True, reach)]
     return {"shapes": len(calls), "fault": kernel_fault(KERNELS[name], calls, bench.device, backward=True)}
 
 
 def start_up(bench: Bench) -> Figures:
     """A student's own check of its kernels and compiled layers, which tells of what it gives up by falling back."""
     packed = PackedModel(bench.model(QWEN3_600M, layers=2), Mesh(device=bench.device))
-    packed.verify()
+    verify_model(packed)
     names = {"runs": "cuDNN attention" if bench.on_gpu else "fused CPU attention", "flex": "FlexAttention"}
     used = [names[kernel] for kernel in packed.method.kernels]
     return {"fast_paths": ", ".join([*used, "compiled layers"] if packed.method.compiled else used)}
@@ -95,7 +94,7 @@ def decoding(bench: Bench) -> Figures:
     if bench.on_gpu and "graphs" not in fast_paths(on_gpu=True):
         return {"skipped": "KDHPC_WITHOUT turns graphs off"}
     packed = PackedModel(bench.model(QWEN3_600M).requires_grad_(False), Mesh(device=bench.device)).eval()
-    packed.verify(compile_layers=False)
+    verify_model(packed, compile_layers=False)
     trees = bench.conversations(EPISODES, 400, 112, 0.1)
 
     def decode(replays: Callable[[Step, Tensor], Step] | None) -> tuple[Tensor, float]:
@@ -308,7 +307,7 @@ def gradients(bench: Bench, name: str) -> Figures:
     if name == "cudnn" and not has_cudnn_attention(bench.device):
         return {"skipped": "this GPU has no cuDNN attention"}
     packed = PackedModel(bench.model(QWEN3_600M, FEW_LAYERS), Mesh(device=bench.device)).train()
-    packed.verify()
+    verify_model(packed)
     if KERNELS[name] not in packed.method.kernels:
         return {"fault": "The start-up check refused this kernel."}
     method = packed.method = replace(packed.method, kernels=(KERNELS[name],))

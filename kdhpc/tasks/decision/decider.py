@@ -27,6 +27,7 @@ from kdhpc.model.layers import replaced_forward
 from kdhpc.model.memory import to_device
 from kdhpc.model.mesh import Mesh
 from kdhpc.model.packed import PackedModel
+from kdhpc.model.self_check import load_verified
 from kdhpc.patches.deepspeed import is_partitioned
 from kdhpc.progress import log
 from kdhpc.spec.decision import ThinkSettings
@@ -208,11 +209,11 @@ class Decider:
 
     @classmethod
     def load(cls, folder: Path, settings: ModelSettings, dtype: torch.dtype, mesh: Mesh) -> "Decider":
-        return cls.around(PackedModel.load(folder, settings, dtype, mesh), folder, settings)
+        return cls.around(load_verified(folder, settings, dtype, mesh), folder, settings)
 
     @torch.no_grad()
     def verify(self) -> None:
-        """After `packed.verify()`: what is done here to a stock model must not change its numbers."""
+        """After `verify_model`: what is done here to a stock model must not change its numbers."""
         name = type(self.packed.eval().model).__name__
         self.takes_packs = self.packed.is_fast
         if self.masked and (fault := self._fault(self._head_alone)):

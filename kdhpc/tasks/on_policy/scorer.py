@@ -18,6 +18,7 @@ from kdhpc.generation.tools import FAILURES
 from kdhpc.model.memory import release_memory, total_bytes
 from kdhpc.model.mesh import Mesh
 from kdhpc.model.packed import PackedModel
+from kdhpc.model.self_check import load_verified
 from kdhpc.model.sizes import model_sizes
 from kdhpc.model.teacher import Teacher
 from kdhpc.spec.arm import TEACHER
@@ -65,7 +66,7 @@ def score(scoring: Scoring, mesh: Mesh) -> Scores:
             teacher.run(act)
             compared: list[dict[str, float]] = [{} for _ in episodes]
         else:
-            student = PackedModel.load(scoring.model_folder, scoring.model, dtype, mesh)
+            student = load_verified(scoring.model_folder, scoring.model, dtype, mesh)
             act(student)
             compared = _compare(student, teacher, episodes, mesh)
 

@@ -6,6 +6,7 @@ from kdhpc.data.rows import Fields
 from kdhpc.errors import KdhpcError
 from kdhpc.model.mesh import Mesh
 from kdhpc.model.packed import PackedModel
+from kdhpc.model.self_check import verify_model
 from kdhpc.spec.decision import ThinkSettings
 from kdhpc.tasks.decision.decider import FILE, Additions, Decider, option_logits, widths_of
 from kdhpc.tasks.decision.questions import read_question
@@ -32,7 +33,7 @@ FAMILIES = {
 def make(family="llama", trained=True, residual_head=True, **think):
     model, tokenizer = backbone(family, **FAMILIES[family])
     packed = PackedModel(model, Mesh())
-    packed.verify()
+    verify_model(packed)
     additions = Additions(ThinkSettings(**think), residual_head, *widths_of(packed))
     for parameter in additions.parameters() if trained else ():
         torch.nn.init.uniform_(parameter, 0.05, 0.3) if len(parameter) == 1 else torch.nn.init.normal_(
