@@ -25,8 +25,7 @@ def _baseline(job: Path, timed: range) -> tuple[float, float]:
     import transformers
 
     from benchmarks.baselines import DEVICE, DTYPE
-    from kdhpc.tasks.decision.corpus import Decisions
-    from kdhpc.tasks.decision.questions import Prompter
+    from kdhpc.tasks.decision.corpus import Decisions, Prompter
     from kdhpc.training.schedule import Schedule
 
     setup = Run.open(job).outputs.arm_setup("think")

@@ -7,7 +7,7 @@ from typing import Any
 _PUBLIC = {
     "open_cache": "kdhpc.cache.reader",
     "collate": "kdhpc.cache.reader",
-    "open_decider": "kdhpc.tasks.decision.saved",
+    "open_decider": "kdhpc.tasks.decision.decider",
 }
 __all__ = list(_PUBLIC)
 

@@ -146,7 +146,7 @@ def decide(
         raise KdhpcError(f"There is no file {file}.")
 
     with contextlib.redirect_stdout(sys.stderr):  # libraries print as they load, and the output is JSON alone
-        from kdhpc.tasks.decision.saved import open_decider
+        from kdhpc.tasks.decision.decider import open_decider
 
         decider = open_decider(model, dtype=dtype, trust_remote_code=trust_remote_code)
     for answer in decider.stream(read_rows(file), passes, fields):

@@ -9,9 +9,8 @@ from torch import Tensor
 from kdhpc.data.corpus import EVAL
 from kdhpc.evaluations.evaluation import Scores
 from kdhpc.model.mesh import Mesh
-from kdhpc.tasks.decision.corpus import Decisions, Example
+from kdhpc.tasks.decision.corpus import CHOICE, SCORE, YES_NO, Decisions, Example
 from kdhpc.tasks.decision.decider import Decider
-from kdhpc.tasks.decision.questions import CHOICE, SCORE, YES_NO
 from kdhpc.tasks.decision.section import BY_TYPE, METRICS
 from kdhpc.tasks.decision.task import calibration, cross_entropy, ranked_probability_score
 from kdhpc.training.arm import Scoring

@@ -33,9 +33,8 @@ from kdhpc.model.structure import trained_values
 from kdhpc.patches.deepspeed import is_partitioned
 from kdhpc.progress import log
 from kdhpc.spec.decision import DecisionSettings, ThinkSettings
-from kdhpc.tasks.decision.corpus import Decisions, Example
-from kdhpc.tasks.decision.decider import Additions, Batch, Decider, option_logits, require_finite, widths_of
-from kdhpc.tasks.decision.questions import SCORE, YES_NO, Prompt
+from kdhpc.tasks.decision.corpus import SCORE, YES_NO, DecisionPrompt, Decisions, Example
+from kdhpc.tasks.decision.decider import Additions, Decider, DecisionBatch, option_logits, require_finite, widths_of
 from kdhpc.training.arm import ArmSetup
 from kdhpc.training.losses import HiddenLoss, divergence
 from kdhpc.training.student import Student
@@ -77,7 +76,9 @@ class DecisionTargets:
             self._decider = Decider.around(packed, self._setup.teacher_folder, self._setup.teacher)
         decider, sharded = self._decider, is_partitioned(packed.model)
         pairs = zip(pack.nodes_of, pack.target_counts, strict=True)
-        prompts = [Prompt.of_labelled(pack.tokens[nodes], slots) for nodes, slots in pairs] or [decider.idle_prompt]
+        prompts = [DecisionPrompt.of_labelled(pack.tokens[nodes], slots) for nodes, slots in pairs] or [
+            decider.idle_prompt
+        ]
         if decider.takes_packs and decider.additions.passes == 1:
             return self._read(decider, prompts)
 
@@ -95,10 +96,10 @@ class DecisionTargets:
         order = to_device(np.argsort(owners, kind="stable"), packed.mesh.device)
         return {name: torch.cat([each[name] for each in found])[order] for name in found[0]}
 
-    def _read(self, decider: Decider, prompts: list[Prompt]) -> dict[str, Tensor]:
+    def _read(self, decider: Decider, prompts: list[DecisionPrompt]) -> dict[str, Tensor]:
         passes, contents = decider.additions.passes, self._setup.contents
-        reading = decider(decider.batch(prompts), [passes], contents.layers)
-        return {MARGINS: reading.margins[passes]} | stored_layers(reading.layers, contents)
+        output = decider(decider.batch(prompts), [passes], contents.layers)
+        return {MARGINS: output.margins[passes]} | stored_layers(output.layers, contents)
 
     def split(self, computed: Mapping[str, np.ndarray], pack: Pack) -> list[Arrays]:
         require_finite(computed[MARGINS])
@@ -115,8 +116,8 @@ def passes_at(think: ThinkSettings | None, seed: int, step: int) -> int:
 
 
 @dataclass(frozen=True)
-class Inputs:
-    batch: Batch
+class LossInputs:
+    batch: DecisionBatch
     passes: int
     target: Tensor  # [decisions, most options]
     is_score: Tensor  # [decisions]
@@ -218,7 +219,7 @@ class DecisionTask(Task):
         example = Example(None, YES_NO, self.decider.idle_prompt, [0.5, 0.5], passes)
         return MicroBatch([], self._tokens_in([example]) * passes, 0, self._inputs([example]))
 
-    def _inputs(self, examples: list[Example]) -> Inputs:
+    def _inputs(self, examples: list[Example]) -> LossInputs:
         taught = [one.row is not None and bool(self.cache and self.corpus.rows["targets"][one.row]) for one in examples]
 
         def stored(read: Any, *shape: int, dtype: torch.dtype) -> Tensor:
@@ -227,7 +228,7 @@ class DecisionTask(Task):
                 for one, has in zip(examples, taught, strict=True)
             ])  # fmt: skip
 
-        return Inputs(
+        return LossInputs(
             self.decider.batch([one.prompt for one in examples]),
             examples[0].passes,
             pad_sequence([torch.tensor(one.target, dtype=torch.float32) for one in examples], batch_first=True),
@@ -241,10 +242,10 @@ class DecisionTask(Task):
         )
 
     def losses(self, work: MicroBatch) -> dict[str, Tensor]:
-        inputs: Inputs = work.inputs
+        inputs: LossInputs = work.inputs
         slots, device = inputs.batch.slot_counts, self.ranks.device
-        reading = self.decider(inputs.batch, [inputs.passes], self._layers)
-        logits = option_logits(reading.margins[inputs.passes], slots)
+        output = self.decider(inputs.batch, [inputs.passes], self._layers)
+        logits = option_logits(output.margins[inputs.passes], slots)
         target, is_score, taught, margins, options = (
             to_device(values, device)
             for values in (inputs.target, inputs.is_score, inputs.taught, inputs.margins, np.maximum(slots, 2))
@@ -262,14 +263,14 @@ class DecisionTask(Task):
             else:  # a mean over a decision's slots, so that one with more options weighs no more
                 weights = to_device(np.repeat(inputs.taught.numpy() / slots, slots).astype(np.float32), device)
                 teachers = {at: to_device(states, device) for at, states in inputs.layers.items()}
-                sums[name] = next(hidden)(reading.layers, teachers, weights)
+                sums[name] = next(hidden)(output.layers, teachers, weights)
             total = total + term.weight * sums[name]
         if self.student.packed.layers.routers and self.training:
-            sums["router"] = reading.router_loss * len(slots)
+            sums["router"] = output.router_loss * len(slots)
             total = total + sums["router"]
         # Terms are logged as their sum over the step's decisions, divided by the number of those.
-        figures = reading.figures | {"passes": logits.new_full((), inputs.passes)}
-        return {"loss": total, **sums, **{name: value.double() * len(slots) for name, value in figures.items()}}
+        metrics = output.metrics | {"passes": logits.new_full((), inputs.passes)}
+        return {"loss": total, **sums, **{name: value.double() * len(slots) for name, value in metrics.items()}}
 
     def save(self, folder: Path, weights: dict[str, Tensor]) -> None:
         super().save(folder, weights)

@@ -8,8 +8,8 @@ from kdhpc.model.mesh import Mesh
 from kdhpc.model.packed import PackedModel
 from kdhpc.model.self_check import verify_model
 from kdhpc.spec.decision import ThinkSettings
+from kdhpc.tasks.decision.corpus import read_question
 from kdhpc.tasks.decision.decider import FILE, Additions, Decider, option_logits, widths_of
-from kdhpc.tasks.decision.questions import read_question
 from tests.tasks.decision.building import backbone, decisions, plain_reading
 
 EXPERTS = dict(num_local_experts=2, num_experts_per_tok=2, head_dim=8, sliding_window=9)
@@ -94,7 +94,7 @@ def test_a_new_read_out_head_changes_nothing_and_a_new_gate_learns():
     batch = with_head.batch(prompts_of(with_head, decisions(3)))
     reading = with_head(batch, [2])
     assert torch.equal(reading.margins[2], without(batch, [2]).margins[2])
-    assert reading.figures == {"gate": 0, "w_distance": 0}
+    assert reading.metrics == {"gate": 0, "w_distance": 0}
     found = gradients(with_head, reading.margins[2].sum())
     assert found["feedback.gate"].abs() > 0 and found["readout.weight"].norm() > 0
 

@@ -16,9 +16,8 @@ from kdhpc.data.rows import Fields
 from kdhpc.errors import KdhpcError
 from kdhpc.pipeline.run import Run
 from kdhpc.spec.settings import merged
-from kdhpc.tasks.decision.corpus import Decisions
+from kdhpc.tasks.decision.corpus import Decisions, Prompter, read_question, read_target
 from kdhpc.tasks.decision.decider import Additions
-from kdhpc.tasks.decision.questions import Prompter, read_question, read_target
 from kdhpc.tasks.decision.task import passes_at
 from kdhpc.training.metrics import read_lines
 from kdhpc.training.schedule import Schedule
@@ -199,6 +198,15 @@ def test_the_command_and_the_python_call_give_a_saved_arms_probabilities(kdhpc, 
         decider([{"question": "short"}, {"question": "a" * 3000}])
     with pytest.raises(KdhpcError, match="trained without `think`"):
         package.open_decider(job.parent / "out" / "arms" / "E1" / "model")([], passes=2)
+
+
+def test_a_saved_arm_stays_off_a_gpu_that_the_user_does_not_want(job, monkeypatch):
+    model, rows = job.parent / "out" / "arms" / "E1" / "model", [{"question": "late bag?"}]
+    expected = package.open_decider(model)(rows)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setenv("KDHPC_DEVICE", "cpu")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    assert package.open_decider(model)(rows) == expected
 
 
 @pytest.mark.parametrize(("arm", "zero"), [("E2", 3), ("E3", 2)])

@@ -9,8 +9,7 @@ from kdhpc.errors import KdhpcError
 from kdhpc.spec.sections import DataSettings
 from kdhpc.spec.settings import read_settings
 from kdhpc.stages.prepare import prepare
-from kdhpc.tasks.decision.corpus import RATIONALE_LEFT_OUT, TOO_LONG, Decisions
-from kdhpc.tasks.decision.questions import Prompter, read_question, read_target
+from kdhpc.tasks.decision.corpus import RATIONALE_LEFT_OUT, TOO_LONG, Decisions, Prompter, read_question, read_target
 from tests import tiny
 from tests.shared_data import SHARED, needs_shared
 from tests.tasks.decision.building import decisions, masked_tokenizer
