@@ -1,18 +1,46 @@
-"""Users' own code, named as `package.module:name` and found from the working directory or on the Python path."""
+"""Finds extensions: kdhpc's own by the package that holds them, and a user's by a name such as `package.module:name`.
+
+A user's module lies in the working directory or on the Python path. Its source is read without running it wherever
+that is enough, since a login node may lack the libraries and the GPU that it needs.
+"""
 
 import ast
 import importlib
 import os
+import pkgutil
 import re
 import sys
 from collections.abc import Iterator
+from functools import cache
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from kdhpc.errors import KdhpcError
 
 LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
+Extension = TypeVar("Extension", bound=type)
+
+
+def built_in(package: str, base: Extension, module: str = "") -> list[Extension]:
+    """The subclasses of `base` that the modules of a kdhpc package define, or the `module` of each of its folders."""
+    defined = (value for one in _modules_of(package, module) for value in vars(one).values() if _is_from(value, one))
+    return [value for value in defined if issubclass(value, base) and value is not base]
+
+
+@cache
+def _modules_of(package: str, module: str) -> list[Any]:
+    root = importlib.import_module(f"{__package__}.{package}")
+    found = [one for one in pkgutil.iter_modules(root.__path__, f"{root.__name__}.") if one.ispkg == bool(module)]
+    return [importlib.import_module(f"{one.name}.{module}" if module else one.name) for one in found]
+
+
+def _is_from(value: Any, module: Any) -> bool:
+    return isinstance(value, type) and value.__module__ == module.__name__
+
+
+def is_built_in(reference: str) -> bool:
+    return reference.startswith(f"{__package__}.")
 
 
 def _split(reference: str) -> tuple[str, str]:
@@ -62,28 +90,59 @@ def plugin_modules(reference: str) -> dict[str, Path]:
         for name, spec in _find(wanted, [str(root)] if package == module.partition(".")[0] else own).items():
             if spec.origin and name not in files:
                 files[name] = Path(spec.origin)
-                waiting += set(_imports(name, files[name])) - seen
+                waiting += {whole for _, whole in _imports(name, files[name])} - seen
                 seen.update(waiting)
     return dict(sorted((files | {module: source}).items()))
 
 
-def _imports(module: str, file: Path) -> Iterator[str]:
-    """The modules that a file may import, also inside functions, and by `import_module` with a literal name."""
+def _parse(file: Path) -> ast.Module:
     try:
-        tree = ast.parse(file.read_bytes() if file.suffix == ".py" else b"")
-    except (SyntaxError, ValueError):
-        return  # importing it reports that
+        return ast.parse(file.read_bytes() if file.suffix == ".py" else b"")
+    except (SyntaxError, ValueError) as error:
+        raise KdhpcError(f"{file} is not valid Python: {error}") from None
+
+
+def _imports(module: str, file: Path) -> Iterator[tuple[str, str]]:
+    """All that a file may import, also inside functions and by `import_module`: its name there, and its whole name."""
+    try:
+        tree = _parse(file)
+    except KdhpcError:
+        return  # it may be for a newer Python, and importing it reports that
     package = module.split(".") if file.stem == "__init__" else module.split(".")[:-1]
     for node in ast.walk(tree):
         match node:
             case ast.Import(names=names):
-                yield from (alias.name for alias in names)
+                yield from ((alias.asname or alias.name, alias.name) for alias in names)
             case ast.ImportFrom(module=base, names=names, level=level):
                 start = package[: len(package) + 1 - level] if level else []
-                yield from (".".join(filter(None, [*start, base, alias.name])) for alias in names)
+                for alias in names:
+                    yield alias.asname or alias.name, ".".join(filter(None, [*start, base, alias.name]))
             case ast.Call(func=function, args=[ast.Constant(value=str(name)), *_]):
                 if ast.unparse(function).endswith(("import_module", "__import__")):
-                    yield ".".join([*package, name[1:]]) if name.startswith(".") else name
+                    yield "", ".".join([*package, name[1:]]) if name.startswith(".") else name
+
+
+def annotated_class(reference: str, attribute: str, seen: tuple[str, ...] = ()) -> str | None:
+    """The class that a user's class, or a base class of theirs, gives as the type of `attribute`. Nothing is run."""
+    if is_built_in(reference) or reference in seen:
+        return None
+    (module, name), source = _split(reference), plugin_source(reference)
+    imported = dict(_imports(module, source))
+
+    def resolved(written: str) -> str:
+        start, dot, last = written.strip("'").rpartition(".")
+        whole = f"{imported.get(start, start)}.{last}" if dot else imported.get(last, f"{module}.{last}")
+        return ":".join(whole.rsplit(".", 1))
+
+    candidates = [resolved(name)]  # a package may only hand the class on
+    for node in ast.walk(_parse(source)):
+        if isinstance(node, ast.ClassDef) and node.name == name:
+            for line in node.body:
+                if isinstance(line, ast.AnnAssign) and ast.unparse(line.target) == attribute:
+                    return resolved(ast.unparse(line.annotation))
+            candidates = [resolved(ast.unparse(base)) for base in node.bases]
+    own = (one for one in candidates if one.partition(":")[0] in plugin_modules(reference))
+    return next(filter(None, (annotated_class(one, attribute, (*seen, reference)) for one in own)), None)
 
 
 def require_defined(reference: str) -> None:

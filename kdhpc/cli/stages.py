@@ -41,12 +41,10 @@ def _link(run: "Run", stage: "Stage") -> None:
     """A stage that starts work towards a model takes over the names under `output`. Any other moves only its own."""
     if run.is_frozen:  # that was done when it was queued, and a later job file may own the names by now
         return
-    targets, own = run.link_targets(), {"prepare": "corpus", "teach": "cache", "finalize": "cache"}
-    link = run.links.arm(stage.arm) if stage.arm else run.output / own[stage.kind]
-    if stage.kind != "prepare" and not run.is_done(stage):
+    if stage.kind != "prepare" and not stage.is_done():
         run.link_results([stage.arm] if stage.arm else None)
     else:
-        run.move_links({link: targets[link]})
+        run.move_links(stage.links())
 
 
 def _one_stage(
@@ -93,13 +91,12 @@ def run(
     from kdhpc.cli.common import print_report
     from kdhpc.launch.local import Foreground
     from kdhpc.launch.rank import adopt_launcher
-    from kdhpc.pipeline.stage import stages_for
     from kdhpc.planning.rehearsal import rehearsal
 
     if adopt_launcher():
         raise KdhpcError("`kdhpc run` starts its own ranks. Put srun or torchrun around one stage, or use `submit`.")
     opened = rehearsal(_open(job, overrides)) if rehearse else _open(job, overrides)
-    stages, count = stages_for(opened.job, arm) if arm else opened.stages(), _ready(opened, ranks)
+    stages, count = opened.stages_for(arm) if arm else opened.stages(), _ready(opened, ranks)
     if not opened.is_frozen:
         opened.link_results([stage.arm for stage in stages if stage.arm])
     with Foreground(opened, count) as foreground:
@@ -169,12 +166,11 @@ def evaluate(job: JobFile, overrides: Overrides = None, ranks: RankCount = None)
 def report(job: JobFile, overrides: Overrides = None) -> None:
     """Compare the arms, as far as they have got."""
     from kdhpc.cli.common import print_report
-    from kdhpc.pipeline.run import REPORTS
 
     opened = _open_results(job, overrides)
     _one_stage(opened, "report")
     # The report under `output` must be about the arms there. One about others stays in the store.
     links = [(opened.links.arm(name), opened.arm(name).path) for name in opened.job.arms]
     if not opened.is_frozen and all(not link.is_symlink() or link.resolve() == to.resolve() for link, to in links):
-        opened.move_links({opened.output / name: opened.report_file.with_name(name) for name in REPORTS})
+        opened.move_links(opened.stage("report").links())
     print_report(opened.report_link)

@@ -128,10 +128,3 @@ def require_length_fits(run: Run, corpus: Path, longest: int, source: str) -> No
                 f"The conversation at {source} has {longest:,} tokens, and {who} reads at most {context:,}. "
                 f"Set data.max_tokens to {context} or less, or extend the context under the model's `config`."
             )
-
-
-def require_done(run: Run, names: Iterable[str]) -> None:
-    for stage in run.stages():
-        if stage.name in names and not run.is_done(stage):
-            command = " ".join(stage.command(run.job_file))
-            raise KdhpcError(f"{stage.name} has not finished. Run `kdhpc {command}`, or `kdhpc run {run.job_file}`.")

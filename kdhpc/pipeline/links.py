@@ -10,7 +10,8 @@ from kdhpc.errors import KdhpcError
 from kdhpc.files import KEY, key_of, point, read_json, write_json
 from kdhpc.spec.job import Job
 
-STORED = re.compile(rf"(corpus|targets|cache|arm|scores|report)-{KEY}(\+\d+)?")  # a folder of the store
+STORED = re.compile(rf"[a-z]+-{KEY}(\+\d+)?")  # a folder of the store
+REPORTS = ("report.json", "report.html")
 
 
 def stored_name(store: Path, path: Path) -> str | None:
@@ -21,23 +22,42 @@ def stored_name(store: Path, path: Path) -> str | None:
     return None
 
 
+def arm_link(output: Path, name: str) -> Path:
+    return output / "arms" / name
+
+
+def target_of(link: Path) -> Path | None:
+    """What a link names, without following any further."""
+    return Path(os.path.normpath(link.parent / os.readlink(link))) if link.is_symlink() else None
+
+
+def is_ours(output: Path, link: Path) -> bool:
+    """One into the store, or one of the pair that kdhpc makes for a job with `cache.path`."""
+    if (target := target_of(link)) is None:
+        return False
+    cache, corpus = output / "cache", output / "corpus"
+    if stored_name(output / "store", target) or (link == corpus and target == cache / "corpus"):
+        return True
+    cache_target = target_of(cache)
+    return link in (cache, corpus) and cache_target is not None and cache_target / "corpus" == target_of(corpus)
+
+
 class Links:
     def __init__(self, output: Path, store: Path, job: Job, job_file: str) -> None:
         self.output, self.store, self.job, self.job_file = output, store, job, job_file
 
     def arm(self, name: str) -> Path:
-        return self.output / "arms" / name
+        return arm_link(self.output, name)
 
     def target(self, link: Path) -> Path | None:
-        """What a link names, without following any further."""
-        return Path(os.path.normpath(link.parent / os.readlink(link))) if link.is_symlink() else None
+        return target_of(link)
 
     def resolve(self, path: str) -> Path:
         """Where one of the job's paths leads. If the job itself has since moved a link on it, where it led before."""
         if (named := self._as_named(path)) and named.name in self.job.arms:
             link = self.arm(named.name)
             with contextlib.suppress(FileNotFoundError):
-                before = self.store / read_json(self._note(link, self.target(link)))
+                before = self.store / read_json(self._note(link, target_of(link)))
                 return (before / _absolute(path).relative_to(named)).resolve()
         return Path(path).expanduser().resolve()
 
@@ -45,7 +65,7 @@ class Links:
         """Points each link at its target, or refuses and moves none. `files` are the job's data files."""
         moving = {link: target for link, target in targets.items() if not self._leads_to(link, target)}
         for link in moving:
-            if os.path.lexists(link) and not self.is_ours(link):
+            if os.path.lexists(link) and not is_ours(self.output, link):
                 raise KdhpcError(
                     f"{link} is in the way: kdhpc keeps a link there. Move it, or choose another `output`."
                 )
@@ -74,16 +94,6 @@ class Links:
 
     def _leads_to(self, link: Path, target: Path) -> bool:
         return link.is_symlink() and link.resolve() == target.resolve()
-
-    def is_ours(self, link: Path) -> bool:
-        """One into the store, or one of the pair that kdhpc makes for a job with `cache.path`."""
-        if (target := self.target(link)) is None:
-            return False
-        cache, corpus = self.output / "cache", self.output / "corpus"
-        if stored_name(self.store, target) or (link == corpus and target == cache / "corpus"):
-            return True
-        pair = self.target(cache), self.target(corpus)
-        return link in (cache, corpus) and pair[0] is not None and pair[0] / "corpus" == pair[1]
 
     def _models_behind(self) -> dict[str, set[str | None]]:
         """For each arm, the paths of all the models that it descends or learns from."""

@@ -16,8 +16,8 @@ from pydantic_core import to_jsonable_python
 from kdhpc.errors import KdhpcError, printable
 from kdhpc.files import KEY, MANIFEST, read_json
 from kdhpc.pipeline import upgrade
-from kdhpc.pipeline.links import STORED
-from kdhpc.pipeline.run import REPORTS, Run
+from kdhpc.pipeline.links import REPORTS, STORED
+from kdhpc.pipeline.run import Run
 from kdhpc.spec.arm import Arm
 from kdhpc.spec.on_policy import OnPolicySettings
 from kdhpc.spec.sections import LossTerm, StudentSettings, TrainSettings

@@ -1,6 +1,5 @@
 """A job file opened for work: its stages, which of them are done, and its settings frozen for other processes."""
 
-import contextlib
 import os
 import time
 from collections.abc import Collection, Mapping, Sequence
@@ -11,20 +10,19 @@ from typing import Any
 import yaml
 
 from kdhpc.errors import KdhpcError, did_you_mean
-from kdhpc.files import MANIFEST, key_of, new_file, read_json
+from kdhpc.files import key_of, new_file
 from kdhpc.pipeline import upgrade
 from kdhpc.pipeline.inputs import Inputs
 from kdhpc.pipeline.integrity import Integrity
-from kdhpc.pipeline.links import Links, stored_name
+from kdhpc.pipeline.links import REPORTS, Links, stored_name
 from kdhpc.pipeline.outputs import VERSIONS, Outputs
 from kdhpc.pipeline.scorings import scorings_of
-from kdhpc.pipeline.stage import Stage, stages_of
+from kdhpc.pipeline.stage import REPORT, Stage, connect
+from kdhpc.plugins import built_in
 from kdhpc.spec.job import Job
-from kdhpc.spec.sections import ModelSettings
+from kdhpc.spec.sections import DataSettings, ModelSettings
 from kdhpc.spec.settings import FROZEN, read_settings, validate
 from kdhpc.training.arm import ArmFolder, Scoring
-
-REPORTS = ("report.json", "report.html")
 
 
 class Run:
@@ -45,7 +43,9 @@ class Run:
         self.inputs = Inputs(self.store / "inputs", pins, self.links.resolve)
         self.outputs = Outputs(self.job, self.store, self.inputs, job_file, versions)
         self.integrity = Integrity(self.inputs)
-        self._has_carried_over = False
+        # With those that the job does not need, whose folders and links are still looked after.
+        self._all_stages = [stage for kind in built_in("stages", Stage) for stage in kind.instances(self.outputs)]
+        self._graph = connect(self._all_stages)
 
     @classmethod
     def open(cls, job_file: Path, overrides: Sequence[str] = ()) -> "Run":
@@ -65,8 +65,18 @@ class Run:
 
     def models(self) -> list[ModelSettings]:
         """All that the job loads from a folder or the hub."""
-        named = [self.job.teacher, *(model for arm in self.job.arms.values() for model in (arm.student, arm.teacher))]
-        return list({(m.model, m.revision): m for m in named if m is not None and m.arm is None}.values())
+        named = [model for stage in self._all_stages for model in stage.sources().models if not model.arm]
+        return list({(model.model, model.revision): model for model in named}.values())
+
+    def plugins(self) -> list[str]:
+        sources = [stage.sources() for stage in self.stages()]
+        return sorted({plugin for own in sources for plugin in (*own.plugins, *own.tools)})
+
+    def secrets(self) -> list[str]:
+        return sorted({name for stage in self.stages() for name in stage.sources().secrets})
+
+    def _data(self) -> list[DataSettings]:
+        return [data for stage in self.stages() for data in stage.sources().data]
 
     def fetch(self) -> None:
         for model in self.models():
@@ -79,7 +89,7 @@ class Run:
         count as a run, and neither does going on with a frozen one.
         """
         self.fetch()
-        keys = [self.stage_key(stage) for stage in self.stages()]  # pins all that the keys are made of
+        keys = [stage.key() for stage in self.stages()]  # pins all that the keys are made of
         frozen = {"cwd": str(self.cwd), "job_file": self.job_file, "versions": dict(self.outputs.versions)}
         arms = {name: self.arm(name).path.name for name in self.job.arms}
         frozen |= {"keys": keys, "uses": self.uses(), "arms": arms, "pins": self.inputs.pins}
@@ -92,13 +102,10 @@ class Run:
 
     def uses(self) -> list[str]:
         """The folders of the store that it reads or writes."""
-        outputs = self.outputs
-        folders = [*outputs.corpora, outputs.cache, *([outputs.pool] if self.job.teacher else [])]
-        folders += [*map(outputs.arm_folder, self.job.arms), *(scoring.destination for scoring in self.scorings())]
-        folders += [self.report_file]
+        folders = [folder for stage in self._all_stages for folder in stage.folders()]
         folders += [path.resolve() for path in self.paths_used()]  # it may name an earlier result as a model or cache
         names = set(filter(None, (stored_name(self.store, folder) for folder in folders)))
-        if upgrade.is_pending(outputs):  # it may come to use all that it had before
+        if upgrade.is_pending(self.outputs):  # it may come to use all that it had before
             before = (name for old in self.earlier for name in old.uses() if not name.startswith("report-"))
             names.update(name for name in before if (self.store / name).exists())
         return sorted(names)
@@ -109,7 +116,7 @@ class Run:
 
     @property
     def report_file(self) -> Path:
-        return self.store / f"report-{self.stage_key(Stage('report'))}" / REPORTS[0]
+        return self.maker_of(REPORT).folders()[0] / REPORTS[0]
 
     @property
     def report_link(self) -> Path:
@@ -121,77 +128,35 @@ class Run:
         return scorings_of(self.outputs)
 
     def stages(self) -> list[Stage]:
-        return stages_of(self.job)
+        """In an order that can be run from first to last."""
+        return list(self._graph.values())
 
-    def stage(self, kind: str, arm: str | None = None) -> Stage:
-        for stage in self.stages():
-            if (stage.kind, stage.arm) == (kind, arm):
-                return stage
+    def stage(self, name: str, arm: str | None = None) -> Stage:
+        if stage := self._graph.get(name if arm is None else f"{name}-{arm}"):
+            return stage
         if arm is not None:
             raise KdhpcError(f"{self.job_file} has no arm '{arm}'. {did_you_mean(arm, self.job.arms)}")
-        raise KdhpcError(f"{self.job_file} needs no `{kind}` stage.")
+        raise KdhpcError(f"{self.job_file} needs no `{name}` stage.")
 
-    def stage_key(self, stage: Stage) -> str:
-        if stage.kind == "prepare":
-            made = list(self.outputs.corpora)
-        elif stage.kind in ("teach", "finalize"):
-            made = [self.outputs.cache]
-        elif stage.arm is not None:
-            made = [self.outputs.arm_folder(stage.arm)]
-        else:
-            made = [scoring.destination for scoring in self.scorings()]
-        shown = [list(self.job.arms), self.job.report.keyed()] if stage.kind == "report" else None
-        return key_of(stage.kind, [path.name for path in made], shown)
+    def maker_of(self, product: str) -> Stage:
+        return next(stage for stage in self._all_stages if product in stage.makes())
 
-    def is_done(self, stage: Stage) -> bool:
-        """Whether its output is there and sound."""
-        if stage.kind != "prepare" and not self._has_carried_over:
-            self._has_carried_over = True
-            with contextlib.suppress(OSError):  # someone else's output may be read-only
-                upgrade.carry_over(self.outputs)
-        if stage.kind == "prepare":
-            return not any(map(self.integrity.corpus_fault, self.outputs.corpora))
-        if stage.kind in ("teach", "finalize"):
-            from kdhpc.cache.format import CORPUS, is_finished
-
-            if stage.kind == "teach":
-                return is_finished(self.outputs.cache) or not self.unfinished_tasks(1)
-            return is_finished(self.outputs.cache) and not self.integrity.corpus_fault(self.outputs.cache / CORPUS)
-        if stage.arm is not None:
-            return not self.integrity.arm_fault(self.arm(stage.arm))
-        if stage.kind == "evaluate":
-            scored = not any(map(self.integrity.scores_fault, self.scorings()))
-            return scored and not any(self.integrity.arm_fault(self.arm(name)) for name in self.job.arms)
-        try:
-            is_complete = read_json(self.report_file).get("key") == self.stage_key(stage)
-        except (FileNotFoundError, ValueError):
-            return False
-        return is_complete and self.report_file.with_name(REPORTS[1]).exists()
+    def stages_for(self, names: Sequence[str]) -> list[Stage]:
+        """Those that some arms need, with the summaries. An entry with seeds or a sweep names all its arms."""
+        arms, chosen = self.job.arms, set()
+        for name in names:
+            variants = [one for one, arm in arms.items() if (arm.seeds or arm.sweep) and one.startswith(f"{name}-")]
+            if name not in arms and not variants:
+                raise KdhpcError(f"The job has no arm '{name}'. {did_you_mean(name, arms)}")
+            chosen.update([name] if name in arms else variants)
+        wanted = {stage.name for stage in self.stages() if stage.summarizes or stage.arm in chosen}
+        for stage in reversed(self.stages()):
+            if stage.name in wanted:
+                wanted.update(stage.needs)
+        return [stage for stage in self.stages() if stage.name in wanted]
 
     def arm(self, name: str) -> ArmFolder:
         return ArmFolder(self.outputs.arm_folder(name))
-
-    def unfinished_tasks(self, tasks: int) -> list[int]:
-        """The teacher's array tasks that have parts to write: all of them, until the parts can be planned."""
-        from kdhpc.cache.plan import missing_parts, plan_parts
-
-        setup = self.outputs.cache_setup()
-        if self.integrity.corpus_fault(setup.corpus) or not setup.teacher_folder.exists():
-            return list(range(tasks))
-        plan, missing = plan_parts(setup), set(missing_parts(setup))
-        return [task for task in range(tasks) if missing.intersection(plan.share(task, tasks))]
-
-    def progress_mark(self, stage: Stage, task: int = 0, tasks: int = 1) -> int:
-        """A number that grows whenever the stage saves work."""
-        if stage.kind == "teach" and self.is_done(self.stage("prepare")):
-            from kdhpc.cache.plan import written_parts
-
-            return written_parts(self.outputs.cache_setup(), task, tasks)
-        if stage.kind == "finalize":
-            return len(list(self.outputs.cache.glob("parts/[!.]*")))
-        if stage.arm is not None:
-            return max(self.arm(stage.arm).checkpoints(), default=0)
-        return sum(s.destination.exists() for s in self.scorings()) if stage.kind == "evaluate" else 0
 
     def paths_used(self) -> list[Path]:
         """Files and folders, also as the job names them, so that a container can follow every link on the way."""
@@ -203,12 +168,11 @@ class Run:
             paths += [folder, *(file for file in folder.iterdir() if file.is_symlink())]
             if (named := Path(str(model.model)).expanduser()).is_dir():
                 paths.append(named.absolute())
-        for data, _ in self.outputs.corpora.values():
+        for data in self._data():
             paths += [file.absolute() for file in self.inputs.data_files(data)]
         if self.job.cache.path:
             paths += [Path(self.job.cache.path).expanduser().absolute(), self.outputs.cache]
-        plugins = {plugin for arm in self.job.arms.values() for plugin in arm.plugins}
-        plugins.update(plugin for data, _ in self.outputs.corpora.values() for plugin in converters(data))
+        plugins = {*self.plugins(), *(plugin for data in self._data() for plugin in converters(data))}
         paths += [file.parent for plugin in plugins for file in self.inputs.modules(plugin).values()]
         return sorted(set(paths))
 
@@ -217,34 +181,26 @@ class Run:
         that none is stale. If it trains only some `arms`, the others' names stay with their finished results."""
         self.fetch()  # first, since the job's own paths may pass through these links
         upgrade.carry_over(self.outputs)
-        undecided = upgrade.is_pending(self.outputs)
-        targets = self.link_targets()
-        for name in self.job.arms:
-            link = self.links.arm(name)
-            left_out = arms is not None and name not in arms and not (targets[link] / MANIFEST).exists()
-            if (left_out and (link / MANIFEST).exists()) or (undecided and self.is_linked_as_before(name)):
-                del targets[link]
-        self.move_links(targets)
-
-    def link_targets(self) -> dict[Path, Path]:
-        cache, corpus = self.output / "cache", self.outputs.corpus
-        if self.job.cache.path and cache.is_symlink() and not self.links.is_ours(cache):
-            corpus = cache / "corpus"  # the user's own link, which the job may name
-        targets = {self.output / "corpus": corpus, cache: self.outputs.cache}
-        targets |= {self.output / name: self.report_file.with_name(name) for name in REPORTS}
-        return targets | {self.links.arm(name): self.outputs.arm_folder(name) for name in self.job.arms}
+        moving = [stage for stage in self._all_stages if not stage.leaves_links(arms)]
+        self.move_links({link: target for stage in moving for link, target in stage.links().items()})
 
     def move_links(self, targets: Mapping[Path, Path]) -> None:
-        files = [file for data, _ in self.outputs.corpora.values() for file in self.inputs.data_files(data)]
-        self.links.move(targets, files)
+        self.links.move(targets, [file for data in self._data() for file in self.inputs.data_files(data)])
 
-    def is_linked_as_before(self, arm: str) -> bool:
-        """Whether the arm's name leads to what an earlier kdhpc made of the same settings."""
-        target = self.links.target(self.links.arm(arm))
-        return any(target == old.arm_folder(arm) for old in self.outputs.earlier)
+    def stage_key(self, stage: Stage) -> str:
+        return stage.key()
+
+    def is_done(self, stage: Stage) -> bool:
+        return self.stage(stage.name).is_done()
+
+    def unfinished_tasks(self, tasks: int) -> list[int]:
+        return next(stage for stage in self.stages() if stage.is_array).pending(tasks)
+
+    def progress_mark(self, stage: Stage, task: int = 0, tasks: int = 1) -> int:
+        return stage.progress(task, tasks)
 
     def log_file(self, stage: Stage, task: int = 0) -> Path:
-        return self.output / "logs" / (f"teach-{task}.log" if stage.kind == "teach" else f"{stage.name}.log")
+        return stage.log_file(task)
 
     def state_folder(self, stage: Stage) -> Path:
-        return self.store / "state" / f"{stage.kind}-{self.stage_key(stage)}"
+        return stage.state_folder()

@@ -3,10 +3,9 @@
 import contextlib
 import uuid
 from pathlib import Path
+from typing import Any
 
 from kdhpc.files import read_json
-from kdhpc.pipeline.run import Run
-from kdhpc.pipeline.stage import Stage
 from kdhpc.progress import StageState
 
 
@@ -45,11 +44,10 @@ def states_in(folder: Path) -> dict[int, StageState]:
     return states
 
 
-def read_states(run: Run, stage: Stage) -> dict[int, StageState]:
-    return states_in(run.state_folder(stage))
+def read_states(run: Any, stage: Any) -> dict[int, StageState]:
+    return stage.states()
 
 
-def attempts(run: Run, stage: Stage) -> list[StageState]:
-    """Every attempt at the stage, by every array task."""
-    folder = run.state_folder(stage)
+def attempts_in(folder: Path) -> list[StageState]:
+    """Every attempt at a stage, by every array task."""
     return [*_read(folder, "past-*.json").values(), *_read(folder, "task-*-rank-0.json").values()]

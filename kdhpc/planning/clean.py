@@ -15,9 +15,9 @@ from kdhpc.cache.format import PARTS, is_finished
 from kdhpc.errors import KdhpcError
 from kdhpc.files import KEY, MANIFEST, TEMPORARY_PREFIX, discard, read_json
 from kdhpc.launch.status import AT_WORK, Snapshot, Status
-from kdhpc.pipeline.links import STORED, stored_name
+from kdhpc.pipeline.links import REPORTS, STORED, stored_name
 from kdhpc.pipeline.results import Record, read_records
-from kdhpc.pipeline.run import REPORTS, Run
+from kdhpc.pipeline.run import Run
 from kdhpc.pipeline.state import states_in
 from kdhpc.training.arm import CARD, LOGS, ArmFolder, is_written_by_kdhpc
 

@@ -6,15 +6,14 @@ import re
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from kdhpc.errors import KdhpcError, did_you_mean
+from kdhpc.plugins import built_in
 from kdhpc.spec.settings import Settings, merged, read_settings, validate
 
-CPU_STAGES = ("prepare", "finalize", "report")
-GPU_STAGES = ("teach", "train", "evaluate")
 REHEARSAL_TIME = "00:30:00"
 ONE_PROCESS = {"nodes": 1, "gpus": 0, "cpu_ranks": 1}
 # sbatch options that the graph, the ranks and requeueing depend on, or that have a setting of their own.
@@ -162,6 +161,24 @@ class Resources(Settings):
         return minutes_of(self.time)
 
 
+class StageKind:
+    """What a site file must know of a stage. `pipeline.stage.Stage` adds the rest."""
+
+    kind: ClassVar[str]  # its name as a command, and under the site file's `stages`
+    launch: ClassVar[Literal["host", "rank_per_gpu"]] = "host"  # one process without a GPU, or ranks in a mesh
+    per_arm: ClassVar[bool] = False  # each arm has one, which gets the arm's resource profile
+
+
+def stage_kinds() -> dict[str, type[StageKind]]:
+    """By name, with those that use GPUs first."""
+    kinds = sorted(built_in("stages", StageKind), key=lambda stage: stage.launch == "host")
+    return {stage.kind: stage for stage in kinds}
+
+
+def _is_on_host(name: str) -> bool:
+    return name == "cpu" or stage_kinds()[name].launch == "host"
+
+
 class ArraySettings(Settings):
     """The teacher's job array."""
 
@@ -236,12 +253,12 @@ class Site(Resources):
 
     @model_validator(mode="after")
     def _stages_exist(self) -> Self:
-        names = ("cpu", *CPU_STAGES, *GPU_STAGES)
+        names = ("cpu", *stage_kinds())
         for name, overrides in self.stages.items():
             if name not in names:
                 raise ValueError(f"stages: no stage '{name}'. {did_you_mean(name, names)}")
             for key in overrides.model_fields_set & set(ONE_PROCESS):
-                if name not in GPU_STAGES and getattr(overrides, key) != ONE_PROCESS[key]:
+                if _is_on_host(name) and getattr(overrides, key) != ONE_PROCESS[key]:
                     raise ValueError(f"stages.{name}.{key}: this stage is one process without a GPU.")
         return self
 
@@ -250,7 +267,7 @@ class Site(Resources):
         if profile is not None and profile not in self.profiles:
             advice = did_you_mean(profile, self.profiles) if self.profiles else "Add it under `profiles`."
             raise KdhpcError(f"An arm asks for the resources '{profile}', which the site file lacks. {advice}")
-        on_cpu = kind in CPU_STAGES
+        on_cpu = _is_on_host(kind)
         layers = [
             self,
             self.stages.get("cpu") if on_cpu else None,
@@ -264,8 +281,9 @@ class Site(Resources):
 
     def requests(self) -> dict[str, Resources]:
         """Those of every kind of stage, and of an arm with each profile."""
-        by_stage = {kind: self.resources(kind) for kind in (*GPU_STAGES, *CPU_STAGES)}
-        return by_stage | {f"profile {name}": self.resources("train", name) for name in self.profiles}
+        by_stage = {kind: self.resources(kind) for kind in stage_kinds()}
+        of_an_arm = next(kind for kind, stage in stage_kinds().items() if stage.per_arm)
+        return by_stage | {f"profile {name}": self.resources(of_an_arm, name) for name in self.profiles}
 
     def for_rehearsal(self) -> "Site":
         """The same nodes and GPUs, in few and short jobs, which start soon."""

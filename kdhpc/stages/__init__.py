@@ -1,1 +1,1 @@
-"""The stages, each a plain function of paths and settings."""
+"""The stages. Each module's subclasses of `pipeline.stage.Stage` are found by themselves, and load without torch."""

@@ -1,17 +1,102 @@
-"""Data files to a corpus."""
+"""The `prepare` stage: data files to corpora.
+
+It makes the job's corpus and those of arms with their own data, unless they are there and sound. It needs no GPU, so a
+later stage that finds a corpus missing makes it itself, and a bare array of `kdhpc teach` works. It also settles an
+upgrade, since only the new corpus shows which of an earlier kdhpc's work is still right.
+"""
 
 import os
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
-from kdhpc.data.build import build_corpus
-from kdhpc.data.corpus import Corpus, write_manifest
-from kdhpc.data.filtering import Converted, HeldOut
-from kdhpc.data.rows import Fields
-from kdhpc.files import new_folder
+from kdhpc.errors import KdhpcError
+from kdhpc.files import discard, new_folder
+from kdhpc.pipeline import checks, upgrade
+from kdhpc.pipeline.links import is_ours
+from kdhpc.pipeline.outputs import VERSIONS
+from kdhpc.pipeline.stage import CORPUS, DATA, Sources, Stage
 from kdhpc.plugins import load_plugin
+from kdhpc.progress import log
 from kdhpc.spec.sections import DataSettings
 from kdhpc.training.arm import CONVERTERS
+
+if TYPE_CHECKING:
+    from kdhpc.data.filtering import Converted
+    from kdhpc.data.rows import Fields
+
+
+class Prepare(Stage):
+    kind = "prepare"
+
+    def is_needed(self) -> bool:
+        return bool(self.sources().data)
+
+    def reads(self) -> list[str]:
+        return [DATA]
+
+    def makes(self) -> list[str]:
+        return [CORPUS]
+
+    def sources(self) -> Sources:
+        named = [self.job.data, *(arm.data for arm in self.job.arms.values())]
+        return Sources(data=list({data.model_dump_json(): data for data in named if data}.values()))
+
+    def sources_left(self) -> Sources:
+        if self.is_done():
+            return Sources()
+        return Sources(data=self.sources().data, tokenizers=[model for _, model in self.outputs.corpora.values()])
+
+    def folders(self) -> list[Path]:
+        return list(self.outputs.corpora)
+
+    def links(self) -> dict[Path, Path]:
+        cache = self.output / "cache"
+        if self.job.cache.path and cache.is_symlink() and not is_ours(self.output, cache):
+            return {self.output / "corpus": cache / "corpus"}  # the user's own link, which the job may name
+        return {self.output / "corpus": self.outputs.corpus}
+
+    def is_done(self) -> bool:
+        return not any(map(self.integrity.corpus_fault, self.outputs.corpora))
+
+    def run(self, mesh: None, task: int, tasks: int) -> None:
+        is_upgrade = upgrade.is_pending(self.outputs)
+        for folder in self.outputs.corpora:
+            if fault := self.integrity.corpus_fault(folder):
+                self._make_corpus(folder, fault)
+        retrained = upgrade.carry_over(self.outputs)
+        if is_upgrade:
+            for sentence in [*retrained, *upgrade.kept_defaults(self.outputs)]:
+                log(sentence)
+            for stage in self.graph.values():
+                stage.after_upgrade()
+        if self.job.cache.path and (fault := self.integrity.corpus_fault(self.outputs.corpus)):
+            raise KdhpcError(f"{fault} Run the job that made this cache again, or restore it from a copy.")
+        checks.require_rows_fit(self)
+
+    def _make_corpus(self, folder: Path, fault: str) -> None:
+        outputs, (data, model) = self.outputs, self.outputs.corpora[folder]
+        if outputs.versions["corpus"] != VERSIONS["corpus"]:
+            raise KdhpcError("An earlier kdhpc queued this run, and made another corpus. Run or submit it again.")
+        if folder.exists():
+            log(f"{fault} It is prepared again.")
+            discard(folder)
+        prepare(
+            self.inputs.data(data),
+            self.inputs.model_folder(outputs.untrained(model)),
+            folder,
+            task=self.job.task,
+            trust_remote_code=model.trust_remote_code,
+            held_out=None if folder == outputs.corpus else outputs.corpus,
+        )
+
+
+def ensure_corpus(reader: Stage) -> None:
+    """For the `get_ready` of a later stage. The corpora are then sound, and their rows fit the models."""
+    stage = reader.graph.get(Prepare.kind) or Prepare(reader.outputs)  # a job with `cache.path` may not need it
+    if not stage.is_done():
+        stage.get_ready()
+    with stage.unchanged_inputs():
+        stage.run(None, 0, 1)
 
 
 class Converter(Protocol):
@@ -19,7 +104,7 @@ class Converter(Protocol):
 
     tokenizer: Any  # as the corpus stores it
 
-    def __call__(self, fields: Fields) -> Converted: ...
+    def __call__(self, fields: "Fields") -> "Converted": ...
 
     def finish(self, statistics: dict[str, Any]) -> dict[str, Any]:
         """Tells the user what is odd about the corpus, and returns the task's own facts for its manifest."""
@@ -42,6 +127,10 @@ def prepare(
     held_out: Path | None = None,
 ) -> None:
     """`held_out` is the job's corpus, where this one is an arm's own: its eval rows are kept out of training."""
+    from kdhpc.data.build import build_corpus
+    from kdhpc.data.corpus import Corpus, write_manifest
+    from kdhpc.data.filtering import HeldOut
+
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # each core has a process, and threads do not survive a fork
     converter = converter_for(settings, tokenizer_folder, task, trust_remote_code)
     others = HeldOut.of_corpus(Corpus(held_out), settings.group_by) if held_out else None

@@ -11,12 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from kdhpc.evaluations.evaluation import Scores
-from kdhpc.files import MANIFEST, new_file, read_json, write_json
-from kdhpc.pipeline.run import Run
-from kdhpc.pipeline.stage import Stage
-from kdhpc.pipeline.state import attempts
+from kdhpc.files import MANIFEST, key_of, new_file, read_json, write_json
+from kdhpc.pipeline.links import REPORTS
+from kdhpc.pipeline.scorings import scorings_of
+from kdhpc.pipeline.stage import REPORT, SCORES, Stage
 from kdhpc.plugins import load_plugin
-from kdhpc.progress import StageState
 from kdhpc.reporting import sections as background
 from kdhpc.reporting import sections as results
 from kdhpc.reporting.blocks import Section
@@ -34,6 +33,39 @@ SECTIONS = {
     SCORERS["on_policy"]: "kdhpc.tasks.on_policy.section:section",
     SCORERS["decision"]: "kdhpc.tasks.decision.section:section",
 }
+
+
+class Report(Stage):
+    kind, summarizes, always_runs = "report", True, True
+
+    def reads(self) -> list[str]:
+        return [SCORES]
+
+    def makes(self) -> list[str]:
+        return [REPORT]
+
+    def key(self) -> str:
+        scores = [folder.name for name in self.needs for folder in self.graph[name].folders()]
+        return key_of(self.kind, scores, [list(self.job.arms), self.job.report.keyed()])
+
+    def folders(self) -> list[Path]:
+        return [self.store / f"report-{self.key()}"]
+
+    def links(self) -> dict[Path, Path]:
+        return {self.output / name: self.folders()[0] / name for name in REPORTS}
+
+    def is_done(self) -> bool:
+        figures, page = self.links().values()
+        try:
+            return read_json(figures).get("key") == self.key() and page.exists()
+        except (FileNotFoundError, ValueError):
+            return False
+
+    def get_ready(self) -> None:
+        """It shows whatever is there."""
+
+    def run(self, mesh: None, task: int, tasks: int) -> None:
+        write_report(self)
 
 
 def report(run: RunFacts, scorings: Sequence[Scoring], output: Path, key: str | None) -> None:
@@ -92,32 +124,19 @@ def _furthest_turns(
             return
 
 
-def write_report(run: Run) -> None:
-    complete = run.is_done(run.stage("evaluate"))
-    stages = [stage for stage in run.stages() if stage.kind != "report"]
+def write_report(run: Stage) -> None:
+    complete = all(run.graph[name].is_done() for name in run.needs)
+    stages = [stage for stage in run.graph.values() if stage is not run]
     facts = RunFacts(
         title=run.job.output,
         settings=run.job.report,
         arms={name: _arm(run, name) for name in run.job.arms},
-        stages=[StageFacts(s.name, run.is_done(s), _attempts(run, s), _made(run, s)) for s in stages],
+        stages=[StageFacts(s.name, s.is_done(), s.attempts(), _made(s)) for s in stages],
         corpora={owner: folder for folder, owner in _corpora(run).items() if not run.integrity.corpus_fault(folder)},
         origins=_origins(run),
     )
-    scorings = [scoring for scoring in run.scorings() if not run.integrity.scores_fault(scoring)]
-    report(facts, scorings, run.report_file.parent, run.stage_key(run.stage("report")) if complete else None)
-
-
-def _attempts(run: Run, stage: Stage) -> list[StageState]:
-    """With an earlier kdhpc's, where its work was kept."""
-    found = {run.state_folder(stage): attempts(run, stage)}
-    for old in run.earlier:
-        if stage.arm:
-            is_kept = old.arm(stage.arm).path.resolve() == run.arm(stage.arm).path.resolve()
-        else:
-            is_kept = stage.kind == "teach" and old.outputs.pool.resolve() == run.outputs.pool.resolve()
-        if is_kept:
-            found[old.state_folder(stage)] = attempts(old, stage)
-    return [attempt for some in found.values() for attempt in some]
+    scorings = [scoring for scoring in scorings_of(run.outputs) if not run.integrity.scores_fault(scoring)]
+    report(facts, scorings, run.folders()[0], run.key() if complete else None)
 
 
 def _curves(arm: ArmFolder, log: str) -> list[dict[str, Any]]:
@@ -128,7 +147,7 @@ def _curves(arm: ArmFolder, log: str) -> list[dict[str, Any]]:
     return []
 
 
-def _arm(run: Run, name: str) -> ArmFacts:
+def _arm(run: Stage, name: str) -> ArmFacts:
     arm = run.outputs.arms[name]
     settings = arm.model_dump(mode="json")
     for term, loss in arm.loss.items():  # a term's defaults would each count as a difference from arms without it
@@ -137,31 +156,25 @@ def _arm(run: Run, name: str) -> ArmFacts:
     for section in ("on_policy", "think", "decision", "teacher", "data"):
         if (own := getattr(arm, section)) and not all(getattr(other, section) for other in run.job.arms.values()):
             settings[section] = own.model_dump(mode="json", exclude_defaults=True)
-    return ArmFacts(without_seed(name, arm), settings, *(_curves(run.arm(name), log) for log in LOGS))
+    folder = ArmFolder(run.outputs.arm_folder(name))
+    return ArmFacts(without_seed(name, arm), settings, *(_curves(folder, log) for log in LOGS))
 
 
-def _corpora(run: Run) -> dict[Path, str]:
+def _corpora(run: Stage) -> dict[Path, str]:
     owners = {run.outputs.corpus: "the job"}
     for name, arm in run.job.arms.items():
         owners.setdefault(run.outputs.arm_setup(name).corpus, without_seed(name, arm))
     return owners
 
 
-def _made(run: Run, stage: Stage) -> dict[str, Any] | None:
-    outputs = run.outputs
-    if stage.kind == "evaluate":
-        folders = [scoring.destination for scoring in run.scorings()]
-    elif stage.arm:
-        folders = [outputs.arm_folder(stage.arm)]
-    else:
-        folders = {"prepare": list(outputs.corpora), "finalize": [outputs.cache]}.get(stage.kind, [])
-    for folder in folders:
+def _made(stage: Stage) -> dict[str, Any] | None:
+    for folder in stage.folders():
         with contextlib.suppress(FileNotFoundError, ValueError, KeyError):  # unfinished or damaged
             return read_json(folder / MANIFEST)["made"]
     return None
 
 
-def _origins(run: Run) -> dict[str, dict[str, Any]]:
+def _origins(run: Stage) -> dict[str, dict[str, Any]]:
     job, outputs = run.job, run.outputs
     origins: dict[str, dict[str, Any]] = {}
 

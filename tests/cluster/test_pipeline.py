@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 import kdhpc as package
 from kdhpc.files import read_json
 from kdhpc.pipeline.run import Run
-from kdhpc.pipeline.state import attempts, read_states
+from kdhpc.pipeline.state import read_states
 from tests import tiny
 from tests.cluster.sandbox import (
     AWKWARD,
@@ -117,7 +117,7 @@ def test_submit_gives_the_results_of_run_though_an_arm_on_two_nodes_is_signalled
 
     assert f"{stage.name}: in the queue already, as job {arm}" in said
     assert job_field(arm, "RestartCnt") == "2"
-    stopped = sorted(state.error for state in attempts(run, stage) if state.state == "interrupted")
+    stopped = sorted(state.error for state in stage.attempts() if state.state == "interrupted")
     assert stopped == ["saved at step 2 of 6", "saved at step 4 of 6"]  # each gate is in its attempt's second step
     assert marks == [0, 2]
     teachers = read_states(run, run.stage("teach"))
@@ -183,7 +183,7 @@ def test_a_killed_task_is_redone_alone_and_failing_arms_are_named_while_another_
     assert [said.count(f"{name}: job") for name in ("train-bad", "train-idle", "report")] == [1, 1, 1]
     assert "1 of 2 tasks" in said and "prepare: job" not in said
     assert {path: path.stat().st_mtime_ns for path in written} == written
-    assert len(attempts(run, teach)) == 3
+    assert len(teach.attempts()) == 3
     assert len(package.open_cache(run.output / "cache")) > 0
 
     assert "Not finished: train-bad, train-idle." in said

@@ -4,8 +4,9 @@ import pytest
 
 from kdhpc.errors import KdhpcError
 from kdhpc.launch.scripts import sbatch_options
-from kdhpc.spec.site import CPU_STAGES, GPU_STAGES, load_site, minutes_of
+from kdhpc.spec.site import load_site, minutes_of
 
+CPU_STAGES, GPU_STAGES = ("prepare", "finalize", "report"), ("teach", "train", "evaluate")
 SHIPPED = sorted((Path(__file__).parents[2] / "slurm").glob("*.yaml"))
 
 

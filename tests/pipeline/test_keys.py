@@ -16,7 +16,6 @@ from kdhpc.data.corpus import EVAL, TRAIN, Corpus
 from kdhpc.errors import KdhpcError
 from kdhpc.files import write_json
 from kdhpc.model.mesh import Mesh
-from kdhpc.pipeline.execute import unchanged_inputs
 from kdhpc.pipeline.run import Run
 from kdhpc.plugins import plugin_modules
 from tests import tiny
@@ -132,7 +131,7 @@ def test_a_teacher_that_is_replaced_once_teach_has_begun_leaves_no_part(tmp_path
     run = Run.open(job)
     setup = run.outputs.cache_setup()
     plan_parts(setup)
-    with unchanged_inputs(run, run.stage("teach")), pytest.raises(KdhpcError, match="queued: weights of"):
+    with run.stage("teach").unchanged_inputs(), pytest.raises(KdhpcError, match="queued: weights of"):
         tiny.model(seed=9, hidden_size=48, num_hidden_layers=3, vocab_size=272).save_pretrained(teacher)
         teach(setup, Mesh())
     assert not list(setup.pool.glob("*.safetensors"))
@@ -157,7 +156,7 @@ def test_a_touched_teacher_is_read_once_more_with_signs_of_life(tmp_path, tiny_j
         file.truncate(40 << 20)
     run = Run.open(tiny_job(tmp_path, teacher={"model": str(teacher)}))
     run.freeze()
-    with unchanged_inputs(run, run.stage("teach"), lambda: beats.append(1)):
+    with run.stage("teach").unchanged_inputs(lambda: beats.append(1)):
         write_json(tmp_path / "part", {})
         assert not beats
         (teacher / "large.safetensors").touch()

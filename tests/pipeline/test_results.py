@@ -8,7 +8,6 @@ import pytest
 
 from kdhpc.errors import KdhpcError
 from kdhpc.pipeline.run import Run
-from kdhpc.pipeline.stage import stages_for
 from tests.finished import finished_job
 from tests.results import arm_folder, report
 
@@ -52,7 +51,7 @@ def test_one_arm_runs_alone_and_results_lists_old_and_new(job, kdhpc):
 
 def test_an_arm_brings_along_what_it_starts_from(job):
     run = Run.open(job, ["arms.next={loss: {ce: 1}, student: {arm: kd<b>}, seeds: [1]}"])
-    trained = [stage.arm for stage in stages_for(run.job, ["next"]) if stage.arm]
+    trained = [stage.arm for stage in run.stages_for(["next"]) if stage.arm]
     assert trained == ["kd<b>-seed1", "next-seed1"]
 
 

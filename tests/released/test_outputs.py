@@ -18,7 +18,6 @@ import transformers
 
 from kdhpc.pipeline import outputs as keys
 from kdhpc.pipeline import results
-from kdhpc.pipeline.execute import _prepare
 from kdhpc.pipeline.run import Run
 
 PROJECT = Path(__file__).parent / "version-1" / "project.tar.xz"
@@ -139,7 +138,7 @@ def test_the_work_is_kept_through_further_upgrades(kdhpc, monkeypatch, raised):
     for kind in raised:
         monkeypatch.setitem(keys.VERSIONS, kind, keys.VERSIONS[kind] + 1)
     assert "train-kd" in unfinished("job.yaml")
-    _prepare(Run.open(Path("job.yaml")))  # in this process, which alone has the new versions
+    Run.open(Path("job.yaml")).stage("prepare").run(None, 0, 1)  # in this process, which alone has the new versions
     assert unfinished("job.yaml") == ["report"]
 
 

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from kdhpc.errors import KdhpcError
-from kdhpc.pipeline.stage import stages_of
+from kdhpc.pipeline.run import Run
 from kdhpc.spec.job import Job
 from kdhpc.spec.settings import load_settings
 
@@ -68,8 +68,9 @@ def test_a_later_setting_is_never_outranked_by_an_inherited_one(load):
     assert job.arms["sft"].student.config == {"a": 1}
 
 
-def test_only_arms_that_read_the_cache_wait_for_it(load):
-    needs = {stage.name: stage.needs for stage in stages_of(load("arms.kd.student.arm=sft"))}
+def test_only_arms_that_read_the_cache_wait_for_it(tmp_path):
+    (tmp_path / "job.yaml").write_text(JOB)
+    needs = {stage.name: stage.needs for stage in Run.open(tmp_path / "job.yaml", ["arms.kd.student.arm=sft"]).stages()}
     assert needs["train-sft"] == ("prepare",)
     assert needs["train-kd"] == ("finalize", "train-sft")
     assert list(needs) == ["prepare", "teach", "finalize", "train-sft", "train-kd", "evaluate", "report"]

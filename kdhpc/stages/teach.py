@@ -1,0 +1,145 @@
+"""The two stages that make the cache.
+
+`teach` is an array: the corpus is planned into parts, and each array task has the teacher write the parts of its share
+that are missing. `finalize` then checks that every part is there, and gathers corpus and parts into one cache. The
+cache's modules are imported where they are used, since every command loads this one.
+"""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from kdhpc.files import MANIFEST, key_of
+from kdhpc.pipeline import upgrade
+from kdhpc.pipeline.stage import CACHE, CORPUS, TARGETS, ArrayProgress, Sources, Stage, model_of
+from kdhpc.plugins import load_plugin
+from kdhpc.stages.prepare import Prepare, ensure_corpus
+from kdhpc.training.arm import OWN_TARGETS
+
+if TYPE_CHECKING:
+    from kdhpc.model.mesh import Mesh
+
+
+class Teach(Stage):
+    kind, launch, is_array = "teach", "rank_per_gpu", True
+
+    def is_needed(self) -> bool:
+        return self.job.teaches
+
+    def reads(self) -> list[str]:
+        teacher = self.job.teacher
+        return [CORPUS, model_of(teacher.arm)] if teacher and teacher.arm else [CORPUS]
+
+    def makes(self) -> list[str]:
+        return [TARGETS]
+
+    def sources(self) -> Sources:
+        return Sources(models=[self.job.teacher] if self.job.teacher else [])
+
+    def folders(self) -> list[Path]:
+        return [self.outputs.pool] if self.job.teacher else []
+
+    def key(self) -> str:
+        """The pool holds the teacher's parts for any corpus, so it is the cache that says what is to be done."""
+        return key_of(self.kind, [self.outputs.cache.name], None)
+
+    def links(self) -> dict[Path, Path]:
+        return Finalize(self.outputs).links()
+
+    def is_done(self) -> bool:
+        from kdhpc.cache.format import is_finished
+
+        self.find_earlier_work()
+        return is_finished(self.outputs.cache) or not self.pending(1)
+
+    def is_collected(self) -> bool:
+        self.find_earlier_work()
+        return Finalize(self.outputs).is_done()
+
+    def pending(self, tasks: int) -> list[int]:
+        from kdhpc.cache.plan import missing_parts, plan_parts
+
+        if not self._can_be_planned():
+            return list(range(tasks))
+        setup = self.outputs.cache_setup()
+        plan, missing = plan_parts(setup), set(missing_parts(setup))
+        return [task for task in range(tasks) if missing.intersection(plan.share(task, tasks))]
+
+    def _can_be_planned(self) -> bool:
+        """A teacher that is an arm's result has no folder until that arm is trained."""
+        setup = self.outputs.cache_setup()
+        return not self.integrity.corpus_fault(setup.corpus) and setup.teacher_folder.exists()
+
+    def progress(self, task: int = 0, tasks: int = 1) -> int:
+        from kdhpc.cache.plan import written_parts
+
+        return written_parts(self.outputs.cache_setup(), task, tasks) if self._can_be_planned() else 0
+
+    def array_progress(self) -> ArrayProgress:
+        from kdhpc.cache.plan import missing_parts, plan_parts
+
+        setup = self.outputs.cache_setup()
+        missing, total = missing_parts(setup), len(plan_parts(setup).parts)
+        return ArrayProgress(total - len(missing), total, "parts", sum(part.tokens for part in missing), "tokens")
+
+    def describe_work(self) -> str:
+        from kdhpc.cache.plan import describe_work
+
+        return describe_work(self.outputs.cache_setup()) if self._can_be_planned() and not self.is_done() else ""
+
+    def get_ready(self) -> None:
+        ensure_corpus(self)
+        super().get_ready()
+
+    def run(self, mesh: "Mesh", task: int, tasks: int) -> None:
+        from kdhpc.cache.writer import teach
+
+        setup, own = self.outputs.cache_setup(), OWN_TARGETS.get(self.job.task)
+        teach(setup, mesh, task, tasks, load_plugin(own)(setup) if own else None)
+
+
+class Finalize(Stage):
+    # An array's exit code would also count attempts that were requeued, and tasks that were submitted again since.
+    kind, checks_needs_itself = "finalize", True
+
+    def is_needed(self) -> bool:
+        return self.job.teaches
+
+    def reads(self) -> list[str]:
+        return [TARGETS]
+
+    def makes(self) -> list[str]:
+        return [CACHE]
+
+    def folders(self) -> list[Path]:
+        return [self.outputs.cache] if self.job.teacher or self.job.cache.path else []
+
+    def links(self) -> dict[Path, Path]:
+        return {self.output / "cache": self.outputs.cache} if self.folders() else {}
+
+    def is_done(self) -> bool:
+        from kdhpc.cache import format as cache
+
+        folder = self.outputs.cache
+        return cache.is_finished(folder) and not self.integrity.corpus_fault(folder / cache.CORPUS)
+
+    def progress(self, task: int = 0, tasks: int = 1) -> int:
+        return len(list(self.outputs.cache.glob("parts/[!.]*")))
+
+    def get_ready(self) -> None:
+        if upgrade.is_pending(self.outputs):
+            ensure_corpus(self)
+        self.graph[Prepare.kind].require_done()
+
+    def run(self, mesh: None, task: int, tasks: int) -> None:
+        from kdhpc.cache import format as cache
+        from kdhpc.cache.finalize import finalize
+
+        folder = self.outputs.cache
+        if cache.is_finished(folder) and (fault := self.integrity.corpus_fault(folder / cache.CORPUS)):
+            cache.mark_damaged(folder, {}, cache.CORPUS, fault)
+        finalize(self.outputs.cache_setup())
+
+    def after_upgrade(self) -> None:
+        """Where the teacher has nothing to add, a job that was past this stage is so again."""
+        if any((old.cache / MANIFEST).exists() for old in self.outputs.earlier) and self.graph[Teach.kind].is_done():
+            self.run(None, 0, 1)

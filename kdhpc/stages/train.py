@@ -1,0 +1,111 @@
+"""The `train` stage: one job for each arm, from its newest checkpoint to its saved students.
+
+What an arm waits for, and what is bound into its container and watched for changes, follows from its `Needs`. A
+finished arm whose files are damaged is repaired first, from a sound copy or else from a checkpoint.
+"""
+
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from kdhpc.errors import KdhpcError
+from kdhpc.files import MANIFEST, point
+from kdhpc.pipeline import upgrade
+from kdhpc.pipeline.integrity import repair_arm
+from kdhpc.pipeline.links import arm_link, target_of
+from kdhpc.pipeline.stage import CACHE, CORPUS, REDO, Sources, Stage, model_of
+from kdhpc.plugins import load_plugin
+from kdhpc.progress import log
+from kdhpc.stages.prepare import ensure_corpus
+from kdhpc.training.arm import ArmFolder, lease
+
+if TYPE_CHECKING:
+    from kdhpc.model.mesh import Mesh
+
+
+class Train(Stage):
+    kind, launch, per_arm = "train", "rank_per_gpu", True
+    arm: str
+
+    @property
+    def _folder(self) -> ArmFolder:
+        return ArmFolder(self.outputs.arm_folder(self.arm))
+
+    @property
+    def _link(self) -> Path:
+        return arm_link(self.output, self.arm)
+
+    def reads(self) -> list[str]:
+        """An arm that reads no targets does not wait for the teacher."""
+        arm = self.job.arms[self.arm]
+        earlier = [self.job.parent_of(self.arm), arm.teacher.arm if arm.teacher else None]
+        return [CACHE if arm.reads_cache else CORPUS, *(model_of(name) for name in earlier if name)]
+
+    def makes(self) -> list[str]:
+        return [model_of(self.arm)]
+
+    def sources(self) -> Sources:
+        arm = self.job.arms[self.arm]
+        tools = arm.on_policy.plugins if arm.on_policy else []
+        return Sources(
+            models=[model for model in (arm.student, arm.teacher) if model],
+            students=[arm.student],
+            plugins=[plugin for plugin in arm.plugins if plugin not in tools],
+            tools=tools,
+            secrets=arm.on_policy.secrets if arm.on_policy else [],
+        )
+
+    def folders(self) -> list[Path]:
+        return [self._folder.path]
+
+    def links(self) -> dict[Path, Path]:
+        return {self._link: self._folder.path}
+
+    def leaves_links(self, arms: Collection[str] | None) -> bool:
+        """The name stays with a finished result if this run will make none, or if an upgrade may yet keep that one."""
+        is_left_out = arms is not None and self.arm not in arms and not (self._folder.path / MANIFEST).exists()
+        if is_left_out and (self._link / MANIFEST).exists():
+            return True
+        return upgrade.is_pending(self.outputs) and self._is_linked_as_before()
+
+    def _is_linked_as_before(self) -> bool:
+        """Whether the arm's name leads to what an earlier kdhpc made of the same settings."""
+        return any(target_of(self._link) == old.arm_folder(self.arm) for old in self.outputs.earlier)
+
+    def is_done(self) -> bool:
+        self.find_earlier_work()
+        return not self.integrity.arm_fault(self._folder)
+
+    def require_done(self) -> None:
+        """Another stage is about to load the student, so every byte of it is read again."""
+        if (self._folder.path / MANIFEST).exists() and (fault := self.integrity.arm_fault(self._folder, afresh=True)):
+            raise KdhpcError(f"{fault} {REDO}")
+        super().require_done()
+
+    def progress(self, task: int = 0, tasks: int = 1) -> int:
+        return max(self._folder.checkpoints(), default=0)
+
+    def lease(self) -> AbstractContextManager[None]:
+        upgrade.carry_over(self.outputs)  # the lease makes the arm's folder, unless an earlier one is kept in its place
+        return lease(self._folder.path)
+
+    def get_ready(self) -> None:
+        ensure_corpus(self)
+        super().get_ready()
+        if (self._folder.path / MANIFEST).exists() and (fault := self.integrity.arm_fault(self._folder)):
+            log(fault)
+            repair_arm(self._folder, self.outputs.corpus_for(self.job.arms[self.arm]))
+        if self._is_linked_as_before():  # it was left there until `prepare` had run
+            point(self._link, self._folder.path)
+
+    def unchanged_inputs(self, beat: Callable[[], None] | None = None) -> AbstractContextManager[None]:
+        """Its plug-ins are imported first, so that the user may go on editing them."""
+        for plugin in self.sources().plugins:
+            load_plugin(plugin)
+        return super().unchanged_inputs(beat)
+
+    def run(self, mesh: "Mesh", task: int, tasks: int) -> None:
+        from kdhpc.training.trainer import train
+
+        train(self.outputs.arm_setup(self.arm), mesh)
