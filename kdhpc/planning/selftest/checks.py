@@ -1,8 +1,7 @@
-"""Checks of what needs no training: the software, the attention kernels, decoding and the network.
+"""The checks of `kdhpc selftest`. Each runs kdhpc's own code on random models, and returns its figures.
 
-Checks of a teacher: its states against the plain forward pass, fp8, experts, and its speed.
-
-Checks of training: compiled gradients, steps under ZeRO with a checkpoint, speed, a long row, and two ranks.
+A check of correctness compares a fast path with the plain one, and names a `fault` if they differ. A check of speed
+times kdhpc beside tuned `transformers`. They cover the software and the kernels, then the teacher, then training.
 """
 
 import copy
@@ -37,7 +36,7 @@ from kdhpc.model.self_check import AttentionCall, kernel_fault, typical_error, v
 from kdhpc.model.sizes import place_teacher, sizes_of
 from kdhpc.model.structure import trained_values
 from kdhpc.model.teacher import Teacher, product_fault
-from kdhpc.patches.torch import generated_graphs
+from kdhpc.patches.torch import generated_graphs, reset_compiler
 from kdhpc.planning.selftest import workloads
 from kdhpc.planning.selftest.workloads import CODER_480B, QWEN3_8B, QWEN3_600M, Bench, Figures, speeds, tokens_in
 from kdhpc.spec.sections import Contents, LossTerm, StudentSettings, TeacherSettings, TrainSettings
@@ -49,8 +48,14 @@ from kdhpc.training.student import Student
 from kdhpc.training.task import MicroBatch, Task
 from kdhpc.training.trainer import Trainer
 
-KERNELS = {"cudnn": "runs", "flash": "runs", "flex": "flex"}
+KERNELS = {"cudnn": "runs", "flash": "runs", "flex": "flex"}  # from a check's name to the packed model's
 EPISODES, DECODED, LEAST_AGREEMENT = 16, 32, 0.9  # rounding sways a few draws, as the captured step reads more slots
+
+TEACHER_LAYERS, FEW_LAYERS = 8, 4
+
+TERMS = {"forward_kl": LossTerm(kind="forward_kl")}
+MOST_GRAPHS = 8  # that a student may compile
+TOP_K = 32
 
 
 def versions(bench: Bench) -> Figures:
@@ -120,7 +125,9 @@ def decoding(bench: Bench) -> Figures:
         "tokens_per_second": round(rate),
         "eager_tokens_per_second": round(eager_rate),
     }
-    return figures | {"fault": agreement < LEAST_AGREEMENT and "Replayed steps draw other tokens than eager ones."}
+    return figures | {
+        "fault": "Replayed steps draw other tokens than eager ones." if agreement < LEAST_AGREEMENT else None
+    }
 
 
 def all_reduce(bench: Bench) -> Figures:
@@ -136,10 +143,36 @@ def all_reduce(bench: Bench) -> Figures:
     rate = rounds * values.nbytes * 2 * (mesh.size - 1) / mesh.size / bench.seconds(work)
     right = torch.allclose(values, torch.full_like(values, float(mesh.size) ** rounds), rtol=1e-4, atol=0)
     figures = {"ranks": mesh.size, "backend": dist.get_backend(), "bus_gb_per_second": round(rate / 1e9, 3)}
-    return figures | {"fault": not right and "The sums are wrong."}
+    return figures | {"fault": None if right else "The sums are wrong."}
 
 
-LAYERS = 8
+def dense(bench: Bench, precision: Literal["full", "fp8"]) -> Figures:
+    may_lack_fp8 = bench.on_gpu and (torch.version.hip or torch.cuda.get_device_capability(bench.device) < (8, 9))
+    if precision == "fp8" and may_lack_fp8 and product_fault(bench.device):
+        return {"skipped": "this GPU has no fp8"}
+    teacher, trees = _teacher(bench, QWEN3_8B, TEACHER_LAYERS, precision), bench.workload(shared=True)
+    if precision == "full":
+        figures = _against_the_plain_pass(bench, teacher, trees[:4])
+    else:
+        figures = {"kl_to_bfloat16": (kl := teacher.fp8_kl(trees[:4])) and float(f"{kl:.2g}")}
+    rate = tokens_in(trees) / _teaching_seconds(bench, teacher, trees)
+    return {"layers": teacher.packed.sizes.layers, "tokens_per_second": round(rate), **figures}
+
+
+def experts(bench: Bench) -> Figures:
+    teacher, trees = _teacher(bench, CODER_480B, layers=1), bench.workload(shared=True)
+    figures = _against_the_plain_pass(bench, teacher, trees[:4])
+    rate = tokens_in(trees) / _teaching_seconds(bench, teacher, trees)
+    return {"experts": teacher.packed.sizes.experts, "tokens_per_second": round(rate), **figures}
+
+
+@torch.no_grad()
+def teach_speed(bench: Bench, shared: bool) -> Figures:
+    trees = bench.workload(shared)
+    ours = _teaching_seconds(bench, _teacher(bench, QWEN3_8B, TEACHER_LAYERS), trees)
+    model, rows = bench.model(QWEN3_8B, TEACHER_LAYERS), workloads.rows_of(trees, bench.device)
+    name = workloads.tune(model)
+    return speeds(tokens_in(trees), ours, bench.seconds(lambda: [workloads.teach(model, *row) for row in rows]), name)
 
 
 def _teacher(bench: Bench, sizes: dict[str, int], layers: int, precision: Literal["full", "fp8"] = "full") -> Teacher:
@@ -171,48 +204,10 @@ def _against_the_plain_pass(bench: Bench, teacher: Teacher, trees: list[Tree]) -
     [row] = workloads.rows_of(trees[-1:], bench.device)
     error = typical_error(actual, workloads.supervised_states(teacher.packed.model, *row))
     wrong = not error <= teacher.packed.method.tolerance
-    return {"error": float(f"{error:.2g}"), "fault": wrong and "Its states differ from the plain forward pass's."}
-
-
-def dense(bench: Bench, precision: Literal["full", "fp8"]) -> Figures:
-    may_lack_fp8 = bench.on_gpu and (torch.version.hip or torch.cuda.get_device_capability(bench.device) < (8, 9))
-    if precision == "fp8" and may_lack_fp8 and product_fault(bench.device):
-        return {"skipped": "this GPU has no fp8"}
-    teacher, trees = _teacher(bench, QWEN3_8B, LAYERS, precision), bench.workload(shared=True)
-    if precision == "full":
-        figures = _against_the_plain_pass(bench, teacher, trees[:4])
-    else:
-        figures = {"kl_to_bfloat16": (kl := teacher.fp8_kl(trees[:4])) and float(f"{kl:.2g}")}
-    rate = tokens_in(trees) / _teaching_seconds(bench, teacher, trees)
-    return {"layers": teacher.packed.sizes.layers, "tokens_per_second": round(rate), **figures}
-
-
-def experts(bench: Bench) -> Figures:
-    teacher, trees = _teacher(bench, CODER_480B, layers=1), bench.workload(shared=True)
-    figures = _against_the_plain_pass(bench, teacher, trees[:4])
-    rate = tokens_in(trees) / _teaching_seconds(bench, teacher, trees)
-    return {"experts": teacher.packed.sizes.experts, "tokens_per_second": round(rate), **figures}
-
-
-@torch.no_grad()
-def teach_speed(bench: Bench, shared: bool) -> Figures:
-    trees = bench.workload(shared)
-    ours = _teaching_seconds(bench, _teacher(bench, QWEN3_8B, LAYERS), trees)
-    model, rows = bench.model(QWEN3_8B, LAYERS), workloads.rows_of(trees, bench.device)
-    name = workloads.tune(model)
-    return speeds(tokens_in(trees), ours, bench.seconds(lambda: [workloads.teach(model, *row) for row in rows]), name)
-
-
-TERMS = {"forward_kl": LossTerm(kind="forward_kl")}
-MOST_GRAPHS, ENTRIES, FEW_LAYERS = 8, 32, 4
-
-
-def _targets_of(pack: Pack, vocabulary: int) -> Targets:
-    """Top-k targets that follow from each label alone, so that they are the same however conversations are packed."""
-    labels = torch.from_numpy(pack.labels)
-    ids = ((labels[:, None] + 61 * torch.arange(ENTRIES)) % vocabulary).int()
-    logprobs = torch.linspace(0, -8, ENTRIES + 1).log_softmax(0).expand(len(labels), -1)
-    return Targets(labels, {1.0: SparseTargets(ids, logprobs[:, :-1].contiguous(), logprobs[:, -1].contiguous())})
+    return {
+        "error": float(f"{error:.2g}"),
+        "fault": "Its states differ from the plain forward pass's." if wrong else None,
+    }
 
 
 class _RandomStudent(Student):
@@ -223,53 +218,63 @@ class _RandomStudent(Student):
 
 
 class _RandomTask(Task):
-    """Distillation from a cache, on conversations that are handed to `split`."""
+    """Distillation on `trees`, towards made-up top-k targets."""
 
     student: Student
-    num_examples = 1
 
-    def __init__(self, network: Any, mesh: Mesh, typical_tokens: int) -> None:
+    def __init__(self, network: Any, mesh: Mesh, trees: list[Tree]) -> None:
         torch.nn.Module.__init__(self)  # it has no arm
-        self.student, self.ranks, self.typical_tokens = _RandomStudent(network, mesh), mesh, typical_tokens
+        self.student, self.ranks, self.trees = _RandomStudent(network, mesh), mesh, trees
+        self.num_examples, self.typical_tokens = len(trees), len(trees[0])
         self.objective = Objective(TERMS, (0, 0), mesh.device)
 
     def micro_batches(self, ids: Sequence[int], step: int, max_tokens: int) -> list[MicroBatch]:
-        return []
+        trees = [self.trees[n] for n in ids]
+        return [self._batch([trees[n] for n in group]) for group in self.student.packed.plan_step(trees, max_tokens)]
 
     def split(self, examples: list[Any], max_tokens: int) -> list[MicroBatch]:
-        return [self._work([examples[n] for n in group]) for group in self.student.packed.split(examples, max_tokens)]
+        return [self._batch([examples[n] for n in group]) for group in self.student.packed.split(examples, max_tokens)]
 
     def idle(self, step: int) -> MicroBatch:
-        return self._work([])
+        return self._batch([])
 
-    def _work(self, trees: list[Tree]) -> MicroBatch:
+    def _batch(self, trees: list[Tree]) -> MicroBatch:
         packed = self.student.packed
         pack = packed.pack(trees)
         return MicroBatch.of_pack(trees, pack, _targets_of(pack, packed.sizes.vocabulary), packed)
 
-    def losses(self, work: MicroBatch) -> dict[str, Tensor]:
-        pack, targets = work.inputs
+    def losses(self, batch: MicroBatch) -> dict[str, Tensor]:
+        pack, targets = batch.inputs
         return self.objective(self.student.packed, pack, targets.to(self.ranks.device))
 
 
+def _targets_of(pack: Pack, vocabulary: int) -> Targets:
+    """Top-k targets that follow from each label alone, so that they are the same however conversations are packed."""
+    labels = torch.from_numpy(pack.labels)
+    ids = ((labels[:, None] + 61 * torch.arange(TOP_K)) % vocabulary).int()
+    logprobs = torch.linspace(0, -8, TOP_K + 1).log_softmax(0).expand(len(labels), -1)
+    return Targets(labels, {1.0: SparseTargets(ids, logprobs[:, :-1].contiguous(), logprobs[:, -1].contiguous())})
+
+
 class _Trainer(Trainer):
-    """The trainer of a real arm, with the budget that a real arm would get."""
+    """An arm's trainer, which also compares the memory that its steps take with its budget."""
 
     task: _RandomTask
 
-    def __init__(self, bench: Bench, zero: Any, typical_tokens: int, layers: int | None) -> None:
-        task = _RandomTask(bench.model(QWEN3_600M, layers), bench.mesh, typical_tokens)
+    def __init__(self, bench: Bench, zero: Any, trees: list[Tree], layers: int | None) -> None:
+        task = _RandomTask(bench.model(QWEN3_600M, layers), bench.mesh, trees)
         settings = TrainSettings(zero=zero, dtype=bench.dtype_name, lr=1e-4)
         super().__init__(task, settings, bench.mesh, ArmFolder(bench.scratch))
         self._first_budget, self._largest = self.budget, 0
 
     def split(self, trees: list[Tree]) -> list[MicroBatch]:
+        """All of `trees` for this rank, so that a rate is that of one device."""
         return self.task.split(trees, self.budget.tokens)
 
-    def update(self, works: list[MicroBatch]) -> list[float]:
-        """The loss, and the gradient's norm."""
-        self._largest = max(self._largest, *(work.tokens for work in works))
-        means, norm = self.train_step(works, 1)
+    def update(self, batches: list[MicroBatch]) -> list[float]:
+        """Takes a step, and returns the loss and the gradient's norm."""
+        self._largest = max(self._largest, *(batch.tokens for batch in batches))
+        means, norm = self.train_step(batches, 1)
         return [means["loss"], norm]
 
     def memory(self) -> Figures:
@@ -280,7 +285,7 @@ class _Trainer(Trainer):
         planned, peak = planned + each * self._largest, peak_bytes(device)
         over = budget != self._first_budget or (device.type == "cuda" and peak > planned / USABLE_SHARE)
         figures = {"pack_tokens": self._largest, "peak_gb": round(peak / 1e9, 2), "budget_gb": round(planned / 1e9, 2)}
-        return figures | {"fault": over and "It takes more memory than packs are sized by."}
+        return figures | {"fault": "It takes more memory than packs are sized by." if over else None}
 
 
 @contextmanager
@@ -288,18 +293,11 @@ def _training(bench: Bench, zero: int, trees: list[Tree], layers: int | None = N
     release_memory()
     if bench.on_gpu:
         torch.cuda.reset_peak_memory_stats(bench.device)
-    trainer = _Trainer(bench, zero, len(trees[0]), layers)
+    trainer = _Trainer(bench, zero, trees, layers)
     yield trainer
     trainer.engine.close()
     vars(trainer).clear()  # the caller's name for it outlives the block
-    (bench.scratch / "budget.json").unlink(missing_ok=True)
-
-
-def _gradients(packed: PackedModel, loss: HeadLoss, pack: Pack) -> dict[str, Tensor]:
-    targets = _targets_of(pack, packed.sizes.vocabulary).map(lambda tensor: to_device(tensor, packed.mesh.device))
-    total, _ = packed.with_head(packed(pack).last, lambda last, head: loss(last, head, targets))
-    names, weights = zip(*packed.model.named_parameters(), strict=True)
-    return dict(zip(names, torch.autograd.grad(total / 64, weights), strict=True))  # float16 has to hold the sums
+    ArmFolder(bench.scratch).budget.unlink(missing_ok=True)
 
 
 def gradients(bench: Bench, name: str) -> Figures:
@@ -327,55 +325,62 @@ def gradients(bench: Bench, name: str) -> Figures:
     wrong = [key for key, (error, of_eager) in errors.items() if not error <= 2 * of_eager + 1e-3]
     worst, worst_eager = (float(f"{max(column):.2g}") for column in zip(*errors.values(), strict=True))
     figures = {"tokens": pack.real_nodes, "compiled": method.compiled, "error": worst, "eager_error": worst_eager}
-    return figures | {"fault": wrong and f"The gradient of {wrong[0]} is off by {errors[wrong[0]][0]:.1e}."}
+    return figures | {"fault": f"The gradient of {wrong[0]} is off by {errors[wrong[0]][0]:.1e}." if wrong else None}
+
+
+def _gradients(packed: PackedModel, loss: HeadLoss, pack: Pack) -> dict[str, Tensor]:
+    targets = _targets_of(pack, packed.sizes.vocabulary).map(lambda tensor: to_device(tensor, packed.mesh.device))
+    total, _ = packed.with_head(packed(pack).last, lambda last, head: loss(last, head, targets))
+    names, weights = zip(*packed.model.named_parameters(), strict=True)
+    return dict(zip(names, torch.autograd.grad(total / 64, weights), strict=True))  # float16 has to hold the sums
 
 
 def steps(bench: Bench, zero: int) -> Figures:
     """A restored engine has to take the next two steps as the saved one did."""
-    trees, arm = bench.workload(shared=True, seed=bench.mesh.rank), ArmFolder(bench.scratch / f"arm-{zero}")
+    trees, arm = (
+        bench.workload(shared=True, seed=bench.mesh.data_parallel.rank),
+        ArmFolder(bench.scratch / f"arm-{zero}"),
+    )
     uneven = [*bench.conversations(40, 64, 96, 0.3), *bench.conversations(1, 0, 9000, 0.4)]
-    torch._dynamo.reset()  # so that this student's graphs are counted
+    reset_compiler()  # so that this student's graphs are counted
     before = generated_graphs()
     with _training(bench, zero, trees) as trainer:
-        works = trainer.split(trees)
-        trainer.update(works)
+        batches = trainer.split(trees)
+        trainer.update(batches)
         graphs = generated_graphs() - before
         trainer.evaluate(trainer.split(uneven))
         trainer.update(trainer.split(uneven[:-1]))
         trainer.update([*trainer.split(uneven[-1:]), trainer.task.idle(0)])
-        rate = tokens_in(trees) / bench.seconds(lambda: trainer.update(works))
+        rate = tokens_in(trees) / bench.seconds(lambda: trainer.update(batches))
         late, memory = generated_graphs() - before - graphs, trainer.memory()
         arm.path.mkdir(exist_ok=True)
         for log in LOGS:
             (arm.path / log).touch()
         with patient():
             checkpoints.save(arm, 1, trainer.engine)
-        expected = torch.tensor([trainer.update(works) for _ in range(2)])
+        expected = torch.tensor([trainer.update(batches) for _ in range(2)])
     with _training(bench, zero, trees) as trainer:
         with patient():
             checkpoints.restore(arm.checkpoint(1), trainer.engine)
-        restored = torch.tensor([trainer.update(works) for _ in range(2)])
+        restored = torch.tensor([trainer.update(batches) for _ in range(2)])
     shutil.rmtree(arm.path, ignore_errors=True)
 
     difference = (restored / expected - 1).abs().max().item()  # a GPU's atomic sums do not repeat to the bit
-    faults = [
-        memory.pop("fault"),
-        not difference <= (5e-3 if bench.on_gpu else 0) and "The restored run goes on differently.",
-        (graphs > MOST_GRAPHS or late) and f"It should compile at most {MOST_GRAPHS} graphs, and none after a step.",
-    ]
+    faults = [memory.pop("fault")]
+    if not difference <= (5e-3 if bench.on_gpu else 0):
+        faults.append("The restored run goes on differently.")
+    if graphs > MOST_GRAPHS or late:
+        faults.append(f"It should compile at most {MOST_GRAPHS} graphs, and none after a step.")
     figures = {"tokens_per_second": round(rate), **memory, "graphs": graphs, "graphs_after_first_step": late}
-    return figures | {
-        "restored_difference": float(f"{difference:.2g}"),
-        "fault": " ".join(each for each in faults if each),
-    }
+    return figures | {"restored_difference": float(f"{difference:.2g}"), "fault": " ".join(filter(None, faults))}
 
 
 def train_speed(bench: Bench, shared: bool) -> Figures:
     """On each device. With several, kdhpc's steps also add up the ranks' gradients, and the baseline's do not."""
-    trees = bench.workload(shared, seed=bench.mesh.rank)
+    trees = bench.workload(shared, seed=bench.mesh.data_parallel.rank)
     with _training(bench, 1, trees) as trainer:
-        works = trainer.split(trees)
-        ours = bench.seconds(lambda: trainer.update(works))
+        batches = trainer.split(trees)
+        ours = bench.seconds(lambda: trainer.update(batches))
     release_memory()
     model, rows = bench.model(QWEN3_600M).train(), workloads.rows_of(trees, bench.device)
     name, loss = workloads.tune(model), workloads.CachedLoss(model)
@@ -388,8 +393,8 @@ def train_speed(bench: Bench, shared: bool) -> Figures:
 def long_row(bench: Bench) -> Figures:
     trees = bench.conversations(1, 0, 131072, 0.4)
     with _training(bench, 2, trees) as trainer:
-        works, found = trainer.split(trees), []
-        seconds = bench.seconds(lambda: found.extend(trainer.update(works)))
+        batches, found = trainer.split(trees), []
+        seconds = bench.seconds(lambda: found.extend(trainer.update(batches)))
         figures = {"tokens": len(trees[0]), "tokens_per_second": round(len(trees[0]) / seconds), **trainer.memory()}
     return figures if all(map(math.isfinite, found)) else figures | {"fault": "Its loss or gradient is not finite."}
 
@@ -400,12 +405,15 @@ def same_losses(bench: Bench) -> Figures:
     if mesh.size > 1 and not file.exists():
         return {"skipped": "there are no losses of one rank to compare with"}
     with _training(bench, 2, trees, FEW_LAYERS) as trainer:
-        works = trainer.split(trees[mesh.rank :: mesh.size])
-        found = torch.tensor([trainer.update(works) for _ in range(3)])
+        batches = trainer.task.micro_batches(range(len(trees)), 1, trainer.budget.tokens)
+        found = torch.tensor([trainer.update(batches) for _ in range(3)])
     figures = {"losses": [round(loss, 5) for loss in found[:, 0].tolist()]}
     if mesh.size == 1:
         write_json(file, found.tolist())
-        return figures | {"fault": not found[-1, 0] < found[0, 0] and "The loss does not fall."}
+        return figures | {"fault": None if found[-1, 0] < found[0, 0] else "The loss does not fall."}
     difference = (found / torch.tensor(read_json(file)) - 1).abs().max().item()
     wrong = not difference <= 2 * torch.finfo(bench.dtype).eps + 1e-4
-    return figures | {"difference": float(f"{difference:.2g}"), "fault": wrong and "They differ from one rank's."}
+    return figures | {
+        "difference": float(f"{difference:.2g}"),
+        "fault": "They differ from one rank's." if wrong else None,
+    }

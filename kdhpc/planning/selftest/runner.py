@@ -1,4 +1,4 @@
-"""The list of checks, and the processes that run them. It loads without torch.
+"""Runs the checks of `kdhpc selftest` on ranks of their own. It loads without torch.
 
 The ranks write each result to a file as it ends, and this process reads them. A check that raises, crashes or stalls
 may leave a GPU or the other ranks in any state, so it ends the ranks, and new ones go on with the next check.
@@ -24,7 +24,7 @@ from kdhpc.launch.local import LocalRanks
 
 STALL_SECONDS = 120
 SECONDS_TO_END = 1  # for killing the ranks and removing their files
-Result = dict[str, Any]  # `check`, `ok` and the figures. `ok` is None for a check that did not run.
+CheckResult = dict[str, Any]  # `check`, `ok` and the figures. `ok` is None for a check that did not run.
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,15 @@ class Check:
     arguments: tuple = ()
     ranks: int = 1
     least_gb: int = 0  # of a GPU's memory
+
+
+def selftest(seconds: float, only: Sequence[str] = ()) -> Iterator[CheckResult]:
+    """Runs all checks, or `only` those whose names begin with one of these."""
+    checks = all_checks(gpu_count())
+    for start in only:
+        if not any(check.name.startswith(start) for check in checks):
+            raise KdhpcError(f"No check begins with '{start}'. They are: {'; '.join(each.name for each in checks)}.")
+    return run_checks([check for check in checks if check.name.startswith(tuple(only) or "")], seconds)
 
 
 def all_checks(gpus: int) -> list[Check]:
@@ -59,10 +68,11 @@ def all_checks(gpus: int) -> list[Check]:
         return checks
     across = Check("all-reduce", "all_reduce", (), max(gpus, 2))
     alone, pair = (Check(f"losses on {ranks} of 2 ranks", "same_losses", (), ranks) for ranks in (1, 2))
+    # Neighbours with the same number of ranks share their processes.
     return [*checks, across, alone, pair] if gpus else [*checks, alone, across, pair]
 
 
-def run_checks(checks: Sequence[Check], seconds: float) -> Iterator[Result]:
+def run_checks(checks: Sequence[Check], seconds: float) -> Iterator[CheckResult]:
     """A result for each check, as soon as it has one."""
     deadline, left = time.monotonic() + seconds - SECONDS_TO_END, list(checks)
     with tempfile.TemporaryDirectory(prefix="kdhpc-selftest-") as name:
@@ -76,7 +86,7 @@ def run_checks(checks: Sequence[Check], seconds: float) -> Iterator[Result]:
         yield {"check": check.name, "ok": None, "reason": f"not finished within {seconds:g} s"}
 
 
-def _launch(checks: list[Check], folder: Path, deadline: float) -> Iterator[Result]:
+def _launch(checks: list[Check], folder: Path, deadline: float) -> Iterator[CheckResult]:
     """Results for the first of `checks`, up to one that ends the ranks or to the deadline."""
     own, done = Path(tempfile.mkdtemp(dir=folder)), 0
     with LocalRanks(_rank, (checks, own), checks[0].ranks, own / "log") as ranks:
@@ -115,7 +125,7 @@ def _rank(checks: list[Check], folder: Path) -> int:
     return 0
 
 
-def _result(check: Check, bench: Any) -> Result:
+def _result(check: Check, bench: Any) -> CheckResult:
     """A check fails if it names a `fault`, or if any fast path fell back while it ran."""
     from kdhpc.model.memory import release_memory, total_bytes
     from kdhpc.planning.selftest import checks
@@ -134,18 +144,9 @@ def _result(check: Check, bench: Any) -> Result:
     return result | ({"reason": " ".join(faults)} if faults else {})
 
 
-def _joined(results: list[Result]) -> Result:
+def _joined(results: list[CheckResult]) -> CheckResult:
     """The first rank's, unless another failed."""
     failed = [rank for rank, result in enumerate(results) if result["ok"] is False]
     if not failed:
         return results[0]
     return results[failed[0]] | ({"failed_ranks": failed} if len(results) > 1 else {})
-
-
-def selftest(seconds: float, only: Sequence[str] = ()) -> Iterator[Result]:
-    """`only` names checks by the beginnings of their names."""
-    checks = all_checks(gpu_count())
-    for start in only:
-        if not any(check.name.startswith(start) for check in checks):
-            raise KdhpcError(f"No check begins with '{start}'. They are: {'; '.join(each.name for each in checks)}.")
-    return run_checks([check for check in checks if check.name.startswith(tuple(only) or "")], seconds)

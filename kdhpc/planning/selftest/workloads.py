@@ -1,6 +1,7 @@
-"""Random models in real shapes, random conversations of real lengths, and how work on them is timed.
+"""What the self-test and the benchmarks run: random models in real shapes, and conversations of real lengths.
 
-Tuned `transformers`: a row at a time, with fused layers, and the head on supervised rows only, in chunks.
+The functions from `tune` on are the baseline that both compare with, tuned `transformers`. It takes a row at a time,
+with fused layers, and runs the head on supervised rows only, in chunks.
 """
 
 import time
@@ -21,6 +22,10 @@ from kdhpc.devices import fast_paths
 from kdhpc.model.mesh import Mesh, common_dtype
 
 Figures = dict[str, Any]  # with `fault` for what is wrong, or `skipped` for why nothing was tried
+Row = tuple[Tensor, Tensor]  # ids [rows, tokens], and which of them are supervised
+
+SHORTER_ON_A_CPU = 32
+TOP_K = 128  # of the baseline
 
 
 def shape(*sizes: int) -> dict[str, int]:
@@ -37,7 +42,6 @@ CODER_480B = shape(6144, 8192, 62, 96, 8, 128, 151936) | {
 }
 SMALL = shape(128, 384, 2, 4, 2, 32, 2048)
 SMALL_EXPERTS = SMALL | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
-SHORTER_ON_A_CPU = 32
 
 
 @dataclass(frozen=True)
@@ -118,10 +122,6 @@ def speeds(tokens: int, seconds: float, baseline_seconds: float, baseline: str) 
         "ratio": round(baseline_seconds / seconds, 2),
         "baseline": baseline,
     }
-
-
-TOP_K = 128
-Row = tuple[Tensor, Tensor]  # ids [rows, tokens], and which of them are supervised
 
 
 def tune(model: Any) -> str:
