@@ -222,6 +222,9 @@ class CostModel(NamedTuple):
     def of_tree(self, tree: Tree) -> float:
         return self.of_nodes(tree.depth, int(np.count_nonzero(tree.kinds)))
 
+    def of_pack(self, pack: Pack) -> float:
+        return self.of_nodes(pack.depth, len(pack.labels))
+
 
 def plan_step(trees: Sequence[Tree], ranks: int, budget: int, cost: CostModel, merge: Merge = "across_trees") -> Plan:
     """The final packs of a training step. Only a tree that is alone in its pack may exceed `budget` nodes."""
