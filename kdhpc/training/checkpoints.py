@@ -1,5 +1,11 @@
-"""Checkpoints: whole float32 tensors in safetensors files, so that any ranks at any ZeRO stage can go on from them."""
+"""What an arm saves while it trains: checkpoints, and the candidates for its best model.
 
+A checkpoint holds whole float32 tensors in safetensors files, so that any number of ranks at any ZeRO stage can go on
+from it. The tensors are gathered one at a time and dealt out among the ranks, which write in parallel. A candidate is
+the task's saved model at a step whose held-out loss was the lowest so far.
+"""
+
+import os
 import shutil
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
@@ -17,6 +23,7 @@ from kdhpc.files import (
     discard,
     file_digest,
     flush,
+    new_folder,
     provenance,
     publish_folder,
     read_json,
@@ -28,36 +35,11 @@ from kdhpc.files import (
 from kdhpc.model.mesh import Mesh
 from kdhpc.model.saving import follow_umask
 from kdhpc.progress import log
-from kdhpc.training.arm import LOGS, ArmFolder
+from kdhpc.training.arm import CARD, LOGS, ArmFolder
 from kdhpc.training.engine import WEIGHT, Engine
 
 FORMAT, FORMAT_VERSION = "kdhpc checkpoint", 1
 FILE_BYTES = 2 << 30  # about the most that a rank holds on the host while saving
-
-
-class _Files:
-    """One rank's files of a checkpoint. A failure is kept for later, as the rank must stay in the gathers."""
-
-    def __init__(self, folder: Path, rank: int) -> None:
-        self.folder, self.rank = folder, rank
-        self.digests: dict[str, str] = {}
-        self.error = ""
-        self._tensors: dict[str, torch.Tensor] = {}
-
-    def add(self, name: str, tensor: torch.Tensor) -> None:
-        self._tensors[name] = tensor.cpu()
-
-    def write(self) -> None:
-        tensors, self._tensors = self._tensors, {}
-        if tensors and not self.error:
-            path = self.folder / f"state-{self.rank}-{len(self.digests)}.safetensors"
-            try:
-                self.folder.mkdir(parents=True, exist_ok=True)
-                save_file(tensors, path)
-                flush(path)
-                self.digests[path.name] = file_digest(path)
-            except (OSError, SafetensorError) as error:
-                self.error = str(error)
 
 
 def save(arm: ArmFolder, step: int, engine: Engine) -> None:
@@ -96,6 +78,31 @@ def save(arm: ArmFolder, step: int, engine: Engine) -> None:
         )
 
 
+class _Files:
+    """One rank's files of a checkpoint. A failure is kept for later, as the rank must stay in the gathers."""
+
+    def __init__(self, folder: Path, rank: int) -> None:
+        self.folder, self.rank = folder, rank
+        self.digests: dict[str, str] = {}
+        self.error = ""
+        self._tensors: dict[str, torch.Tensor] = {}
+
+    def add(self, name: str, tensor: torch.Tensor) -> None:
+        self._tensors[name] = tensor.cpu()
+
+    def write(self) -> None:
+        tensors, self._tensors = self._tensors, {}
+        if tensors and not self.error:
+            path = self.folder / f"state-{self.rank}-{len(self.digests)}.safetensors"
+            try:
+                self.folder.mkdir(parents=True, exist_ok=True)
+                save_file(tensors, path)
+                flush(path)
+                self.digests[path.name] = file_digest(path)
+            except (OSError, SafetensorError) as error:
+                self.error = str(error)
+
+
 def _finish(arm: ArmFolder, step: int, temporary: Path, facts: dict[str, Any]) -> None:
     for name in LOGS:
         facts["files"][name] = file_digest(Path(shutil.copyfile(arm.path / name, temporary / name)))
@@ -103,20 +110,6 @@ def _finish(arm: ArmFolder, step: int, temporary: Path, facts: dict[str, Any]) -
     follow_umask(temporary)
     write_json(temporary / MANIFEST, with_checksum(facts))
     publish_folder(temporary, arm.checkpoint(step))
-
-
-def _damage(folder: Path, mesh: Mesh) -> str:
-    """What this rank finds wrong in its share of the files."""
-    try:
-        manifest = read_json(folder / MANIFEST)
-        if not checksum_holds(manifest):
-            return f"{MANIFEST} has changed"
-        for name, digest in list(manifest["files"].items())[mesh.rank :: mesh.size]:
-            if file_digest(folder / name) != digest:
-                return f"{name} has changed"
-    except (FileNotFoundError, ValueError, KeyError) as error:  # not other OSErrors, which may pass
-        return str(error)
-    return ""
 
 
 def newest_sound(arms: Sequence[ArmFolder], mesh: Mesh) -> tuple[int, ArmFolder] | None:
@@ -132,6 +125,20 @@ def newest_sound(arms: Sequence[ArmFolder], mesh: Mesh) -> tuple[int, ArmFolder]
             discard(aside := folder.with_name(f"damaged-{folder.name}"))
             folder.rename(aside)
     return None
+
+
+def _damage(folder: Path, mesh: Mesh) -> str:
+    """What this rank finds wrong in its share of the files."""
+    try:
+        manifest = read_json(folder / MANIFEST)
+        if not checksum_holds(manifest):
+            return f"{MANIFEST} has changed"
+        for name, digest in list(manifest["files"].items())[mesh.rank :: mesh.size]:
+            if file_digest(folder / name) != digest:
+                return f"{name} has changed"
+    except (FileNotFoundError, ValueError, KeyError) as error:  # not other OSErrors, which may pass
+        return str(error)
+    return ""
 
 
 def newest_manifest(arms: Sequence[ArmFolder]) -> dict[str, Any] | None:
@@ -158,3 +165,54 @@ def restore(folder: Path, engine: Engine) -> None:
             return holder[f"{kind}/{name}"].get_tensor(f"{kind}/{name}")
 
         engine.restore(read, manifest["counters"])
+
+
+def best_step(evaluations: list[dict[str, Any]], until: int) -> int | None:
+    """The trained step of lowest held-out loss."""
+    trained = [(line["loss"], line["step"]) for line in evaluations if 0 < line["step"] <= until]
+    return min(trained)[1] if trained else None
+
+
+def save_candidate(arm: ArmFolder, step: int, engine: Engine) -> None:
+    """Tensors pass through the devices one at a time, and only the first rank's host holds them all."""
+    mesh, student, error = engine.mesh, engine.task.student, ""
+    check = engine(student.export_check) if student else None
+    weights = {
+        name: tensor.to("cpu", engine.parameters[name].dtype)
+        for name, _, tensor in engine.whole((WEIGHT,))
+        if mesh.is_first
+    }
+    if mesh.is_first:
+        try:
+            with new_folder(arm.candidate(step)) as folder:
+                engine.task.save(folder, weights)
+                weights.clear()
+                follow_umask(folder)
+                # A task may hold a student, and save something else.
+                if check and (folder / "config.json").exists() and (fault := check.fault(folder)):
+                    raise KdhpcError(f"Loaded afresh, {fault}. Did the files of the model that it began as change?")
+        except (KdhpcError, OSError, SafetensorError) as failure:
+            error = str(failure)
+    if error := mesh.from_first(error):
+        if mesh.from_first(step not in arm.checkpoints()):
+            save(arm, step, engine)
+        raise KdhpcError(
+            f"Cannot save the student of step {step} in {arm.path}, though its checkpoint is whole, and the same "
+            f"command goes on from there. {error}"
+        )
+
+
+def prune_candidates(arm: ArmFolder, step: int, evaluations: list[dict[str, Any]]) -> None:
+    """Keeps the best so far, and the best as of each checkpoint that the arm might go back to."""
+    wanted = {best_step(evaluations, until) for until in [step, *arm.checkpoints()]}
+    for number, folder in arm.candidates().items():
+        if number not in wanted:
+            discard(folder)
+
+
+def link_student(source: Path, destination: Path, card: str | None = None) -> None:
+    """A folder of its own, which takes no more space."""
+    with new_folder(destination) as folder:
+        shutil.copytree(source, folder, copy_function=os.link, dirs_exist_ok=True)
+        if card is not None:
+            (folder / CARD).write_text(card, encoding="utf-8")

@@ -8,13 +8,14 @@ import numpy as np
 import torch
 
 from kdhpc.cache.reader import Cache
+from kdhpc.cache.top_k import Sparse
 from kdhpc.data.corpus import Corpus
 from kdhpc.data.packing import CostModel, Pack, Tree, share_trees
 from kdhpc.model.head import Head
 from kdhpc.model.mesh import Mesh, native_dtype
 from kdhpc.model.packed import PackedModel
 from kdhpc.spec.sections import Contents
-from kdhpc.training.losses import Targets, join_sparse
+from kdhpc.training.losses import Targets
 from kdhpc.training.task import MicroBatch
 
 
@@ -77,7 +78,7 @@ class Lessons:
         for temperature in self.temperatures:
             stored = [cache.sparse(one.row, temperature, self.needs.top_k, self.needs.min_p) for one in lessons]
             pieces = [[kept(one, tensor) for tensor in sparse] for one, sparse in zip(lessons, stored, strict=True)]
-            targets.sparse[temperature] = join_sparse(pieces)
+            targets.sparse[temperature] = _joined(pieces)
         if self.needs.last_hidden:
             targets.last_hidden = torch.cat([kept(one, cache.last_hidden(one.row)) for one in lessons])
         for layer in self.needs.layers:
@@ -100,3 +101,14 @@ class Lessons:
         # A device without bfloat16 would emulate it, many times more slowly.
         dtype = getattr(torch, native_dtype(device)) if head.weight.dtype == torch.bfloat16 else head.weight.dtype
         return head.map(lambda tensor: tensor.to(device, dtype))
+
+
+def _joined(pieces: Sequence[Sequence[torch.Tensor]]) -> Sparse:
+    """Conversations' top-k targets end to end, padded to the widest."""
+    ids, logprobs, remaining = zip(*pieces, strict=True)
+    width = max(each.shape[1] for each in ids)
+
+    def padded(tensors: Sequence[torch.Tensor], fill: float) -> torch.Tensor:
+        return torch.cat([torch.nn.functional.pad(each, (0, width - each.shape[1]), value=fill) for each in tensors])
+
+    return Sparse(padded(ids, 0), padded(logprobs, -torch.inf), torch.cat(remaining))

@@ -1,68 +1,132 @@
-"""Checks a saved student: loaded afresh, it must give the logits of the model that is being trained.
+"""Completes the folder of a saved student, and checks it.
 
-The students that an arm keeps: candidates for the best while it trains, then `model` and `best`.
+The tokenizer, processor and generation files are the source's, with what training changed: the chat template and the
+end tokens. Then the folder is loaded afresh, and it must give the logits of the model that is being trained.
 """
 
-import os
+import re
 import shutil
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from safetensors import SafetensorError
 from torch import Tensor, nn
 
-from kdhpc.errors import KdhpcError
-from kdhpc.files import discard, new_folder
-from kdhpc.model.config import SIDE_FILES, saved_dtype
+from kdhpc.data.corpus import Corpus
+from kdhpc.data.tokenizer import OTHER_TOKENIZER_FILES, load_tokenizer, optional_json
+from kdhpc.files import read_json, write_json
+from kdhpc.model.config import SIDE_FILES, TOKENIZER_SIDE_FILES, saved_dtype
 from kdhpc.model.loading import load_model
 from kdhpc.model.mesh import Mesh
-from kdhpc.model.saving import follow_umask
+from kdhpc.model.saving import copy_files
 from kdhpc.model.structure import decoder_layers, text_config
-from kdhpc.patches.transformers import using_attention
+from kdhpc.patches.transformers import keep_generation_config, using_attention
 from kdhpc.spec.sections import ModelSettings
-from kdhpc.training import checkpoints
-from kdhpc.training.arm import ADAPTER, CARD, ArmFolder, facts_of, is_written_by_kdhpc, model_card
-from kdhpc.training.engine import WEIGHT, Engine
-from kdhpc.training.student import Student
 
-LENGTH = 64  # tokens
+LICENCES = ("LICENSE*", "NOTICE*")
+TEMPLATE = "chat_template.jinja"
+SAMPLE_ROWS, SAMPLE_TOKENS = 16, 2048  # on which two tokenizers are compared
+
+
+def save_side_files(source: Path, corpus: Corpus, trust_remote_code: bool, folder: Path) -> None:
+    """`folder` already has its config.json."""
+    copy_files(source, (*SIDE_FILES, *LICENCES), folder)
+    trained_with = corpus.folder / "tokenizer"
+    # A corpus that holds no conversations has no stop tokens, and an imported cache may name no tokenizer.
+    if "stop_tokens" not in corpus.manifest or not trained_with.is_dir():
+        return
+    teachers = load_tokenizer(trained_with, trust_remote_code)
+    has_own = any((source / name).is_file() for name in ("tokenizer.json", *OTHER_TOKENIZER_FILES))
+    own = load_tokenizer(source, trust_remote_code) if has_own else None
+    if own is None or not _splits_alike(own, teachers, corpus):
+        for file in [file for pattern in TOKENIZER_SIDE_FILES for file in folder.glob(pattern)]:
+            file.unlink(missing_ok=True)
+        copy_files(trained_with, (*TOKENIZER_SIDE_FILES, "*.py"), folder)
+        own = teachers
+    stops, declared, special = corpus.manifest["stop_tokens"], declared_end_tokens(source), {}
+    if not set(stops) <= set(declared):
+        _set_end_tokens(folder, list(dict.fromkeys([*stops, *declared])))
+    if stops and own.eos_token_id not in stops and stops[0] not in declared:
+        special["eos_token"] = teachers.convert_ids_to_tokens(stops[0])
+    if template := teachers.chat_template:
+        # The template was rendered with the teacher's `bos_token` and the like, which must mean the same here.
+        used = set(re.findall(r"\w+_token\b", str(template)))
+        special |= {name: token for name, token in teachers.special_tokens_map.items() if name in used}
+        if isinstance(template, str) and template != own.chat_template:
+            _set_template(folder, template)
+    if special := {name: token for name, token in special.items() if own.special_tokens_map.get(name) != token}:
+        _update(folder / "tokenizer_config.json", special)
+        if (folder / "special_tokens_map.json").exists():
+            _update(folder / "special_tokens_map.json", special)
+
+
+def declared_end_tokens(folder: Path) -> list[int]:
+    """The ids at which `generate` stops the model in `folder`."""
+    config = optional_json(folder / "config.json")
+    for section in (optional_json(folder / "generation_config.json"), config, config.get("text_config") or {}):
+        if section.get("eos_token_id") is not None:
+            return np.ravel(section["eos_token_id"]).tolist()
+    return []
+
+
+def _splits_alike(own: Any, teachers: Any, corpus: Corpus) -> bool:
+    """Tokenizers with the same ids may still cut text differently, and the student learnt the teacher's way."""
+    texts = [teachers.decode(corpus.first_path(row)[:SAMPLE_TOKENS]) for row in range(min(len(corpus), SAMPLE_ROWS))]
+    first, second = (each(texts, add_special_tokens=False, verbose=False).input_ids for each in (own, teachers))
+    return first == second and teachers.get_vocab().items() <= own.get_vocab().items()
+
+
+def _update(path: Path, changes: dict[str, Any]) -> None:
+    write_json(path, optional_json(path) | changes)
+
+
+def _set_template(folder: Path, template: str) -> None:
+    """In each place where the source had one, since loaders differ in which they read first."""
+    (folder / TEMPLATE).write_text(template, encoding="utf-8", newline="")
+    shutil.rmtree(folder / "additional_chat_templates", ignore_errors=True)
+    for name in ("tokenizer_config.json", "chat_template.json", "processor_config.json"):
+        if "chat_template" in optional_json(folder / name):
+            _update(folder / name, {"chat_template": template})
+
+
+def _set_end_tokens(folder: Path, tokens: list[int]) -> None:
+    config = read_json(folder / "config.json")
+    text = config.get("text_config") or config
+    for section in (config, text):
+        if section is text or "eos_token_id" in section:
+            section["eos_token_id"] = tokens if isinstance(section.get("eos_token_id"), list) else tokens[0]
+    write_json(folder / "config.json", config)
+    generation = optional_json(folder / "generation_config.json")
+    generation = generation or {key: text[key] for key in ("bos_token_id", "pad_token_id") if key in text}
+    keep_generation_config(generation)
+    write_json(folder / "generation_config.json", generation | {"eos_token_id": tokens})
 
 
 class ExportCheck:
-    """All ranks build it together, inside the engine's forward pass."""
+    """The logits of the model in training on `tokens` [1, length], and how far rounding may move them."""
 
     @torch.no_grad()
-    def __init__(self, student: Student) -> None:
-        self._student, self._device = student, student.packed.mesh.device
-        network, self._tokens = student.network, _sample(student).to(self._device)
+    def __init__(self, network: Any, tokens: Tensor, dtype: torch.dtype, settings: ModelSettings) -> None:
+        self._tokens, self._trust_remote_code = tokens, settings.trust_remote_code
         was_training = network.training
         self._expected = _logits(network.eval(), self._tokens)
         # Rounding is all that may differ. Jittering the embeddings by as much shows how far the model amplifies it.
-        eps = torch.finfo(student.dtype).eps
+        eps = torch.finfo(dtype).eps
         with network.get_input_embeddings().register_forward_hook(lambda _, __, states: _jittered(states, eps)):
             self._tolerance = 6 * _error(_logits(network, self._tokens), self._expected) + 4 * eps + 1e-3
         network.train(was_training)
 
     @torch.no_grad()
     def fault(self, folder: Path) -> str | None:
-        """On one rank alone. The model in training still fills most of its device."""
-        settings = ModelSettings(model=str(folder), trust_remote_code=self._student.settings.trust_remote_code)
+        """What is wrong with the saved student. It runs on one rank, whose device is still nearly full."""
+        settings = ModelSettings(model=str(folder), trust_remote_code=self._trust_remote_code)
         saved = load_model(folder, settings, getattr(torch, saved_dtype(folder)), Mesh(), partitioned=False)
-        _visit_device(saved, self._device)
+        _visit_device(saved, self._tokens.device)
         error = _error(_logits(saved, self._tokens), self._expected)
         if error <= self._tolerance:
             return None
         return f"its logits differ from the trained model's by {error:.1e}, and rounding explains {self._tolerance:.1e}"
-
-
-def _sample(student: Student) -> Tensor:
-    """[1, tokens] from the corpus's first rows. On random tokens a model amplifies rounding far more."""
-    length, corpus = min(LENGTH, student.sizes.context or LENGTH), student.corpus
-    starts = [corpus.first_path(row)[:length] for row in range(min(len(corpus), length))]
-    tokens = torch.from_numpy(np.resize(np.concatenate(starts), (1, length))).long()
-    return tokens % student.sizes.vocabulary  # a decision's student may have fewer ids than the corpus
 
 
 def _visit_device(model: Any, device: torch.device) -> None:
@@ -100,87 +164,3 @@ def _jittered(states: Tensor, eps: float) -> Tensor:
 def _error(actual: Tensor, expected: Tensor) -> float:
     """Relative, and not the worst row's: rounding can send a token to another expert."""
     return ((actual - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-9)).median().item()
-
-
-def best_step(evaluations: list[dict[str, Any]], until: int) -> int | None:
-    """The trained step of lowest held-out loss."""
-    trained = [(line["loss"], line["step"]) for line in evaluations if 0 < line["step"] <= until]
-    return min(trained)[1] if trained else None
-
-
-def save_candidate(arm: ArmFolder, step: int, engine: Engine) -> None:
-    """Tensors pass through the devices one at a time, and only the first rank's host holds them all."""
-    mesh, error = engine.mesh, ""
-    check = engine(ExportCheck, engine.task.student) if engine.task.student else None
-    weights = {
-        name: tensor.to("cpu", engine.parameters[name].dtype)
-        for name, _, tensor in engine.whole((WEIGHT,))
-        if mesh.is_first
-    }
-    if mesh.is_first:
-        try:
-            with new_folder(arm.candidate(step)) as folder:
-                engine.task.save(folder, weights)
-                weights.clear()
-                follow_umask(folder)
-                if check and (fault := check.fault(folder)):
-                    raise KdhpcError(f"Loaded afresh, {fault}. Did the files of the model that it began as change?")
-        except (KdhpcError, OSError, SafetensorError) as failure:
-            error = str(failure)
-    if error := mesh.from_first(error):
-        if mesh.from_first(step not in arm.checkpoints()):
-            checkpoints.save(arm, step, engine)
-        raise KdhpcError(
-            f"Cannot save the student of step {step} in {arm.path}, though its checkpoint is whole, and the same "
-            f"command goes on from there. {error}"
-        )
-
-
-def merge_candidates_again(arm: ArmFolder, student: Student) -> None:
-    """Those of version 0.1.0, whose merge rounded the update away. Their adapters are whole."""
-    for old in arm.candidates().values():
-        if (old / ADAPTER).is_dir():
-            with new_folder(old) as folder:
-                _merge_again(old, folder, student)
-                discard(old)
-
-
-def merge_finished_again(arm: ArmFolder, student: Student) -> None:
-    """The same for a finished arm whose checkpoints are gone. Until its manifest is replaced, this can be repeated."""
-    facts, template_args = facts_of(arm.read_manifest()), student.corpus.manifest.get("template_args") or {}
-    for step, old in ((facts["best_step"], arm.best), (facts["steps"], arm.model)):
-        with new_folder(old) as folder:
-            if old == arm.model and step == facts["best_step"]:
-                shutil.copytree(arm.best, folder, copy_function=os.link, dirs_exist_ok=True)
-                (folder / CARD).unlink()
-            else:
-                _merge_again(old, folder, student)
-            (folder / CARD).write_text(model_card(step, facts, folder, template_args), encoding="utf-8")
-            arm.put_aside(old)
-    arm.write_manifest(facts)
-
-
-def _merge_again(old: Path, folder: Path, student: Student) -> None:
-    def left_out(parent: str, names: list[str]) -> set[str]:
-        foreign = {name for name in names if name != ADAPTER and not is_written_by_kdhpc(Path(name))}
-        return foreign | shutil.ignore_patterns("model*.safetensors*", *SIDE_FILES)(parent, names)
-
-    shutil.copytree(old, folder, ignore=left_out, dirs_exist_ok=True)
-    student.save_merged(folder)
-    follow_umask(folder)
-
-
-def prune_candidates(arm: ArmFolder, step: int, evaluations: list[dict[str, Any]]) -> None:
-    """Keeps the best so far, and the best as of each checkpoint that the arm might go back to."""
-    wanted = {best_step(evaluations, until) for until in [step, *arm.checkpoints()]}
-    for number, folder in arm.candidates().items():
-        if number not in wanted:
-            discard(folder)
-
-
-def link_student(source: Path, destination: Path, card: str | None = None) -> None:
-    """A folder of its own, which takes no more space."""
-    with new_folder(destination) as folder:
-        shutil.copytree(source, folder, copy_function=os.link, dirs_exist_ok=True)
-        if card is not None:
-            (folder / CARD).write_text(card, encoding="utf-8")

@@ -32,12 +32,13 @@ from kdhpc.plugins import load_plugin
 from kdhpc.progress import Progress, log
 from kdhpc.spec.sections import TrainSettings
 from kdhpc.stopping import Interrupted, stop_requested
-from kdhpc.training import checkpoints, export
+from kdhpc.training import checkpoints
 from kdhpc.training.arm import ArmFolder, ArmSetup, model_card
 from kdhpc.training.budget import DEFAULT_PACK, Budget, choose_budget, with_zero_stage
 from kdhpc.training.engine import Engine
 from kdhpc.training.metrics import Metrics
 from kdhpc.training.schedule import Schedule
+from kdhpc.training.student import merge_candidates_again, merge_finished_again
 from kdhpc.training.task import MicroBatch, Task
 
 HELD_OUT_SLICE = 8  # micro-batches of an evaluation that are in memory at once
@@ -60,12 +61,12 @@ def train(setup: ArmSetup, mesh: Mesh) -> None:
     task = load_plugin(setup.task)(setup, mesh)
     if is_finished:
         if mesh.is_first:
-            export.merge_finished_again(folder, task.student)
+            merge_finished_again(folder, task.student)
         return
     trainer = Trainer(task, setup.arm.train, mesh, folder, chooses_zero)
     trainer.resume(earlier)
     if resumed and "init_end_token" not in resumed and mesh.is_first:  # a checkpoint of version 0.1.0
-        export.merge_candidates_again(folder, task.student)
+        merge_candidates_again(folder, task.student)
     mesh.barrier()
     trainer.train()
     if mesh.is_first:
@@ -129,7 +130,7 @@ class Trainer:
         if stop:
             raise Interrupted(f"saved at step {self.step} of {last}")
         if self.mesh.from_first(last not in self.folder.candidates()):
-            export.save_candidate(self.folder, last, self.engine)
+            checkpoints.save_candidate(self.folder, last, self.engine)
 
     def _next_step(self) -> dict[str, Any]:
         """Takes the schedule's next step, and returns its line of metrics.jsonl."""
@@ -268,12 +269,12 @@ class Trainer:
             return
         self._require_finite("held-out loss", means["loss"])
         self.evaluations.append({"step": self.step, **means, **self.task.step_metrics()})
-        if export.best_step(self.evaluations, self.step) == self.step:
+        if checkpoints.best_step(self.evaluations, self.step) == self.step:
             with patient():
-                export.save_candidate(self.folder, self.step, self.engine)
+                checkpoints.save_candidate(self.folder, self.step, self.engine)
         if self._metrics:
             self._metrics.write("eval", self.evaluations[-1])
-            export.prune_candidates(self.folder, self.step, self.evaluations)
+            checkpoints.prune_candidates(self.folder, self.step, self.evaluations)
 
     def _choose_budget(self) -> Budget:
         if self.task.student is None:  # nothing says what a token costs, so the arm finds out by trying
@@ -352,7 +353,7 @@ class Trainer:
                 discard(leftover)
             for step, candidate in owner.candidates().items():
                 if owner != self.folder and step <= self.step:
-                    export.link_student(candidate, self.folder.candidate(step))
+                    checkpoints.link_student(candidate, self.folder.candidate(step))
                 elif owner == self.folder and step > self.step:
                     discard(candidate)
             self._metrics = Metrics(self.folder.path, checkpoint, self.settings.log_to)
@@ -364,7 +365,7 @@ class Trainer:
         """On the first rank: makes `model` and `best` from the candidates, and finishes the arm."""
         folder, last = self.folder, self.schedule.steps
         kept = [line for line in self.evaluations if line["step"] in folder.candidates()]
-        best = export.best_step(kept, last) or last
+        best = checkpoints.best_step(kept, last) or last
         facts = {
             "arm": setup.name,
             "origin": setup.origin,
@@ -377,9 +378,9 @@ class Trainer:
         template_args = Corpus(setup.corpus).manifest.get("template_args") or {}
         for step, destination in ((best, folder.best), (last, folder.model)):
             card = model_card(step, facts, folder.candidate(step), template_args)
-            export.link_student(folder.candidate(step), destination, card)
+            checkpoints.link_student(folder.candidate(step), destination, card)
         folder.write_manifest(facts)
-        export.prune_candidates(folder, last, self.evaluations)
+        checkpoints.prune_candidates(folder, last, self.evaluations)
 
 
 def with_types(setup: ArmSetup, mesh: Mesh) -> ArmSetup:

@@ -10,6 +10,7 @@ from torch._dynamo.backends.common import aot_autograd
 
 from kdhpc import progress
 from kdhpc.cache import top_k
+from kdhpc.cache.top_k import Sparse
 from kdhpc.model import kernels
 from kdhpc.model.attention import attend, make_mask
 from kdhpc.model.head import Head
@@ -18,7 +19,7 @@ from kdhpc.model.self_check import find_method
 from kdhpc.model.sizes import EXPERT_TOKENS
 from kdhpc.patches.torch import traced_graphs
 from kdhpc.spec.sections import Contents, LossTerm
-from kdhpc.training.losses import HeadLoss, SparseTargets, Targets
+from kdhpc.training.losses import HeadLoss, Targets
 from tests.model import families
 from tests.model.families import error, gradients, packed_logits, plain_logits, verified
 from tests.model.test_packed import path_of
@@ -245,9 +246,7 @@ def loss_and_gradient(loss, rows, width):
     generator = torch.Generator().manual_seed(rows)
     hidden, weight = (torch.randn(count, 8, generator=generator, requires_grad=True) for count in (rows, 50))
     teacher = torch.randn(rows, 50, generator=generator).log_softmax(1).sort(1, descending=True)
-    sparse = SparseTargets(
-        teacher.indices[:, :width], teacher.values[:, :width], teacher.values[:, width:].logsumexp(1)
-    )
+    sparse = Sparse(teacher.indices[:, :width], teacher.values[:, :width], teacher.values[:, width:].logsumexp(1))
     value, _ = loss(hidden, Head(weight), Targets(teacher.indices[:, 0], {1.0: sparse}).map(torch.Tensor.contiguous))
     return value, *(torch.autograd.grad(value, [hidden, weight]) if value.requires_grad else ())
 

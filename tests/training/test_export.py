@@ -20,10 +20,9 @@ from kdhpc.model.mesh import Mesh
 from kdhpc.spec.arm import Arm
 from kdhpc.spec.sections import DataSettings, ModelSettings
 from kdhpc.stages.prepare import prepare
-from kdhpc.training import checkpoints, export
+from kdhpc.training import checkpoints
 from kdhpc.training.arm import LOGS, ArmFolder
 from kdhpc.training.engine import Engine
-from kdhpc.training.export import ExportCheck
 from kdhpc.training.student import Student
 from kdhpc.training.task import Task
 from tests import tiny
@@ -186,7 +185,7 @@ def train_sharded(ranks, root, destination):
     found = []
     for family, settings in SHARDED:
         engine = engine_of(ranks, root, root / family, 2, **settings)
-        export.save_candidate(ArmFolder(destination / family), 2, engine)
+        checkpoints.save_candidate(ArmFolder(destination / family), 2, engine)
         found.append(logits_in(engine))
     return found
 
@@ -197,7 +196,7 @@ def fail_and_go_on(mesh, root, folder):
     if mesh.is_first:
         families.save(source, "gpt_oss", seed=5)
     with pytest.raises(KdhpcError, match=r"checkpoint is whole.*differ from the trained"):
-        export.save_candidate(arm, 2, engine)
+        checkpoints.save_candidate(arm, 2, engine)
     wider = engine_of(mesh, root, root / "gpt_oss", 0, lora={})
     checkpoints.restore(arm.checkpoint(2), wider)
     return logits_in(engine), logits_in(wider)
@@ -261,7 +260,7 @@ def test_a_merge_in_bfloat16_keeps_the_gain_of_a_small_update(root, tmp_path, wi
     assert (before - loss(opened(folder, dtype=torch.float32))) / gain > 0.97
     nearest = peft.PeftModel.from_pretrained(opened(source), folder / "adapter").merge_and_unload().float()
     assert (before - loss(nearest)) / gain < 0.7
-    assert ExportCheck(student).fault(folder) is None
+    assert student.export_check().fault(folder) is None
 
 
 def as_of_version_4(folder):
@@ -281,7 +280,7 @@ def test_overrides_are_saved_in_the_sources_own_keys(root, tmp_path):
     folder = saved(student, tmp_path / "saved")
     assert read_config(folder) == config | {"rope_scaling": yarn, "num_hidden_layers": 2, "torch_dtype": "bfloat16"}
     assert tensors(folder).keys() == {key for key in tensors(source) if ".2." not in key}
-    assert ExportCheck(student).fault(folder) is None
+    assert student.export_check().fault(folder) is None
 
 
 @pytest.mark.parametrize("lora", [None, {}], ids=["whole", "lora"])
@@ -316,7 +315,7 @@ def test_the_tokenizer_renders_and_cuts_text_as_in_training(root, tmp_path):
 def test_the_check_finds_a_wrong_export(root, tmp_path, fault, dtype):
     source = shutil.copytree(root / "qwen3", tmp_path / "source")
     student = changed_student(root, source, dtype, by=0.1, lora={"modules": ["embed_tokens", "q_proj"]})
-    check = ExportCheck(student)
+    check = student.export_check()
     assert check.fault(saved(student, tmp_path / "right")) is None
     if fault == "base":
         families.save(source, "qwen3", seed=5)

@@ -5,11 +5,12 @@ import math
 import pytest
 import torch
 
+from kdhpc.cache.top_k import Sparse
 from kdhpc.errors import KdhpcError
 from kdhpc.model.head import Head
 from kdhpc.spec.sections import LossTerm
 from kdhpc.training import losses
-from kdhpc.training.losses import SMALLEST_TAIL, HeadLoss, HiddenLoss, SparseTargets, Targets
+from kdhpc.training.losses import LEAST_LOGPROB, HeadLoss, HiddenLoss, Targets
 
 ROWS, VOCABULARY, CPU = 23, 40, torch.device("cpu")
 KINDS = ["forward_kl", "reverse_kl", "jsd"]
@@ -35,13 +36,13 @@ def reference(kind, p, q, beta):
 def sparse_of(probabilities, widths):
     values, ids = probabilities.topk(int(widths.max()))
     used = torch.arange(ids.shape[1]) < widths[:, None]
-    tail = probabilities.scatter(1, torch.where(used, ids, ids[:, :1]), 0).sum(1)
-    return SparseTargets((ids * used).int(), (values * used).log().float(), tail.log().float())
+    remaining = probabilities.scatter(1, torch.where(used, ids, ids[:, :1]), 0).sum(1)
+    return Sparse((ids * used).int(), (values * used).log().float(), remaining.log().float())
 
 
 def lumped(probabilities, sparse):
-    entries = probabilities.gather(1, sparse.ids.long()) * (sparse.logprobs > -math.inf)
-    return torch.cat([entries, 1 - entries.sum(1, keepdim=True)], 1)
+    top_k = probabilities.gather(1, sparse.ids.long()) * (sparse.logprobs > -math.inf)
+    return torch.cat([top_k, 1 - top_k.sum(1, keepdim=True)], 1)
 
 
 class Case:
@@ -73,7 +74,7 @@ def term(kind, **settings):
 
 @pytest.mark.parametrize("temperature", [1.0, 2.5, 0.7])
 @pytest.mark.parametrize("kind", KINDS)
-def test_sparse_divergences_treat_the_tail_as_one_more_outcome(kind, temperature):
+def test_sparse_divergences_treat_the_remaining_mass_as_one_more_outcome(kind, temperature):
     case = Case()
     p = (case.teacher_logits / temperature).softmax(1)
     sparse = sparse_of(p, torch.randint(1, 9, (ROWS,)))
@@ -94,22 +95,22 @@ def test_exact_divergences_span_all_of_the_students_ids(kind, temperature, teach
 
     def expected(logits):
         p, q = ((side[:, :VOCABULARY] / temperature).softmax(1) for side in (case.teacher_logits, logits))
-        p = torch.nn.functional.pad(p, (0, VOCABULARY - p.shape[1]), value=math.exp(SMALLEST_TAIL))
+        p = torch.nn.functional.pad(p, (0, VOCABULARY - p.shape[1]), value=math.exp(LEAST_LOGPROB))
         return temperature**2 * reference(kind, p, q, 0.3)
 
     terms = {kind: term(kind, temperature=temperature, exact=True)}
     case.compare(terms, Targets(case.labels, last_hidden=case.teacher_hidden), expected)
 
 
-@pytest.mark.parametrize("entries", [VOCABULARY, VOCABULARY + 3])
+@pytest.mark.parametrize("top_k", [VOCABULARY, VOCABULARY + 3])
 @pytest.mark.parametrize("temperature", [1.0, 2.5])
 @pytest.mark.parametrize("kind", KINDS)
-def test_entries_for_all_of_the_students_ids_give_the_exact_divergence(kind, temperature, entries):
-    """The tail is then the teacher's padding. Some entries may be of ids that the student lacks, too."""
+def test_top_k_of_all_of_the_students_ids_give_the_exact_divergence(kind, temperature, top_k):
+    """The remaining mass is then the teacher's padding. Some of the top-k may be of ids that the student lacks, too."""
     case = Case(VOCABULARY + 8)
     whole = (case.teacher_logits / temperature).log_softmax(1).float()
-    logprobs, ids = whole[:, :entries].sort(descending=True)
-    sparse = SparseTargets(ids.int(), logprobs, whole[:, entries:].logsumexp(1))
+    logprobs, ids = whole[:, :top_k].sort(descending=True)
+    sparse = Sparse(ids.int(), logprobs, whole[:, top_k:].logsumexp(1))
 
     def expected(logits):
         p, q = ((side[:, :VOCABULARY] / temperature).softmax(1) for side in (case.teacher_logits, logits))
@@ -156,9 +157,11 @@ def without_the_last_token(chunk, settings):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_loss_of_ones_own_may_change_the_logits_that_its_outcomes_come_from(dtype):
     hidden, head = torch.randn(ROWS, 8, dtype=dtype, requires_grad=True), Head(torch.randn(3, 8, dtype=dtype))
-    sparse = SparseTargets(torch.tensor([[0, 1]] * ROWS), torch.full((ROWS, 2), -1.0), torch.full((ROWS,), -1.0))
+    sparse = Sparse(torch.tensor([[0, 1]] * ROWS), torch.full((ROWS, 2), -1.0), torch.full((ROWS,), -1.0))
     loss = HeadLoss({"own": term(f"{__name__}:without_the_last_token")}, CPU)
-    assert loss(hidden, head, Targets(torch.zeros(ROWS).long(), {1.0: sparse}))[0] == 0  # the tail is that token
+    assert (
+        loss(hidden, head, Targets(torch.zeros(ROWS).long(), {1.0: sparse}))[0] == 0
+    )  # the remaining mass is that token
 
 
 def test_a_loss_of_ones_own_must_give_a_value_for_each_row():
@@ -166,10 +169,10 @@ def test_a_loss_of_ones_own_must_give_a_value_for_each_row():
         Case().compare({"own": term(f"{__name__}:one_number")}, Targets(torch.zeros(ROWS).long()), None)
 
 
-def test_targets_without_a_normaliser_are_compared_over_their_entries():
+def test_targets_without_a_normaliser_are_compared_over_their_top_k():
     case = Case()
     values, ids = case.teacher_logits.topk(5)
-    sparse = SparseTargets(ids.int(), values.log_softmax(1).float(), torch.full((ROWS,), -math.inf))
+    sparse = Sparse(ids.int(), values.log_softmax(1).float(), torch.full((ROWS,), -math.inf))
     case.compare(
         {"kl": term("forward_kl")},
         Targets(case.labels, {1.0: sparse}, normalised=False),
@@ -177,8 +180,8 @@ def test_targets_without_a_normaliser_are_compared_over_their_entries():
     )
 
 
-@pytest.mark.parametrize("width", [3, VOCABULARY])  # with all entries the tail is -inf
-@pytest.mark.parametrize("sharpness", [1, 30])  # where one minus the entries' mass has no digits left
+@pytest.mark.parametrize("width", [3, VOCABULARY])  # with all ids the remaining mass is -inf
+@pytest.mark.parametrize("sharpness", [1, 30])  # where one minus the top-k mass has no digits left
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_student_that_is_the_teacher_has_no_loss_and_no_gradient(kind, sharpness, width):
     hidden, weight = (torch.randn(ROWS, 8) * sharpness).requires_grad_(), torch.randn(VOCABULARY, 8)

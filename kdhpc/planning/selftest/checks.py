@@ -20,6 +20,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from kdhpc.cache.top_k import Sparse
 from kdhpc.cache.writer import TokenTargets
 from kdhpc.data.packing import Pack, Tree, make_pack
 from kdhpc.devices import fast_paths, require_usable_gpus
@@ -43,7 +44,7 @@ from kdhpc.spec.sections import Contents, LossTerm, StudentSettings, TeacherSett
 from kdhpc.training import checkpoints
 from kdhpc.training.arm import LOGS, ArmFolder
 from kdhpc.training.budget import USABLE_SHARE, bytes_per_token, state_bytes
-from kdhpc.training.losses import HeadLoss, Objective, SparseTargets, Targets
+from kdhpc.training.losses import HeadLoss, Objective, Targets
 from kdhpc.training.student import Student
 from kdhpc.training.task import MicroBatch, Task
 from kdhpc.training.trainer import Trainer
@@ -253,7 +254,7 @@ def _targets_of(pack: Pack, vocabulary: int) -> Targets:
     labels = torch.from_numpy(pack.labels)
     ids = ((labels[:, None] + 61 * torch.arange(TOP_K)) % vocabulary).int()
     logprobs = torch.linspace(0, -8, TOP_K + 1).log_softmax(0).expand(len(labels), -1)
-    return Targets(labels, {1.0: SparseTargets(ids, logprobs[:, :-1].contiguous(), logprobs[:, -1].contiguous())})
+    return Targets(labels, {1.0: Sparse(ids, logprobs[:, :-1].contiguous(), logprobs[:, -1].contiguous())})
 
 
 class _Trainer(Trainer):
