@@ -16,11 +16,13 @@ from dataclasses import asdict, dataclass, field
 from datetime import timedelta
 from pathlib import Path
 
+from kdhpc.devices import rank_and_world_size
 from kdhpc.errors import printable
 from kdhpc.files import write_json
 
 SECONDS_BETWEEN_WRITES = 1.0
 SECONDS_BETWEEN_LINES = 30.0
+TIME_FORMAT = "%Y-%m-%d %H:%M:%S"
 
 _logger = logging.getLogger("kdhpc")
 
@@ -47,9 +49,8 @@ def log_to_terminal() -> None:
 
 def log_as_rank() -> None:
     """For a process whose output is a stage's log: each line gets the time, and the rank if there are several."""
-    has_others = os.environ.get("WORLD_SIZE", "1") != "1"
-    rank = f"[rank {os.environ.get('RANK', 0)}] " if has_others else ""
-    _set_handler(_LineHandler(f"%Y-%m-%d %H:%M:%S {rank}"))
+    rank, size = rank_and_world_size()
+    _set_handler(_LineHandler(f"{TIME_FORMAT} [rank {rank}] " if size > 1 else f"{TIME_FORMAT} "))
 
 
 def _set_handler(handler: logging.Handler) -> None:

@@ -63,7 +63,7 @@ def test_a_driver_and_a_torch_that_do_not_match_are_named(built, driver, words):
 
 def test_doctor_does_not_pass_amd_gpus_as_none(node, kdhpc, monkeypatch):
     node(amd=2)
-    monkeypatch.setattr("kdhpc.planning.doctor.examine_software", lambda *_: [])
+    monkeypatch.setattr("kdhpc.planning.doctor._examine_software", lambda *_: [])
     assert "AMD's, and this torch is not built for ROCm" in kdhpc("doctor", code=1)
 
 

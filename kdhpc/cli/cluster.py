@@ -1,6 +1,6 @@
-"""`submit` and `sbatch`: a run as SLURM jobs.
+"""The commands for a run on SLURM: `submit` and `sbatch` queue it, and `status`, `logs` and `cancel` follow or stop it.
 
-`status`, `logs` and `cancel`: follow or stop a run.
+The last three also serve a run on this machine. None of them loads torch, since they run on login nodes.
 """
 
 import shlex
@@ -10,16 +10,20 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from kdhpc.cli.common import JobFile, Overrides, Rehearse, for_job
+from kdhpc.cli.common import JobFile, Overrides, Rehearse, for_job, print_report
 from kdhpc.errors import KdhpcError, did_you_mean, printable
 from kdhpc.stopping import Interrupted
 
 if TYPE_CHECKING:
     from kdhpc.launch.jobs import JobMaker
+    from kdhpc.launch.status import Snapshot
+    from kdhpc.pipeline.run import Run
+    from kdhpc.pipeline.stage import Stage
     from kdhpc.spec.site import Site
 
 SITE_HELP = "The site file. Overrides that begin with `site.` apply to it."
 SiteFile = Annotated[Path, typer.Option("--site", metavar="SITE", help=SITE_HELP, show_default=False)]
+StageName = Annotated[str | None, typer.Option("--stage", help="A stage or an arm.", show_default=False)]
 
 
 def open_site(path: Path, overrides: Overrides) -> tuple["Site", list[str]]:
@@ -32,7 +36,7 @@ def open_site(path: Path, overrides: Overrides) -> tuple["Site", list[str]]:
 
 def _checked(job: Path, site_file: Path, overrides: Overrides, rehearse: bool) -> "JobMaker":
     """Does all that can fail on the login node, and fetches all that the jobs will read."""
-    from kdhpc.launch.jobs import JobMaker, resources_of
+    from kdhpc.launch.jobs import JobMaker
     from kdhpc.launch.scripts import image_of
     from kdhpc.pipeline import results, upgrade
     from kdhpc.pipeline.checks import check
@@ -42,7 +46,7 @@ def _checked(job: Path, site_file: Path, overrides: Overrides, rehearse: bool) -
     site, job_overrides = open_site(site_file, overrides)
     run = Run.open(job, job_overrides)
     for stage in run.stages():
-        image_of(resources_of(run, site, stage))  # a misspelt profile or image is refused before models are fetched
+        image_of(stage.resources(site))  # refuses a misspelt profile or image before any fetch
     if rehearse:
         from kdhpc.planning.rehearsal import rehearsal
 
@@ -53,17 +57,10 @@ def _checked(job: Path, site_file: Path, overrides: Overrides, rehearse: bool) -
     maker = JobMaker(run, site, run.freeze())
     if upgrade.is_pending(run.outputs):
         print(*results.notes(run), sep="\n")
-    if run.job.data and run.is_done(run.stage("prepare")) and not run.is_done(run.stage("teach")):
-        from kdhpc.cache.plan import describe_work
-
-        if (setup := run.outputs.cache_setup()).teacher_folder.exists():
-            print(describe_work(setup))
+    for stage in run.stages():
+        if work := stage.describe_work():
+            print(work)
     return maker
-
-
-def _how_to_follow(maker: "JobMaker", job: Path, overrides: Overrides, rehearse: bool) -> str:
-    words = [maker.run.job_file] if rehearse else [str(job), *for_job(overrides)]
-    return f"kdhpc status {shlex.join(words)}"
 
 
 def submit(
@@ -78,11 +75,14 @@ def submit(
     from kdhpc.launch.slurm import require_slurm
     from kdhpc.launch.status import Snapshot, render
     from kdhpc.launch.submit import follow, submit_unfinished
+    from kdhpc.pipeline.stage import REPORT
 
     require_slurm("sbatch")
     maker = _checked(job, site, overrides, rehearse)
-    later = submit_unfinished(maker, lambda line: print(line, flush=True))
-    snapshot, status = Snapshot(maker.run, maker.site), _how_to_follow(maker, job, overrides, rehearse)
+    later = submit_unfinished(maker)
+    snapshot = Snapshot(maker.run, maker.site)
+    words = [maker.run.job_file] if rehearse else [str(job), *for_job(overrides)]
+    to_follow = f"kdhpc status {shlex.join(words)}"
     if old := sorted({submission.job.partition("_")[0] for submission in snapshot.superseded()}):
         scancel = shlex.join(["scancel", *([f"--clusters={snapshot.cluster}"] if snapshot.cluster else []), *old])
         print(f"Jobs with earlier settings are left in the queue. To drop them: {scancel}")
@@ -92,18 +92,17 @@ def submit(
                 f"The site's `max_queued` leaves no room for {', '.join(later)}. Submit again when jobs have ended, "
                 "or with --wait, which does so by itself."
             )
-        print(f"Follow it with: {status}" if unfinished_stages(maker.run) else "Every stage is done.")
+        print(f"Follow it with: {to_follow}" if unfinished_stages(maker.run) else "Every stage is done.")
         return
     try:
         statuses = follow(maker, later)
     except KeyboardInterrupt:
-        raise Interrupted(f"The queued jobs go on. Follow them with: {status}") from None
+        raise Interrupted(f"The queued jobs go on. Follow them with: {to_follow}") from None
     print(render(statuses))
-    if any(status.name == "report" and status.state == "done" for status in statuses):
-        from kdhpc.cli.common import print_report
-
+    unfinished = [status.name for status in statuses if status.state != "done"]
+    if any(REPORT in stage.makes() and stage.name not in unfinished for stage in maker.run.stages()):
         print_report(maker.run.report_link)
-    if unfinished := [status.name for status in statuses if status.state != "done"]:
+    if unfinished:
         raise KdhpcError(f"Not finished: {', '.join(unfinished)}. Submitting again goes on from here.")
 
 
@@ -126,14 +125,6 @@ def sbatch(
         print(f"Wrote {len(scripts) - 1} job scripts. Queue them with: bash {shlex.quote(str(to / 'submit.sh'))}")
 
 
-if TYPE_CHECKING:
-    from kdhpc.launch.status import Snapshot
-    from kdhpc.pipeline.run import Run
-    from kdhpc.pipeline.stage import Stage
-
-StageName = Annotated[str | None, typer.Option("--stage", help="A stage or an arm.", show_default=False)]
-
-
 def _open(job: Path, overrides: Overrides) -> "Run":
     """The job file's run or, if its data has moved since, the one that was last frozen from it."""
     from kdhpc.pipeline.run import Run
@@ -143,7 +134,7 @@ def _open(job: Path, overrides: Overrides) -> "Run":
         return run
     try:
         for stage in run.stages():
-            run.stage_key(stage)
+            stage.key()
     except (KdhpcError, OSError) as error:
         if (frozen := _last_frozen(run, job)) is None:
             raise
@@ -186,22 +177,20 @@ def status(job: JobFile, overrides: Overrides = None) -> None:
 
 
 def _logs_of(snapshot: "Snapshot", stage: "Stage", task: int | None) -> list[Path]:
-    """For each task, the stage's log and SLURM's output for its latest job."""
+    """For each array task, the stage's log and SLURM's output for its latest job."""
     outputs = {s.task: s.slurm_output for s in snapshot.submissions if s.stage == stage.name}
-    tasks = [task or 0]
-    if task is None and stage.kind == "teach":
-        from kdhpc.pipeline.state import read_states
-
-        tasks = sorted({*outputs, *read_states(snapshot.run, stage)})
-    return [path for n in tasks for path in (snapshot.run.log_file(stage, n), outputs.get(n)) if path and path.exists()]
+    tasks = sorted({*outputs, *stage.states()}) if task is None and stage.is_array else [task or 0]
+    return [path for n in tasks for path in (stage.log_file(n), outputs.get(n)) if path and path.exists()]
 
 
 def _chosen_logs(snapshot: "Snapshot", name: str | None, task: int | None) -> list[Path]:
     from kdhpc.launch.status import each_task
 
     run = snapshot.run
-    if name or task is not None:
-        return _logs_of(snapshot, _stage_named(run, name or "teach"), task)
+    if name:
+        return _logs_of(snapshot, _stage_named(run, name), task)
+    if task is not None:
+        return [log for stage in run.stages() if stage.is_array for log in _logs_of(snapshot, stage, task)]
     tasks = each_task(snapshot.statuses())
     for state in ("failed", "running", "suspended"):
         if logs := [log for task in tasks if task.state == state for log in task.logs if log.exists()]:
@@ -213,7 +202,7 @@ def logs(
     job: JobFile,
     overrides: Overrides = None,
     stage: StageName = None,
-    task: Annotated[int | None, typer.Option(min=0, help="One task of the teacher's array.")] = None,
+    task: Annotated[int | None, typer.Option(min=0, help="One array task.")] = None,
     lines: Annotated[int, typer.Option("--lines", "-n", min=0, help="The last so many lines of each file.")] = 20,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on printing, until Ctrl-C.")] = False,
 ) -> None:
@@ -238,7 +227,7 @@ def logs(
 
 def cancel(job: JobFile, overrides: Overrides = None, stage: StageName = None) -> None:
     """Cancel the SLURM jobs that write to this job file's output. What they have saved is kept."""
-    from kdhpc.launch.slurm import belongs_to, cancel_jobs
+    from kdhpc.launch.slurm import cancel_jobs
     from kdhpc.launch.status import AT_WORK, Snapshot, each_task
 
     run = _open(job, overrides)
@@ -246,11 +235,10 @@ def cancel(job: JobFile, overrides: Overrides = None, stage: StageName = None) -
     name = _stage_named(run, stage).name if stage else None
     jobs = {submission.job for submission in snapshot.live() if name in (None, submission.stage)}
     if name is None:
-        jobs |= {
-            job for job, entry in (snapshot.queue or {}).items() if belongs_to(run.output, entry) and entry.is_live
-        }
+        jobs |= {entry.job for entry in snapshot.own_entries()}
     cancel_jobs(jobs, snapshot.cluster)
-    print(f"Cancelled {len(jobs)} job{'s' * (len(jobs) != 1)}." if jobs else "No job of this run is in the queue.")
+    noun = "job" if len(jobs) == 1 else "jobs"
+    print(f"Cancelled {len(jobs)} {noun}." if jobs else "No job of this run is in the queue.")
     # A stage that was started by hand may share its SLURM job with other work.
     for status in snapshot.statuses():
         for task in each_task([status]):

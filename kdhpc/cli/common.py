@@ -1,7 +1,4 @@
-"""Arguments that many commands take.
-
-Tables in the terminal, and report.json as one of them.
-"""
+"""What the commands share: the arguments that most of them take, and tables for the terminal."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -22,7 +19,7 @@ Rehearse = Annotated[bool, typer.Option("--rehearse", help="Use a few rows and t
 
 
 def for_job(overrides: Overrides) -> list[str]:
-    """Those that are not for the site file."""
+    """The overrides that are not for the site file."""
     return [override for override in overrides or () if not override.startswith("site.")]
 
 

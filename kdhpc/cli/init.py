@@ -1,6 +1,7 @@
-"""`init`: a first job file or site file.
+"""`kdhpc init` writes a commented job file or site file from a template.
 
-`init --site`: a first site file, filled in with what SLURM tells of the cluster.
+A job file is fitted to the first rows of the user's data, and a site file to the partitions that sinfo lists. The
+user's own words go into either as quoted YAML, so that they read back as they were given.
 """
 
 import json
@@ -26,33 +27,8 @@ if TYPE_CHECKING:
 
 # Small enough for a laptop.
 TEACHER, STUDENT, THEIR_CONTEXT = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-135M", 8192
-
-
-def _scalar(value: str | float) -> str:
-    """As YAML on one line: text is quoted, unless it is surely read as this text."""
-    if isinstance(value, str) and re.fullmatch(r"[A-Za-z/~][\w./-]*[./_][\w./-]*", value):
-        return value
-    style = '"' if isinstance(value, str) else None
-    return yaml.safe_dump(value, default_style=style, allow_unicode=True, width=math.inf).partition("\n")[0]
-
-
-def _remarks(found: "DataProfile") -> Iterator[str]:
-    rows = f"{found.rows:,} rows" if found.is_whole else f"first {found.rows:,} rows"
-    if found.faults:
-        yield f"{len(found.faults):,} of the {rows} cannot be read as they are. {found.faults[0]}"
-    if grouping := found.grouping():
-        yield (
-            f"'{grouping.column}' has {grouping.groups:,} values in the {rows}, and is set as data.group_by: rows "
-            "with one value stay in one split, so the arms are compared on values that they have not seen."
-        )
-    for outcome in found.outcomes():
-        best, worst = (json.dumps(value) for value in (outcome.best, outcome.worst))
-        seen = f"it is {best} in {outcome.counts[outcome.best]:,} of the {rows}"
-        seen += f", and as low as {worst} in the others" if len(outcome.counts) > 1 else ""
-        yield (
-            f"'{outcome.column}' looks like a score: {seen}. Every row is learnt, whatever its score, "
-            "unless data.where names the values to keep."
-        )
+USUAL_MINUTES = 240
+MOST_CPUS_A_RANK = 16
 
 
 def init(
@@ -69,25 +45,44 @@ def init(
         return _write_job_file(data, to or Path("job.yaml"), teacher, student)
     if data or (teacher, student) != (TEACHER, STUDENT):
         raise KdhpcError("A site file names no data or model. Write `kdhpc init --site`, and name the file with --to.")
-    # MERGED
-
     write_site_file(to or Path("site.yaml"))
 
 
-def _write_job_file(data: str | None, to: Path, teacher: str, student: str) -> None:
+def _write_template(template: str, to: Path, **values: object) -> str:
+    """Returns the file's name as a word for the shell."""
     import jinja2
 
+    environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True)
+    environment.filters |= {"scalar": _scalar, "text": json.dumps}
+    name = " ".join(printable(shlex.quote(str(to))).splitlines())
+    text = environment.from_string(files("kdhpc.cli").joinpath(template).read_text("utf-8")).render(values, name=name)
+    to.parent.mkdir(parents=True, exist_ok=True)
+    to.write_text(text, encoding="utf-8")
+    return name
+
+
+def _require_absent(to: Path) -> None:
+    if to.exists():
+        raise KdhpcError(f"{to} exists already. Name another file with --to.")
+
+
+def _scalar(value: str | float) -> str:
+    """As YAML on one line: text is quoted, unless it is surely read as this text."""
+    if isinstance(value, str) and re.fullmatch(r"[A-Za-z/~][\w./-]*[./_][\w./-]*", value):
+        return value
+    style = '"' if isinstance(value, str) else None
+    return yaml.safe_dump(value, default_style=style, allow_unicode=True, width=math.inf).partition("\n")[0]
+
+
+def _write_job_file(data: str | None, to: Path, teacher: str, student: str) -> None:
     from kdhpc.data.suggestions import DataProfile, profile_data
     from kdhpc.spec.sections import Source
 
-    if to.exists():
-        raise KdhpcError(f"{to} exists already. Name another file with --to.")
+    _require_absent(to)
     found = profile_data(Source(path=data)) if data else DataProfile()
-    environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True)
-    environment.filters["scalar"] = _scalar
-    name = printable(shlex.quote(str(to)))
-    text = environment.from_string(files("kdhpc.cli").joinpath("job.yaml.jinja").read_text("utf-8")).render(
-        name=" ".join(name.splitlines()),
+    name = _write_template(
+        "job.yaml.jinja",
+        to,
         output=f"runs/{to.stem}",
         data=data or "data.jsonl",
         teacher=teacher,
@@ -99,16 +94,63 @@ def _write_job_file(data: str | None, to: Path, teacher: str, student: str) -> N
         grouping=found.grouping(),
         outcome=next((outcome for outcome in found.outcomes() if len(outcome.counts) > 1), None),
     )
-    to.parent.mkdir(parents=True, exist_ok=True)
-    to.write_text(text, encoding="utf-8")
     first = "Next" if data else "Name your data in it under data.path. Then"
     for remark in _remarks(found):
         print(printable(remark))
     print(f"Wrote {name}. {first}: `kdhpc plan {name}` for the cost, and `kdhpc run {name}`.")
 
 
-USUAL_MINUTES = 240
-MOST_CPUS_A_RANK = 16
+def _remarks(found: "DataProfile") -> Iterator[str]:
+    rows = f"{found.rows:,} rows" if found.is_whole else f"first {found.rows:,} rows"
+    if found.faults:
+        yield f"{len(found.faults):,} of the {rows} cannot be read as they are. {found.faults[0]}"
+    if grouping := found.grouping():
+        yield (
+            f"'{grouping.column}' has {grouping.groups:,} values in the {rows}, and is set as data.group_by: rows "
+            "with one value stay in one split, so the arms are compared on values that they have not seen."
+        )
+    for outcome in found.outcomes():
+        best, worst = (json.dumps(value) for value in (outcome.best, outcome.worst))
+        seen = f"it is {best} in {outcome.counts[outcome.best]:,} of the {rows}"
+        if len(outcome.counts) > 1:
+            seen += f", and as low as {worst} in the others"
+        yield (
+            f"'{outcome.column}' looks like a score: {seen}. Every row is learnt, whatever its score, "
+            "unless data.where names the values to keep."
+        )
+
+
+def write_site_file(to: Path) -> None:
+    """Where SLURM cannot be asked, as on a laptop, the file holds example values."""
+    from kdhpc.spec.site import cluster_of_shell
+
+    _require_absent(to)
+    cluster = cluster_of_shell()
+    facts, source = {}, "with example values, as there is no sinfo here"
+    if shutil.which("sinfo"):
+        try:
+            facts, source = _ask_slurm(cluster), "from what sinfo tells"
+        except KdhpcError as error:
+            source = f"with example values, as {' '.join(str(error).split())}"
+    only_singularity = shutil.which("singularity") and not shutil.which("apptainer")
+    name = _write_template("site.yaml.jinja", to, **facts, cluster=cluster, only_singularity=only_singularity)
+    print(f"Wrote {name}, {source}. Read it, name your image in it, and try it: `kdhpc doctor --site {name}`.")
+
+
+def _ask_slurm(cluster: str | None) -> dict[str, object]:
+    from kdhpc.launch.slurm import call, table
+
+    # Without --all, which would add the partitions that this user may not use.
+    kinds = _nodes_in(table("sinfo", "%P|%a|%D|%G|%c|%m|%l", "--exact", cluster=cluster))
+    gpu, cpu = _best([n for n in kinds if n.gpus]), _best([n for n in kinds if not n.gpus])
+    facts: dict[str, object] = {"kinds": kinds, "gpu": gpu, "cpu": cpu}
+    facts["is_mixed"] = len({n.gpu_type for n in kinds if gpu and n.gpus and n.partition == gpu.partition}) > 1
+    with suppress(KdhpcError):  # a site may keep these private, or have no accounting
+        if size := re.search(r"(?m)^MaxArraySize *= *([1-9]\d*)", call("scontrol", "show", "config", cluster=cluster)):
+            facts["max_size"] = int(size[1])
+        account = call("sacctmgr", "--noheader", "--parsable2", "show", "user", getuser(), "format=DefaultAccount")
+        facts["account"] = account.strip()
+    return facts
 
 
 @dataclass(frozen=True)
@@ -149,7 +191,7 @@ class Nodes:
         return f"{self.partition}: {self.count} nodes with {gpus}, {amounts}; time limit {self.limit}"
 
 
-def nodes_in(rows: Iterable[list[str]]) -> list[Nodes]:
+def _nodes_in(rows: Iterable[list[str]]) -> list[Nodes]:
     """From sinfo's rows. GRES reads like `gpu:a100:4(S:0-1),shard:8`."""
     found = []
     for partition, available, count, gres, cpus, megabytes, limit in rows:
@@ -164,43 +206,3 @@ def nodes_in(rows: Iterable[list[str]]) -> list[Nodes]:
 def _best(kinds: list[Nodes]) -> Nodes | None:
     """Not a partition for short tests, if there is another; then the default one; then the largest."""
     return max(kinds, key=lambda n: (n.minutes, n.is_default, n.count * max(n.gpus, 1)), default=None)
-
-
-def _ask_slurm(cluster: str | None) -> dict[str, object]:
-    from kdhpc.launch.slurm import call, table
-
-    # Without --all, which would add the partitions that this user may not use.
-    kinds = nodes_in(table("sinfo", "%P|%a|%D|%G|%c|%m|%l", "--exact", cluster=cluster))
-    gpu, cpu = _best([n for n in kinds if n.gpus]), _best([n for n in kinds if not n.gpus])
-    facts: dict[str, object] = {"kinds": kinds, "gpu": gpu, "cpu": cpu}
-    facts["is_mixed"] = len({n.gpu_type for n in kinds if gpu and n.gpus and n.partition == gpu.partition}) > 1
-    with suppress(KdhpcError):  # a site may keep these private, or have no accounting
-        if size := re.search(r"(?m)^MaxArraySize *= *([1-9]\d*)", call("scontrol", "show", "config", cluster=cluster)):
-            facts["max_size"] = int(size[1])
-        account = call("sacctmgr", "--noheader", "--parsable2", "show", "user", getuser(), "format=DefaultAccount")
-        facts["account"] = account.strip()
-    return facts
-
-
-def write_site_file(to: Path) -> None:
-    """Where SLURM cannot be asked, as on a laptop, the file holds example values."""
-    import jinja2
-
-    from kdhpc.spec.site import cluster_of_shell
-
-    if to.exists():
-        raise KdhpcError(f"{to} exists already. Name another file with --to.")
-    name, cluster = " ".join(printable(shlex.quote(str(to))).splitlines()), cluster_of_shell()
-    facts, source = {}, "with example values, as there is no sinfo here"
-    if shutil.which("sinfo"):
-        try:
-            facts, source = _ask_slurm(cluster), "from what sinfo tells"
-        except KdhpcError as error:
-            source = f"with example values, as {' '.join(str(error).split())}"
-    environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True)
-    environment.filters["text"] = json.dumps
-    template = environment.from_string(files("kdhpc.cli").joinpath("site.yaml.jinja").read_text("utf-8"))
-    only_singularity = shutil.which("singularity") and not shutil.which("apptainer")
-    to.parent.mkdir(parents=True, exist_ok=True)
-    to.write_text(template.render(facts, name=name, cluster=cluster, only_singularity=only_singularity), "utf-8")
-    print(f"Wrote {name}, {source}. Read it, name your image in it, and try it: `kdhpc doctor --site {name}`.")

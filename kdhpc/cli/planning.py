@@ -152,15 +152,10 @@ if TYPE_CHECKING:
 
 
 def _this_node(job: Path | None, overrides: list[str]) -> Iterator["Finding"]:
-    import torch
-
     from kdhpc.pipeline.run import Run
-    from kdhpc.planning.doctor import check_driver, examine, examine_software
+    from kdhpc.planning.doctor import try_node
 
-    run = Run.open(job, overrides) if job else None
-    yield examine("driver", check_driver)
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    yield from examine_software(device, run.output if run else Path.cwd(), run)
+    return try_node(Run.open(job, overrides) if job else None)
 
 
 def _the_site(site_file: Path, nodes: int, job: Path | None, overrides: list[str]) -> Iterator["Finding"]:
@@ -169,7 +164,7 @@ def _the_site(site_file: Path, nodes: int, job: Path | None, overrides: list[str
 
     site, overrides = open_site(site_file, overrides)
     run = Run.open(job, overrides) if job else None
-    for heading, findings in try_site(site, nodes, run, lambda line: print(line, flush=True)):
+    for heading, findings in try_site(site, nodes, run):
         print(f"{heading}:")
         yield from findings
 
@@ -189,7 +184,8 @@ def doctor(
     failed: set[str] = set()
     for finding in _the_site(site, nodes, job, overrides) if site else _this_node(job, overrides):
         print(finding, flush=True)
-        failed |= {finding.check} if finding.verdict == "FAILED" else set()
+        if finding.verdict == "FAILED":
+            failed.add(finding.check)
     if failed:
         raise KdhpcError(f"These checks failed: {', '.join(sorted(failed))}.")
 

@@ -1,8 +1,6 @@
-"""`results`: every finished model in an output folder.
+"""The commands for what a run has left: `results` lists its models, `clean` frees its space, and `decide` uses a model.
 
-`clean`: what an output folder no longer needs.
-
-`kdhpc decide`: probabilities for new questions.
+`decide` prints only JSON on stdout, as does `results --json`, so that either can feed another program.
 """
 
 import contextlib
@@ -20,6 +18,31 @@ from kdhpc.errors import KdhpcError, did_you_mean, printable
 
 if TYPE_CHECKING:
     from kdhpc.pipeline.results import Result
+
+CHECKPOINTS_HELP = "Include the checkpoints of finished arms, which train.more_steps goes on from."
+ORPHANS_HELP = "Include the last results of job files that are gone, or have been moved or renamed."
+TARGETS_HELP = "Include the teacher's targets that no cache uses now, which a later job could reuse."
+
+
+def results(
+    job: JobFile,
+    overrides: Overrides = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each.")] = False,
+) -> None:
+    """List every finished model under the job's output, with its settings."""
+    from kdhpc.pipeline.results import finished_results
+    from kdhpc.pipeline.run import Run
+
+    run = Run.open(job, overrides or ())
+    run.inputs.reads_weights = False
+    found = finished_results(run)
+    if as_json:
+        for result in found:
+            print(json.dumps(asdict(result), default=str))
+    elif found:
+        print(printable("\n\n".join("\n".join(_lines(result)) for result in found)))
+    else:
+        print(f"No arm has finished under {run.output}.")
 
 
 def _as_overrides(settings: dict[str, Any], start: str = "") -> Iterator[str]:
@@ -48,32 +71,6 @@ def _lines(result: "Result") -> Iterator[str]:
     yield from (f"  {label:8}  {value}" for label, value in facts.items() if value)
 
 
-def results(
-    job: JobFile,
-    overrides: Overrides = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each.")] = False,
-) -> None:
-    """List every finished model under the job's output, with its settings."""
-    from kdhpc.pipeline.results import finished_results
-    from kdhpc.pipeline.run import Run
-
-    run = Run.open(job, overrides or ())
-    run.inputs.reads_weights = False
-    found = finished_results(run)
-    if as_json:
-        for result in found:
-            print(json.dumps(asdict(result), default=str))
-    elif found:
-        print(printable("\n\n".join("\n".join(_lines(result)) for result in found)))
-    else:
-        print(f"No arm has finished under {run.output}.")
-
-
-CHECKPOINTS_HELP = "Include the checkpoints of finished arms, which train.more_steps goes on from."
-ORPHANS_HELP = "Include the last results of job files that are gone, or have been moved or renamed."
-TARGETS_HELP = "Include the teacher's targets that no cache uses now, which a later job could reuse."
-
-
 def clean(
     job: JobFile,
     overrides: Overrides = None,
@@ -85,9 +82,9 @@ def clean(
     """List superseded outputs and checkpoints with their sizes. Only --yes removes any."""
     from rich.filesize import decimal
 
+    from kdhpc.launch.status import busy_keys
     from kdhpc.pipeline.run import Run
     from kdhpc.planning import clean as cleaning
-    from kdhpc.planning.clean import busy_keys
 
     run = Run.open(job, overrides or ())
     if not run.output.exists():

@@ -1,8 +1,12 @@
-"""The stages of a run as SLURM jobs.
+"""The stages of a run as SLURM jobs, and the records of what was queued.
 
-A run as plain sbatch scripts, and a submit.sh that needs nothing but bash and SLURM.
+`JobMaker` turns each unfinished stage into an order: the live jobs that stay, and new sbatch calls. `queue_in_order`
+joins the orders by dependencies, both for `submit` and for `scripts_of`, which writes them as plain sbatch scripts with
+a submit.sh that needs only bash and SLURM. Either way, each sbatch call leaves one small file under the output, named
+by its job id, by which `status` finds the job again.
 """
 
+import json
 import re
 import shlex
 from collections.abc import Callable, Collection
@@ -13,18 +17,21 @@ from pathlib import Path
 from kdhpc.errors import KdhpcError
 from kdhpc.files import key_of, new_file
 from kdhpc.launch import slurm
-from kdhpc.launch.scripts import CONTINUED, BatchScript, Workplace, describe
-from kdhpc.launch.slurm import Submission, job_name, record_text, slurm_folder
+from kdhpc.launch.scripts import CONTINUED, BatchScript, Workplace, batch_script
 from kdhpc.pipeline.run import Run
 from kdhpc.pipeline.stage import Stage
-from kdhpc.spec.site import Resources, Site
+from kdhpc.spec.site import Site
 
-SUMMARIES = ("evaluate", "report")  # stages that go out of date with every arm
+RECORD_VERSION = 1
+MARK = "# Written by `kdhpc sbatch`."
+SUBMIT_COMMENT = """\
+# Queues the scripts beside it, joined by dependencies.
+# Running it again is safe: stages that have finished meanwhile end at once."""
 
 
 @dataclass(frozen=True)
 class StageJob:
-    """One sbatch call: a stage, or some tasks of the teacher's array."""
+    """One sbatch call: a stage, or some of its array tasks."""
 
     stage: Stage
     indices: list[int]
@@ -32,6 +39,22 @@ class StageJob:
     batch: BatchScript
     arguments: list[str]  # for kdhpc.launch.rank, which also takes --task
     record: str
+
+
+@dataclass(frozen=True)
+class Submission:
+    """One job or array task that was queued."""
+
+    job: str
+    stage: str
+    key: str
+    frozen: str  # the job file that it runs
+    task: int
+    tasks: int
+    time: float
+    user: int
+    slurm_output: Path
+    cluster: str | None
 
 
 @dataclass(frozen=True)
@@ -47,8 +70,38 @@ class Order:
         return sorted({submission.job.partition("_")[0] for submission in self.kept})
 
 
-def resources_of(run: Run, site: Site, stage: Stage) -> Resources:
-    return site.resources(stage.kind, run.job.arms[stage.arm].resources if stage.arm else None)
+class JobMaker:
+    """Makes the SLURM jobs of one run on one site. `frozen` is the job file that they will open."""
+
+    def __init__(self, run: Run, site: Site, frozen: Path) -> None:
+        self.run, self.site, self.frozen = run, site, frozen
+        self.place = Workplace(site, slurm_folder(run.output), run.cwd, run.paths_used(), run.plugins(), run.secrets())
+
+    def order(
+        self, stage: Stage, other_jobs: int, kept: list[Submission], covered: Collection[int] = ()
+    ) -> Order | None:
+        """New jobs for the unfinished array tasks that are not `covered`. None if the stage has just been finished."""
+        tasks, wanted = 1, [0]
+        if stage.is_array:
+            # An array that is under way keeps its size, since the size decides each array task's share.
+            tasks = kept[-1].tasks if kept else array_size(self.site, other_jobs)
+            if not (wanted := stage.pending(tasks)):
+                return None
+        return Order(stage, kept, self._jobs(stage, [task for task in wanted if task not in covered], tasks))
+
+    def _jobs(self, stage: Stage, indices: list[int], tasks: int) -> list[StageJob]:
+        """Several, where the array tasks do not fit one array. With a throttle each is to wait for the one before."""
+        size, key = self.site.array.max_size, stage.key()
+        arguments = [str(self.frozen), stage.name, f"--key={key}", f"--max-requeues={self.site.max_requeues}"]
+        name, resources = job_name(self.run.output, stage.name), stage.resources(self.site)
+        jobs = []
+        for start in range(0, len(indices), size):
+            some = indices[start : start + size]
+            logs = {task: stage.log_file(task) for task in some}
+            batch = batch_script(self.place, name, resources, logs, self.site.array.throttle)
+            record = record_text(stage.name, key, self.frozen, some, tasks, self.site.cluster)
+            jobs.append(StageJob(stage, some, tasks, batch, [*arguments, f"--tasks={tasks}"], record))
+        return jobs
 
 
 def unfinished_stages(run: Run) -> list[Stage]:
@@ -57,29 +110,19 @@ def unfinished_stages(run: Run) -> list[Stage]:
     first: dict[str, str] = {}  # by key
     stands_for: dict[str, str] = {}
     for stage in run.stages():
-        stands_for[stage.name] = first.setdefault(run.stage_key(stage), stage.name)
+        stands_for[stage.name] = first.setdefault(stage.key(), stage.name)
         needs, after = (tuple(dict.fromkeys(stands_for[n] for n in names)) for names in (stage.needs, stage.after))
-        # A report is out of date as soon as anything is scored.
-        outdated = stage.kind == "report" and any(earlier.name in needs for earlier in stages)
-        if stands_for[stage.name] == stage.name and (outdated or not run.is_done(stage)):
+        outdated = stage.always_runs and any(earlier.name in needs for earlier in stages)
+        if stands_for[stage.name] == stage.name and (outdated or not stage.is_done()):
             stages.append(replace(stage, needs=needs, after=after))
     return stages
 
 
 def array_size(site: Site, other_jobs: int) -> int:
-    """Under a limit on queued jobs, fewer and longer tasks make room for the other stages, down to a quarter of it."""
+    """Under a limit on queued jobs, the array shrinks to make room for other stages, down to a quarter of it."""
     if site.max_queued is None:
         return site.array.tasks
     return min(site.array.tasks, max(site.max_queued - other_jobs, site.max_queued // 4, 1))
-
-
-def prerequisites(stage: Stage) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The stages whose jobs must succeed first, and those whose jobs must only end.
-
-    finalize looks at the parts themselves. An array's exit code would also count attempts that were requeued, and
-    tasks that have been submitted again since.
-    """
-    return ((), stage.needs) if stage.kind == "finalize" else (stage.needs, stage.after)
 
 
 def queue_in_order(orders: list[Order], site: Site, queue: Callable[[StageJob, list[str], list[str]], str]) -> None:
@@ -88,51 +131,57 @@ def queue_in_order(orders: list[Order], site: Site, queue: Callable[[StageJob, l
     ids: dict[str, list[str]] = {}
     for order in orders:
         own, count = ids.setdefault(order.stage.name, order.kept_ids), len(order.kept)
-        needs, after = ([job for name in names for job in ids.get(name, [])] for names in prerequisites(order.stage))
+        needs = [job for name in order.stage.needs for job in ids.get(name, [])]
+        after = [job for name in order.stage.after for job in ids.get(name, [])]
+        # An array's exit code would also count attempts that were requeued, and array tasks that were submitted again.
+        if order.stage.checks_needs_itself:
+            needs, after = [], needs + after
         for job in order.new:
             count += len(job.indices)
-            in_turn = order.stage.kind in SUMMARIES or count > (site.array.throttle or count)
+            in_turn = order.stage.summarizes or count > (site.array.throttle or count)
             own.append(queue(job, needs, after + (own if in_turn else [])))
 
 
-class JobMaker:
-    def __init__(self, run: Run, site: Site, frozen: Path) -> None:
-        self.run, self.site, self.frozen = run, site, frozen
-        plugins = sorted({plugin for arm in run.job.arms.values() for plugin in arm.plugins})
-        secrets = sorted({name for arm in run.job.arms.values() if arm.on_policy for name in arm.on_policy.secrets})
-        self.place = Workplace(site, slurm_folder(run.output), run.cwd, run.paths_used(), plugins, secrets)
-
-    def order(
-        self, stage: Stage, other_jobs: int, kept: list[Submission], covered: Collection[int] = ()
-    ) -> Order | None:
-        """New jobs for the tasks that are unfinished and not `covered`. None if the stage has just been finished."""
-        tasks, wanted = 1, [0]
-        if stage.kind == "teach":
-            # An array that is under way keeps its size, since the size decides each task's share.
-            tasks = kept[-1].tasks if kept else array_size(self.site, other_jobs)
-            if not (wanted := self.run.unfinished_tasks(tasks)):
-                return None
-        return Order(stage, kept, self._jobs(stage, [task for task in wanted if task not in covered], tasks))
-
-    def _jobs(self, stage: Stage, indices: list[int], tasks: int) -> list[StageJob]:
-        """Several, where the tasks do not fit one array. With a throttle each is to wait for the one before."""
-        run, size, key = self.run, self.site.array.max_size, self.run.stage_key(stage)
-        arguments = [str(self.frozen), stage.name, f"--key={key}", f"--max-requeues={self.site.max_requeues}"]
-        name, resources = job_name(run.output, stage.name), resources_of(run, self.site, stage)
-        jobs = []
-        for start in range(0, len(indices), size):
-            some = indices[start : start + size]
-            logs = {task: run.log_file(stage, task) for task in some}
-            batch = describe(self.place, name, resources, logs, self.site.array.throttle)
-            record = record_text(stage.name, key, self.frozen, some, tasks, self.site.cluster)
-            jobs.append(StageJob(stage, some, tasks, batch, [*arguments, f"--tasks={tasks}"], record))
-        return jobs
+def slurm_folder(output: Path) -> Path:
+    return output / "slurm"
 
 
-MARK = "# Written by `kdhpc sbatch`."
-SUBMIT_COMMENT = """\
-# Queues the scripts beside it, joined by dependencies.
-# Running it again is safe: stages that have finished meanwhile end at once."""
+def job_name(output: Path, stage: str) -> str:
+    """The ending tells this output's jobs from all others in the queue."""
+    return f"{re.sub(r'[^A-Za-z0-9_.+-]', '_', stage)[:60]}.{key_of(str(output))[:10]}"
+
+
+def belongs_to(output: Path, entry: slurm.QueueEntry) -> bool:
+    return entry.name.endswith(job_name(output, ""))
+
+
+def record_text(stage: str, key: str, frozen: Path, indices: list[int], tasks: int, cluster: str | None = None) -> str:
+    """One line, so that submit.sh can write it too."""
+    what = {"stage": stage, "key": key, "frozen": str(frozen), "indices": indices, "tasks": tasks, "cluster": cluster}
+    return json.dumps({"format_version": RECORD_VERSION, **what})
+
+
+def write_record(output: Path, job: str, text: str) -> None:
+    with new_file(slurm_folder(output) / f"{job}.json") as temporary:
+        temporary.write_text(text + "\n", encoding="utf-8")
+
+
+def read_submissions(output: Path) -> list[Submission]:
+    """Oldest first."""
+    found = []
+    for path in slurm_folder(output).glob("[0-9]*.json"):
+        try:
+            record, status = json.loads(path.read_bytes()), path.stat()
+        except ValueError:
+            raise KdhpcError(f"{path} is damaged. Remove it; it only describes a job that was queued.") from None
+        if record["format_version"] != RECORD_VERSION:
+            raise KdhpcError(f"{path} was written by a newer kdhpc. Upgrade this one.")
+        for position, task in enumerate(record["indices"]):
+            job = f"{path.stem}_{position}" if len(record["indices"]) > 1 else path.stem
+            what = (record["stage"], record["key"], record["frozen"], task, record["tasks"])
+            where = (path.with_name(f"{job}.out"), record.get("cluster"))
+            found.append(Submission(job, *what, status.st_mtime, status.st_uid, *where))
+    return sorted(found, key=lambda submission: (submission.time, int(submission.job.partition("_")[0])))
 
 
 def _script(job: StageJob) -> str:
@@ -177,7 +226,7 @@ def scripts_of(maker: JobMaker) -> dict[str, str]:
     return scripts | {"submit.sh": _submit_script(maker, calls)}
 
 
-def _sealed(name: str, text: str) -> str:
+def _with_checksum(name: str, text: str) -> str:
     """The script with a checksum of its name and text, by which a later export knows that nobody has touched it."""
     return text.replace(MARK, f"{MARK} Checksum: {key_of(name, text)}", 1)
 
@@ -186,7 +235,7 @@ def _is_untouched(path: Path) -> bool:
     if path.is_symlink() or not path.is_file():
         return False
     text = path.read_bytes().decode(errors="replace")
-    return MARK in text and text == _sealed(path.name, re.sub(r" Checksum: \w+", "", text, count=1))
+    return MARK in text and text == _with_checksum(path.name, re.sub(r" Checksum: \w+", "", text, count=1))
 
 
 def write_scripts(scripts: dict[str, str], folder: Path) -> None:
@@ -201,5 +250,5 @@ def write_scripts(scripts: dict[str, str], folder: Path) -> None:
         path.unlink()
     for name, text in scripts.items():
         with new_file(folder / name) as temporary:
-            temporary.write_text(_sealed(name, text), encoding="utf-8")
+            temporary.write_text(_with_checksum(name, text), encoding="utf-8")
             temporary.chmod(temporary.stat().st_mode | 0o110)

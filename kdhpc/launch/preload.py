@@ -1,4 +1,7 @@
-"""Imported by the fork server, so that ranks start with the slow imports done."""
+"""The fork server imports this module, so that local ranks start with the slow imports done.
+
+It is the one module here that loads torch, and no other process imports it.
+"""
 
 import contextlib
 import gc

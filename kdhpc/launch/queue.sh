@@ -1,5 +1,5 @@
 # shellcheck shell=bash disable=SC2154,SC2034
-# The middle of submit.sh. export.py puts the run's settings before it, and a call of `queue` for each script after it.
+# The middle of submit.sh. jobs.py puts the run's settings before it, and a call of `queue` for each script after it.
 
 set -euo pipefail
 cd "$(dirname "$0")"

@@ -1,6 +1,9 @@
-"""What srun starts in a queued job: one rank of one stage.
+"""One rank of one stage in a SLURM job, and how a process learns its place among the ranks.
 
-Reads a process's place from the launcher that started it: torchrun, srun, or a job array.
+Queued jobs start here, as `python -m kdhpc.launch.rank` or as `main` through submitit. They outlive upgrades, so both
+names and the arguments stay as they are. A rank reads its number from torchrun's or srun's variables, and turns them
+into those that torch.distributed reads. Within one node the first rank reserves a free port and tells the others;
+across nodes, the port follows from the job's number. The pipeline is imported only after the stop signals are caught.
 """
 
 import argparse
@@ -12,58 +15,21 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from kdhpc.devices import rank_and_world_size
 from kdhpc.errors import KdhpcError
 from kdhpc.files import read_json, write_json
 from kdhpc.stopping import EXIT_INTERRUPTED, SECONDS_TO_REPORT, leave, watch_for_stop
 
 if TYPE_CHECKING:
-    from kdhpc.pipeline.run import Run
     from kdhpc.pipeline.stage import Stage
 
+RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+PORTS = range(20000, 32000)  # below those that Linux hands out by itself
+LOOPBACK = "127.0.0.1"
+SECONDS_TO_MEET = 1800  # a rank may first read whole models, to name its output
+CACHE_VARIABLES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TORCH_EXTENSIONS_DIR", "CUDA_CACHE_PATH")
 
-def idle_requeues(note: Path, attempt: int, mark: int) -> int:
-    """How many of this job's latest attempts saved nothing. `mark` grows with the work that is saved.
-
-    They are counted when an attempt begins, so that SLURM's own requeues, and attempts that were killed, count too.
-    """
-    before = read_json(note) if attempt and note.exists() else None
-    idle = before["idle"] + 1 if before and mark <= before["mark"] else 0
-    write_json(note, {"mark": mark, "idle": idle})
-    return idle
-
-
-def _admit(run: "Run", stage: "Stage", options: argparse.Namespace) -> None:
-    if run.stage_key(stage) != options.key:
-        raise KdhpcError(
-            "the kdhpc in this job names its outputs differently from the one that submitted it. Rebuild the image "
-            "from the same version, and submit again."
-        )
-    note = Path(os.environ["KDHPC_STOP_NOTE"]).with_suffix(".requeues")
-    mark = run.progress_mark(stage, options.task, options.tasks)
-    idle = idle_requeues(note, int(os.environ.get("SLURM_RESTART_COUNT", 0)), mark)
-    if idle > options.max_requeues and not run.is_done(stage):
-        raise KdhpcError(
-            f"gave up after requeue {idle} in a row with nothing saved. Raise `time`, `warning_seconds` or "
-            "`max_requeues` in the site file."
-        )
-
-
-def _run(options: argparse.Namespace) -> int:
-    from kdhpc.pipeline.execute import execute
-    from kdhpc.pipeline.run import Run
-
-    try:
-        adopt_step()
-        keep_caches_on_node()
-        run = Run.open(options.job)
-        stage = next(stage for stage in run.stages() if stage.name == options.stage)
-        if os.environ["RANK"] == "0":
-            _admit(run, stage, options)
-    except KdhpcError as error:
-        print(f"kdhpc: failed: {' '.join(str(error).split())}", file=sys.stderr)
-        return 1
-    os.dup2(1, 2)  # from here on all goes to the stage's log, and the job's own file is left to SLURM
-    return execute(run, stage, options.task, options.tasks)
+_reserved: list[socket.socket] = []
 
 
 def main(arguments: list[str]) -> None:
@@ -77,22 +43,55 @@ def main(arguments: list[str]) -> None:
     code = _run(parser.parse_args(arguments))
     if code == EXIT_INTERRUPTED:
         Path(os.environ["KDHPC_STOP_NOTE"]).touch()
-    if code and os.environ.get("WORLD_SIZE", "1") != "1":
+    if code and rank_and_world_size()[1] > 1:
         time.sleep(SECONDS_TO_REPORT)  # srun ends the other ranks as soon as this one has left
     leave(code)
 
 
-if __name__ == "__main__":
-    main(sys.argv[1:])
+def _run(options: argparse.Namespace) -> int:
+    from kdhpc.pipeline.execute import execute
+    from kdhpc.pipeline.run import Run
+
+    try:
+        adopt_step()
+        keep_caches_on_node()
+        run = Run.open(options.job)
+        stage = run.stage(options.stage)
+        if rank_and_world_size()[0] == 0:
+            _check_may_run(stage, options)
+    except KdhpcError as error:
+        # `status` reads this line in the job's own file.
+        print(f"kdhpc: failed: {' '.join(str(error).split())}", file=sys.stderr)
+        return 1
+    os.dup2(1, 2)  # from here on all goes to the stage's log, and the job's own file is left to SLURM
+    return execute(run, stage, options.task, options.tasks)
 
 
-RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
-PORTS = range(20000, 32000)  # below those that Linux hands out by itself
-LOOPBACK = "127.0.0.1"
-SECONDS_TO_MEET = 1800  # a rank may first read whole models, to name its output
-CACHE_VARIABLES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TORCH_EXTENSIONS_DIR", "CUDA_CACHE_PATH")
+def _check_may_run(stage: "Stage", options: argparse.Namespace) -> None:
+    if stage.key() != options.key:
+        raise KdhpcError(
+            "the kdhpc in this job names its outputs differently from the one that submitted it. Rebuild the image "
+            "from the same version, and submit again."
+        )
+    note = Path(os.environ["KDHPC_STOP_NOTE"]).with_suffix(".requeues")
+    mark = stage.progress(options.task, options.tasks)
+    idle = idle_requeues(note, int(os.environ.get("SLURM_RESTART_COUNT", 0)), mark)
+    if idle > options.max_requeues and not stage.is_done():
+        raise KdhpcError(
+            f"gave up after requeue {idle} in a row with nothing saved. Raise `time`, `warning_seconds` or "
+            "`max_requeues` in the site file."
+        )
 
-_reserved: list[socket.socket] = []
+
+def idle_requeues(note: Path, attempt: int, mark: int) -> int:
+    """How many of this job's latest attempts saved nothing. `mark` grows with the work that is saved.
+
+    They are counted when an attempt begins, so that SLURM's own requeues, and attempts that were killed, count too.
+    """
+    before = read_json(note) if attempt and note.exists() else None
+    idle = before["idle"] + 1 if before and mark <= before["mark"] else 0
+    write_json(note, {"mark": mark, "idle": idle})
+    return idle
 
 
 def adopt_launcher() -> bool:
@@ -124,7 +123,7 @@ def adopt_step() -> None:
         if "MASTER_PORT" not in os.environ:
             # srun's own port tells this step from one of the same number on another cluster.
             name = f"\0kdhpc-{os.getuid()}-{job}.{step}-{os.environ.get('SLURM_SRUN_COMM_PORT')}"
-            rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+            rank, size = rank_and_world_size()
             os.environ["MASTER_PORT"] = _announce_port(name, size - 1) if rank == 0 else _ask_for_port(name)
     else:
         os.environ.setdefault("MASTER_ADDR", first_host(os.environ["SLURM_STEP_NODELIST"]))
@@ -206,10 +205,10 @@ def _in_a_batch_script() -> bool:
 
 
 def array_place() -> tuple[int, int]:
-    """This task's position in its job array, and the array's size. Outside an array, (0, 1).
+    """This array task's position in its array, and the array's size. Outside an array, (0, 1).
 
-    The tasks of any array cover all the work between them, so `--array=1-16` serves as well as `--array=0-15`, and a
-    second, smaller array such as `--array=3,7` finishes whatever the first one left.
+    Any array covers all the work, so `--array=1-16` serves as well as `--array=0-15`, and a second, smaller array
+    such as `--array=3,7` finishes whatever the first one left.
     """
     if "SLURM_ARRAY_TASK_ID" not in os.environ:
         return 0, 1
@@ -221,6 +220,10 @@ def array_place() -> tuple[int, int]:
     if count <= 3:
         return (0 if index == low else count - 1 if index == high else 1), count
     raise KdhpcError(
-        f"SLURM does not tell a task its position in an array with gaps. Use --array=0-{count - 1}, which teaches only "
-        "what is missing, or pass --task $SLURM_ARRAY_TASK_ID --tasks N with the size of the first array."
+        f"SLURM does not tell an array task its position in an array with gaps. Use --array=0-{count - 1}, which does "
+        "only what is missing, or pass --task $SLURM_ARRAY_TASK_ID --tasks N with the size of the first array."
     )
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

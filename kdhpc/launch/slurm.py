@@ -1,12 +1,11 @@
-"""SLURM's commands.
+"""Calls SLURM's commands, and tells why a job ended.
 
-What has been submitted for an output folder: one small file for each sbatch call, named by SLURM's job id.
-
-Why a SLURM job ended without finishing, from what SLURM and job.sh wrote to its output. No accounting is needed.
+Commands run without the variables that would override a script's options or filter the queue. Nothing here needs
+SLURM's accounting: the queue shows a job for some minutes after its end, and later the cause is read from what SLURM
+and job.sh wrote to the job's output file.
 """
 
 import errno
-import json
 import os
 import re
 import shutil
@@ -19,7 +18,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kdhpc.errors import KdhpcError
-from kdhpc.files import key_of, new_file
 from kdhpc.launch.rank import RANK_VARIABLES
 
 SECONDS_BETWEEN_QUESTIONS = 60.0  # sites forbid asking the controller in a quick loop
@@ -32,24 +30,33 @@ INHERITED = (
 KEPT = r"^SLURM_(CONF|CONF_SERVER|JWT)$"  # these say how to reach the cluster
 # A line of sbatch's output that holds the job id. A site's own sbatch may print other lines around it.
 JOB_ID = r"^(Submitted batch job )?([0-9]+)(;[^ ]+| on cluster [^ ]+)? *$"
+
+OUT_OF_MEMORY = "out of memory on the node: raise `memory` in the site file"
+DISK_FULL = "the disk of `output` is full, or over its quota: make room, as with `kdhpc clean`, and start it again"
+BY_STATE = {
+    "OUT_OF_MEMORY": OUT_OF_MEMORY,
+    "TIMEOUT": "time limit",
+    "NODE_FAIL": "node failure",
+    "BOOT_FAIL": "node failure",
+    "PREEMPTED": "preempted",
+    "DEADLINE": "past its deadline",
+}
+BY_MESSAGE = {
+    r"oom[-_]kill|Out Of Memory|[Ee]xceeded job memory limit": OUT_OF_MEMORY,
+    r"(?i)due to node failure|node failure on": "node failure",
+    r"DUE TO TIME LIMIT": "time limit",
+    r"DUE TO PREEMPTION": "preempted",
+}
+CANCELLED = "cancelled"
+
 WAITING = ("PENDING", "REQUEUED", "REQUEUE_FED", "REQUEUE_HOLD", "RESV_DEL_HOLD", "SPECIAL_EXIT")
 SUSPENDED = ("SUSPENDED", "STOPPED")
-ENDED = (
-    "BOOT_FAIL",
-    "CANCELLED",
-    "COMPLETED",
-    "DEADLINE",
-    "FAILED",
-    "NODE_FAIL",
-    "OUT_OF_MEMORY",
-    "PREEMPTED",
-    "TIMEOUT",
-)
+ENDED = ("CANCELLED", "COMPLETED", "FAILED", *BY_STATE)
 
 
 @dataclass(frozen=True)
 class QueueEntry:
-    job: str  # 17, or 17_3 for a task of an array
+    job: str  # 17, or 17_3 for an array task
     state: str
     reason: str
     dependency: str
@@ -110,7 +117,7 @@ def table(program: str, fields: str, *arguments: str, cluster: str | None) -> li
 
 
 def job_id_in(output: str) -> str:
-    """Of what sbatch printed."""
+    """The job id in what sbatch printed."""
     if not (found := re.findall(JOB_ID, output, re.MULTILINE)):
         raise KdhpcError(f"sbatch reported no error and no job id. Look at squeue for the job. It said: {output}")
     return found[-1][1]
@@ -137,86 +144,6 @@ def cancel_jobs(jobs: Iterable[str], cluster: str | None) -> None:
         call("scancel", "--quiet", *ordered, cluster=cluster)
 
 
-FORMAT_VERSION = 1
-
-
-@dataclass(frozen=True)
-class Submission:
-    """One job, or one task of an array."""
-
-    job: str
-    stage: str
-    key: str
-    frozen: str  # the job file that it runs
-    task: int
-    tasks: int
-    time: float
-    user: int
-    slurm_output: Path
-    cluster: str | None
-
-
-def slurm_folder(output: Path) -> Path:
-    return output / "slurm"
-
-
-def job_name(output: Path, stage: str) -> str:
-    """The ending tells this output's jobs from all others in the queue."""
-    return f"{re.sub(r'[^A-Za-z0-9_.+-]', '_', stage)[:60]}.{key_of(str(output))[:10]}"
-
-
-def belongs_to(output: Path, entry: QueueEntry) -> bool:
-    return entry.name.endswith(job_name(output, ""))
-
-
-def record_text(stage: str, key: str, frozen: Path, indices: list[int], tasks: int, cluster: str | None = None) -> str:
-    """One line, so that submit.sh can write it too."""
-    what = {"stage": stage, "key": key, "frozen": str(frozen), "indices": indices, "tasks": tasks, "cluster": cluster}
-    return json.dumps({"format_version": FORMAT_VERSION, **what})
-
-
-def write_record(output: Path, job: str, text: str) -> None:
-    with new_file(slurm_folder(output) / f"{job}.json") as temporary:
-        temporary.write_text(text + "\n", encoding="utf-8")
-
-
-def read_submissions(output: Path) -> list[Submission]:
-    """Oldest first."""
-    found = []
-    for path in slurm_folder(output).glob("[0-9]*.json"):
-        try:
-            record, status = json.loads(path.read_bytes()), path.stat()
-        except ValueError:
-            raise KdhpcError(f"{path} is damaged. Remove it; it only describes a job that was queued.") from None
-        if record["format_version"] != FORMAT_VERSION:
-            raise KdhpcError(f"{path} was written by a newer kdhpc. Upgrade this one.")
-        for position, task in enumerate(record["indices"]):
-            job = f"{path.stem}_{position}" if len(record["indices"]) > 1 else path.stem
-            what = (record["stage"], record["key"], record["frozen"], task, record["tasks"])
-            where = (path.with_name(f"{job}.out"), record.get("cluster"))
-            found.append(Submission(job, *what, status.st_mtime, status.st_uid, *where))
-    return sorted(found, key=lambda submission: (submission.time, int(submission.job.partition("_")[0])))
-
-
-OUT_OF_MEMORY = "out of memory on the node: raise `memory` in the site file"
-DISK_FULL = "the disk of `output` is full, or over its quota: make room, as with `kdhpc clean`, and start it again"
-BY_STATE = {
-    "OUT_OF_MEMORY": OUT_OF_MEMORY,
-    "TIMEOUT": "time limit",
-    "NODE_FAIL": "node failure",
-    "BOOT_FAIL": "node failure",
-    "PREEMPTED": "preempted",
-    "DEADLINE": "past its deadline",
-}
-BY_MESSAGE = {
-    r"oom[-_]kill|Out Of Memory|[Ee]xceeded job memory limit": OUT_OF_MEMORY,
-    r"(?i)due to node failure|node failure on": "node failure",
-    r"DUE TO TIME LIMIT": "time limit",
-    r"DUE TO PREEMPTION": "preempted",
-}
-CANCELLED = "cancelled"
-
-
 def tail(path: Path, size: int = 1 << 16) -> str:
     try:
         with path.open("rb") as file:
@@ -226,21 +153,20 @@ def tail(path: Path, size: int = 1 << 16) -> str:
         return ""
 
 
-def full_disk(folder: Path) -> str:
-    """DISK_FULL, if nothing can be written to `folder` now. A process that this ends cannot leave word of it."""
+def is_disk_full(folder: Path) -> bool:
+    """Whether nothing can be written to `folder` now. A process that this ends cannot report it."""
     try:
         with tempfile.TemporaryFile(dir=folder) as probe:
             probe.write(os.urandom(1 << 16))  # a file system may store zeros in no space
             probe.flush()
             os.fsync(probe.fileno())
     except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            return DISK_FULL
-    return ""
+        return error.errno in (errno.ENOSPC, errno.EDQUOT)
+    return False
 
 
 def has_ended(slurm_output: str) -> bool:
-    """Whether job.sh has had its last word, and has not requeued the job. A site's epilog may write more after it."""
+    """Whether job.sh has written its last line, and has not requeued the job. A site's epilog may add more."""
     text = _last_attempt(slurm_output)
     return re.search(r"(?m)^kdhpc: (ended|failed)", text) is not None and not _was_requeued(text)
 
@@ -302,5 +228,7 @@ def cause_of_job(slurm_output: Path, slurm_state: str | None, error: str) -> str
     text = tail(slurm_output)
     if slurm_output.with_suffix(".disk-full").exists():
         return DISK_FULL
-    silenced = not text and (slurm_state == "FAILED" or (slurm_state is None and slurm_output.exists()))
-    return (silenced and full_disk(slurm_output.parent)) or cause_of_end(text, slurm_state, error)
+    wrote_nothing = not text and (slurm_state == "FAILED" or (slurm_state is None and slurm_output.exists()))
+    if wrote_nothing and is_disk_full(slurm_output.parent):
+        return DISK_FULL
+    return cause_of_end(text, slurm_state, error)

@@ -1,8 +1,8 @@
-"""Whether SLURM would ever run a request. It is asked before anything is queued.
+"""Queues a run through submitit, and follows it to its end.
 
-Queues what is unfinished and not queued yet, through submitit.
-
-Follows a submitted run to its end.
+Submitting is also how a run is resumed. It compares the unfinished stages with the queue, keeps the jobs that still
+serve, replaces those that wait for the wrong jobs, and queues the rest, as far as the site's `max_queued` allows.
+Before anything is queued, SLURM is asked whether it would ever run each kind of request.
 """
 
 import contextlib
@@ -16,25 +16,155 @@ from pathlib import Path
 
 from kdhpc.errors import KdhpcError
 from kdhpc.launch import rank, slurm
-from kdhpc.launch.jobs import SUMMARIES, JobMaker, Order, StageJob, queue_in_order, unfinished_stages
+from kdhpc.launch.jobs import JobMaker, Order, StageJob, queue_in_order, unfinished_stages, write_record
 from kdhpc.launch.scripts import BatchScript
-from kdhpc.launch.slurm import (
-    WAITING,
-    belongs_to,
-    call,
-    cancel_jobs,
-    clean_environment,
-    has_ended,
-    job_id_in,
-    own_live_jobs,
-    slurm_folder,
-    table,
-    tail,
-    write_record,
-)
 from kdhpc.launch.status import AT_WORK, Snapshot, Status, each_task, render
-from kdhpc.pipeline.run import Run
-from kdhpc.spec.site import Site, minutes_of
+from kdhpc.spec.site import minutes_of
+
+SECONDS_TO_SETTLE = 120
+SECONDS_CLAIMED = 300
+SECONDS_BETWEEN_TABLES = 600  # in a log, while no stage changes its state
+SECONDS_OF_SILENCE = 1800  # that a restart of the scheduler may take
+LOOKS_AT_A_STUCK_RUN = 5  # SLURM gives some reasons only for a moment
+
+
+def submit_unfinished(maker: JobMaker, only: Collection[str] | None = None) -> list[str]:
+    """Returns the stages that `max_queued` left no room for. A later call with `only` those retries no failure."""
+    run, site, folder = maker.run, maker.site, maker.place.folder
+    with _claim(folder):
+        snapshot = _settled_snapshot(maker)
+        _refuse_second_copy(snapshot)
+        orders, replaced = _decide(maker, snapshot, only)
+        room = (site.max_queued or math.inf) - len(slurm.own_live_jobs(snapshot.queue or {}) - set(replaced))
+        orders, later = _within_limit(orders, room)
+        first_jobs = [order.new[0] for order in orders if order.new]
+        for job in {str(j.batch.arguments("job-name", "output")): j for j in reversed(first_jobs)}.values():
+            if caveat := require_acceptable(job.batch, job.stage.name):
+                print(f"{job.stage.name}: {caveat}", flush=True)
+        slurm.cancel_jobs(replaced, site.cluster)
+        for order in orders:
+            if order.kept and only is None:
+                print(f"{order.stage.name}: in the queue already, as job {', '.join(order.kept_ids)}", flush=True)
+
+        def queue(job: StageJob, needs: list[str], after: list[str]) -> str:
+            calls = [[*job.arguments, f"--task={task}"] for task in job.indices]
+            waits = [":".join([kind, *ids]) for kind, ids in (("afterok", needs), ("afterany", after)) if ids]
+            job_id = queue_batch(job.batch, folder, rank.main, calls, ",".join(waits))
+            write_record(run.output, job_id, job.record)
+            share = f", {len(calls)} of {job.tasks} array tasks" if job.tasks > 1 else ""
+            print(f"{job.stage.name}: job {job_id}{share}", flush=True)
+            return job_id
+
+        queue_in_order(orders, site, queue)
+        return later
+
+
+@contextlib.contextmanager
+def _claim(folder: Path) -> Iterator[None]:
+    """Two submissions at once would both find the queue empty. mkdir is atomic on any file system."""
+    claim = folder / "submitting"
+    folder.mkdir(parents=True, exist_ok=True)
+    with contextlib.suppress(FileNotFoundError):
+        if time.time() - max(claim.stat().st_mtime, folder.stat().st_mtime) > SECONDS_CLAIMED:
+            claim.rmdir()
+    try:
+        claim.mkdir()
+    except FileExistsError:
+        raise KdhpcError(f"Another `kdhpc submit` is queueing this run. If none is, remove {claim}.") from None
+    try:
+        yield
+    finally:
+        claim.rmdir()
+
+
+def _settled_snapshot(maker: JobMaker) -> Snapshot:
+    """A job that is ending may be about to fail or to be requeued, and SLURM does not say which."""
+    deadline = time.monotonic() + SECONDS_TO_SETTLE
+    while True:
+        snapshot = Snapshot(maker.run, maker.site)
+        ending = [entry.job for entry in snapshot.own_entries() if entry.state == "COMPLETING"]
+        if not ending:
+            return snapshot
+        if time.monotonic() > deadline:
+            raise KdhpcError(f"Job {ending[0]} of this run is still ending. Try again when it has left the queue.")
+        time.sleep(slurm.SECONDS_BETWEEN_QUESTIONS / 2)
+
+
+def _refuse_second_copy(snapshot: Snapshot) -> None:
+    if snapshot.submissions and (earlier := snapshot.submissions[-1].cluster) != snapshot.cluster:
+        where = f"the cluster {earlier}" if earlier else "this login node's own cluster"
+        if Snapshot(snapshot.run).live():
+            raise KdhpcError(f"Jobs of this run are in the queue of {where}. Let them end, or cancel them.")
+    for task in each_task(snapshot.statuses()):
+        if task.state in AT_WORK and not task.submitted and task.progress:
+            where = f"job {task.job}" if task.job else f"process {task.progress.pid} on {task.progress.host}"
+            raise KdhpcError(f"{task.name} is running already, as {where}. Let it end, or stop it, and submit again.")
+
+
+def _decide(maker: JobMaker, snapshot: Snapshot, only: Collection[str] | None) -> tuple[list[Order], list[str]]:
+    """The orders, and the waiting jobs that they replace."""
+    stages, live, queue = unfinished_stages(maker.run), snapshot.live(), snapshot.queue or {}
+    # A job without a record comes from a submission that was cut short, and has nothing to run.
+    replaced = {entry.job for entry in snapshot.own_entries()} - {s.job for s in live}
+    orders, renewed = [], set[str]()
+    for stage in stages:
+        key, kept, covered = stage.key(), [], set()
+        stale = not renewed.isdisjoint(stage.needs + stage.after)
+        for submission in (s for s in live if s.key == key or (s.stage == stage.name and stage.summarizes)):
+            entry, outdated = queue[submission.job], stale or submission.key != key
+            if entry.state in slurm.WAITING and (outdated or "(failed)" in entry.dependency):
+                replaced.add(submission.job)  # it waits for the wrong jobs
+            else:
+                kept.append(submission)
+                if not (outdated and stage.summarizes):
+                    covered.add(submission.task)
+        if order := maker.order(stage, len(stages) - 1, kept, covered):
+            orders.append(order if only is None or stage.name in only else replace(order, new=[]))
+            if orders[-1].new:
+                renewed.add(stage.name)
+    return orders, sorted(replaced)
+
+
+def _within_limit(orders: list[Order], room: float) -> tuple[list[Order], list[str]]:
+    """The orders to carry out now, and the stages that must wait for room in the queue."""
+    now, later, dead = [], list[str](), set[str]()
+    for order in orders:
+        stage, size = order.stage, sum(len(job.indices) for job in order.new)
+        if not order.kept and not (order.new and dead.isdisjoint(stage.needs)):
+            dead.add(stage.name)  # it has failed while others waited for room, or needs one that has
+        elif order.new and (size > room or not set(later).isdisjoint(stage.needs + stage.after)):
+            later.append(stage.name)
+        else:
+            now.append(order)
+            room -= size
+    return now, later
+
+
+def queue_batch(
+    batch: BatchScript, folder: Path, function: Callable, calls: list[list[str]], waits_for: str = ""
+) -> str:
+    """Queues `function(arguments)` on every rank, as an array if there are several calls. Returns the job id."""
+    import submitit
+
+    # Its own reading of sbatch's output fails on a bare id. A subclass would not do: arrays go through a new executor.
+    submitit.SlurmExecutor._get_job_id_from_submission_command = staticmethod(slurm.job_id_in)  # type: ignore[assignment]
+    executor = submitit.SlurmExecutor(folder / "submitit", python=batch.python)
+    # Ours replace submitit's own only under its spelling of their names.
+    options = {name if name == "open-mode" else name.replace("-", "_"): value for name, value in batch.options.items()}
+    executor.update_parameters(
+        additional_parameters=options,
+        dependency=waits_for or None,
+        setup=batch.preamble,
+        use_srun=False,  # job.sh calls srun, to outlive it
+        stderr_to_stdout=True,
+        wckey=None,
+    )
+    try:
+        # The error repeats what it prints.
+        with slurm.clean_environment(batch.secrets), contextlib.redirect_stderr(io.StringIO()):
+            return executor.map_array(function, calls)[0].job_id.partition("_")[0]
+    except submitit.core.utils.FailedJobError as error:
+        raise KdhpcError(f"sbatch refused {batch.options['job-name']}: {error}") from None
 
 
 @dataclass(frozen=True)
@@ -45,14 +175,32 @@ class Request:
     has_qos: bool  # which may lift a partition's limits
 
 
-def _minutes(time: str) -> float:
-    return minutes_of(time) if time[0].isdigit() else math.inf
+def require_acceptable(batch: BatchScript, what: str) -> str:
+    """Raises if the job could never run. Returns a caveat if it cannot run at present."""
+    options, caveat, problem = batch.options, "", ""
+    request = Request(str(options.get("partition", "")), str(options["time"]), int(options["nodes"]), "qos" in options)
+    try:
+        try:
+            slurm.call("sbatch", "--test-only", *batch.arguments("output"), "--wrap=true")
+        except KdhpcError as error:
+            if "not available" not in str(error):
+                raise
+            caveat = "SLURM has no nodes for it at present, as when they are drained, so it will wait"
+        # --test-only counts drained nodes as absent, and a plug-in may choose the partition. Only a real job tells.
+        if caveat or _beyond_partitions(request, batch.cluster):
+            problem = _beyond_partitions(_as_queued(batch), batch.cluster)
+    except KdhpcError as error:
+        hint = " Set `array.max_size` to the cluster's MaxArraySize." if "job array" in str(error) else ""
+        raise KdhpcError(f"SLURM would not run {what} as the site file asks: {error}.{hint}") from None
+    if problem:
+        raise KdhpcError(f"SLURM would not run {what}: it asks for {problem}.")
+    return caveat
 
 
 def _beyond_partitions(request: Request, cluster: str | None) -> str:
     """Why none of its partitions could hold the request. sbatch accepts such a job, and it waits for ever."""
     names, problems = request.partitions.split(","), []
-    for name, limit, nodes, sizes in table("sinfo", "%P|%l|%D|%s", "--all", cluster=cluster):
+    for name, limit, nodes, sizes in slurm.table("sinfo", "%P|%l|%D|%s", "--all", cluster=cluster):
         if not (name.rstrip("*") in names if request.partitions else name.endswith("*")):
             continue
         most, largest_job = int(nodes), sizes.rpartition("-")[2]
@@ -74,199 +222,17 @@ def _as_queued(batch: BatchScript) -> Request:
     """The request after the site's plug-ins. It is queued for a distant day, and cancelled."""
     options = batch.arguments("output", "job-name", "hold", "begin", "deadline", "mail-type")  # a hold skips the checks
     own = ["--parsable", "--job-name=kdhpc-probe", "--begin=now+30days", "--output=/dev/null", "--wrap=true"]
-    job = job_id_in(call("sbatch", *options, *own))
+    job = slurm.job_id_in(slurm.call("sbatch", *options, *own))
     try:
-        rows = table("squeue", "%P|%l|%D|%q", "--all", f"--jobs={job}", cluster=batch.cluster)
+        rows = slurm.table("squeue", "%P|%l|%D|%q", "--all", f"--jobs={job}", cluster=batch.cluster)
     finally:
-        cancel_jobs([job], batch.cluster)
+        slurm.cancel_jobs([job], batch.cluster)
     partitions, time, nodes, qos = rows[0]
     return Request(partitions, time, int(nodes), "qos" in batch.options or qos not in ("", "(null)", "normal"))
 
 
-def require_acceptable(batch: BatchScript, what: str) -> str:
-    """Raises if the job could never run. Returns a caveat if it cannot run at present."""
-    options, caveat = batch.options, ""
-    request = Request(str(options.get("partition", "")), str(options["time"]), int(options["nodes"]), "qos" in options)
-    try:
-        try:
-            call("sbatch", "--test-only", *batch.arguments("output"), "--wrap=true")
-        except KdhpcError as error:
-            if "not available" not in str(error):
-                raise
-            caveat = "SLURM has no nodes for it at present, as when they are drained, so it will wait"
-        # --test-only counts drained nodes as absent, and a plug-in may choose the partition. Only a real job tells.
-        doubted = caveat or _beyond_partitions(request, batch.cluster)
-        problem = _beyond_partitions(_as_queued(batch), batch.cluster) if doubted else ""
-    except KdhpcError as error:
-        hint = " Set `array.max_size` to the cluster's MaxArraySize." if "job array" in str(error) else ""
-        raise KdhpcError(f"SLURM would not run {what} as the site file asks: {error}.{hint}") from None
-    if problem:
-        raise KdhpcError(f"SLURM would not run {what}: it asks for {problem}.")
-    return caveat
-
-
-SECONDS_TO_SETTLE = 120
-SECONDS_CLAIMED = 300
-
-
-@contextlib.contextmanager
-def _claim(folder: Path) -> Iterator[None]:
-    """Two submissions at once would both find the queue empty. mkdir is atomic on any file system."""
-    claim = folder / "submitting"
-    folder.mkdir(parents=True, exist_ok=True)
-    with contextlib.suppress(FileNotFoundError):
-        if time.time() - max(claim.stat().st_mtime, folder.stat().st_mtime) > SECONDS_CLAIMED:
-            claim.rmdir()
-    try:
-        claim.mkdir()
-    except FileExistsError:
-        raise KdhpcError(f"Another `kdhpc submit` is queueing this run. If none is, remove {claim}.") from None
-    try:
-        yield
-    finally:
-        claim.rmdir()
-
-
-def settled_snapshot(run: Run, site: Site) -> Snapshot:
-    """A job that is ending may be about to fail or to be requeued, and SLURM does not say which."""
-    deadline = time.monotonic() + SECONDS_TO_SETTLE
-    while True:
-        snapshot = Snapshot(run, site)
-        ending = [
-            e.job for e in (snapshot.queue or {}).values() if belongs_to(run.output, e) and e.state == "COMPLETING"
-        ]
-        if not ending:
-            return snapshot
-        if time.monotonic() > deadline:
-            raise KdhpcError(f"Job {ending[0]} of this run is still ending. Try again when it has left the queue.")
-        time.sleep(slurm.SECONDS_BETWEEN_QUESTIONS / 2)
-
-
-def _decide(maker: JobMaker, snapshot: Snapshot, only: Collection[str] | None) -> tuple[list[Order], list[str]]:
-    """The orders, and the waiting jobs that they replace."""
-    run, live, queue = maker.run, snapshot.live(), snapshot.queue or {}
-    stages = unfinished_stages(run)
-    # A job without a record comes from a submission that was cut short, and has nothing to run.
-    replaced = {job for job, e in queue.items() if belongs_to(run.output, e) and e.is_live} - {s.job for s in live}
-    orders, renewed = [], set[str]()
-    for stage in stages:
-        key, kept, covered = run.stage_key(stage), [], set()
-        stale = not renewed.isdisjoint(stage.needs + stage.after)
-        for submission in (s for s in live if s.key == key or (s.stage == stage.name and stage.kind in SUMMARIES)):
-            entry, outdated = queue[submission.job], stale or submission.key != key
-            if entry.state in WAITING and (outdated or "(failed)" in entry.dependency):
-                replaced.add(submission.job)  # it waits for the wrong jobs
-            else:
-                kept.append(submission)
-                if not (outdated and stage.kind in SUMMARIES):
-                    covered.add(submission.task)
-        if order := maker.order(stage, len(stages) - 1, kept, covered):
-            orders.append(order if only is None or stage.name in only else replace(order, new=[]))
-            renewed |= {stage.name} if orders[-1].new else set()
-    return orders, sorted(replaced)
-
-
-def _refuse_second_copy(snapshot: Snapshot) -> None:
-    if snapshot.submissions and (earlier := snapshot.submissions[-1].cluster) != snapshot.cluster:
-        where = f"the cluster {earlier}" if earlier else "this login node's own cluster"
-        if Snapshot(snapshot.run).live():
-            raise KdhpcError(f"Jobs of this run are in the queue of {where}. Let them end, or cancel them.")
-    for task in each_task(snapshot.statuses()):
-        if task.state in AT_WORK and not task.submitted and task.progress:
-            where = f"job {task.job}" if task.job else f"process {task.progress.pid} on {task.progress.host}"
-            raise KdhpcError(f"{task.name} is running already, as {where}. Let it end, or stop it, and submit again.")
-
-
-def queue_batch(
-    batch: BatchScript, folder: Path, function: Callable, calls: list[list[str]], waits_for: str = ""
-) -> str:
-    """Queues `function(arguments)` on every rank, as an array if there are several calls. Returns the job id."""
-    import submitit
-
-    # Its own reading of sbatch's output fails on a bare id. A subclass would not do: arrays go through a new executor.
-    submitit.SlurmExecutor._get_job_id_from_submission_command = staticmethod(job_id_in)  # type: ignore[assignment]
-    executor = submitit.SlurmExecutor(folder / "submitit", python=batch.python)
-    # Ours replace submitit's own only under its spelling of their names.
-    options = {name if name == "open-mode" else name.replace("-", "_"): value for name, value in batch.options.items()}
-    executor.update_parameters(
-        additional_parameters=options,
-        dependency=waits_for or None,
-        setup=batch.preamble,
-        use_srun=False,  # job.sh calls srun, to outlive it
-        stderr_to_stdout=True,
-        wckey=None,
-    )
-    try:
-        # The error repeats what it prints.
-        with clean_environment(batch.secrets), contextlib.redirect_stderr(io.StringIO()):
-            return executor.map_array(function, calls)[0].job_id.partition("_")[0]
-    except submitit.core.utils.FailedJobError as error:
-        raise KdhpcError(f"sbatch refused {batch.options['job-name']}: {error}") from None
-
-
-def _within_limit(orders: list[Order], room: float) -> tuple[list[Order], list[str]]:
-    """The orders to carry out now, and the stages that must wait for room in the queue."""
-    now, later, dead = [], list[str](), set[str]()
-    for order in orders:
-        stage, size = order.stage, sum(len(job.indices) for job in order.new)
-        if not order.kept and not (order.new and dead.isdisjoint(stage.needs)):
-            dead.add(stage.name)  # it has failed while others waited for room, or needs one that has
-        elif order.new and (size > room or not set(later).isdisjoint(stage.needs + stage.after)):
-            later.append(stage.name)
-        else:
-            now.append(order)
-            room -= size
-    return now, later
-
-
-def submit_unfinished(maker: JobMaker, log: Callable[[str], None], only: Collection[str] | None = None) -> list[str]:
-    """Returns the stages that `max_queued` left no room for. A later call with `only` those retries no failure."""
-    run, site, folder = maker.run, maker.site, slurm_folder(maker.run.output)
-    with _claim(folder):
-        snapshot = settled_snapshot(run, site)
-        _refuse_second_copy(snapshot)
-        orders, replaced = _decide(maker, snapshot, only)
-        room = (site.max_queued or float("inf")) - len(own_live_jobs(snapshot.queue or {}) - set(replaced))
-        orders, later = _within_limit(orders, room)
-        first_jobs = [order.new[0] for order in orders if order.new]
-        for job in {str(j.batch.arguments("job-name", "output")): j for j in reversed(first_jobs)}.values():
-            if caveat := require_acceptable(job.batch, job.stage.name):
-                log(f"{job.stage.name}: {caveat}")
-        cancel_jobs(replaced, site.cluster)
-        for order in orders:
-            if order.kept and only is None:
-                log(f"{order.stage.name}: in the queue already, as job {', '.join(order.kept_ids)}")
-
-        def queue(job: StageJob, needs: list[str], after: list[str]) -> str:
-            calls = [[*job.arguments, f"--task={task}"] for task in job.indices]
-            waits = [":".join([kind, *ids]) for kind, ids in (("afterok", needs), ("afterany", after)) if ids]
-            job_id = queue_batch(job.batch, folder, rank.main, calls, ",".join(waits))
-            write_record(run.output, job_id, job.record)
-            log(f"{job.stage.name}: job {job_id}" + (f", {len(calls)} of {job.tasks} tasks" if job.tasks > 1 else ""))
-            return job_id
-
-        queue_in_order(orders, site, queue)
-        return later
-
-
-SECONDS_BETWEEN_TABLES = 600  # in a log, while no stage changes its state
-SECONDS_OF_SILENCE = 1800  # that a restart of the scheduler may take
-LOOKS_AT_A_STUCK_RUN = 5  # SLURM gives some reasons only for a moment
-
-
-def pause(slurm_outputs: list[Path]) -> None:
-    """Until the controller may be asked again: in half the time, if all of these jobs have written their last word."""
-    time.sleep(slurm.SECONDS_BETWEEN_QUESTIONS / 2)
-    if not (slurm_outputs and all(has_ended(tail(path)) for path in slurm_outputs)):
-        time.sleep(slurm.SECONDS_BETWEEN_QUESTIONS / 2)
-
-
-def _obstacles(snapshot: Snapshot) -> list[str]:
-    """What SLURM has against the run's jobs, if each of them either cannot start or waits for another."""
-    entries = [(s.stage, entry) for s in snapshot.live() if snapshot.is_current(s) and (entry := snapshot.entry(s))]
-    if not all(entry.can_never_start or entry.reason == "Dependency" for _, entry in entries):
-        return []
-    return sorted({f"{stage} ({entry.reason})" for stage, entry in entries if entry.can_never_start})
+def _minutes(time: str) -> float:
+    return minutes_of(time) if time[0].isdigit() else math.inf
 
 
 def follow(maker: JobMaker, later: list[str]) -> list[Status]:
@@ -305,7 +271,7 @@ def follow(maker: JobMaker, later: list[str]) -> list[Status]:
                 shown, printed = states, answered
             if later and len(slurm.own_live_jobs(snapshot.queue or {})) < (maker.site.max_queued or math.inf):
                 try:
-                    later = submit_unfinished(maker, print, only=later)
+                    later = submit_unfinished(maker, only=later)
                 except KdhpcError as error:  # as from an outage, or a job that is slow to end
                     if time.monotonic() - unhindered > SECONDS_OF_SILENCE:
                         raise
@@ -316,3 +282,18 @@ def follow(maker: JobMaker, later: list[str]) -> list[Status]:
             else:
                 unhindered = time.monotonic()
                 pause([] if later else [s.slurm_output for s in snapshot.live() if snapshot.is_current(s)])
+
+
+def pause(slurm_outputs: list[Path]) -> None:
+    """Until the controller may be asked again: in half the time, if all of these jobs have written their last line."""
+    time.sleep(slurm.SECONDS_BETWEEN_QUESTIONS / 2)
+    if not (slurm_outputs and all(slurm.has_ended(slurm.tail(path)) for path in slurm_outputs)):
+        time.sleep(slurm.SECONDS_BETWEEN_QUESTIONS / 2)
+
+
+def _obstacles(snapshot: Snapshot) -> list[str]:
+    """What SLURM has against the run's jobs, if each of them either cannot start or waits for another."""
+    entries = [(s.stage, entry) for s in snapshot.live() if snapshot.is_current(s) and (entry := snapshot.entry(s))]
+    if not all(entry.can_never_start or entry.reason == "Dependency" for _, entry in entries):
+        return []
+    return sorted({f"{stage} ({entry.reason})" for stage, entry in entries if entry.can_never_start})

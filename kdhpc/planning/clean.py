@@ -14,11 +14,9 @@ from pathlib import Path
 from kdhpc.cache.format import PARTS, is_finished
 from kdhpc.errors import KdhpcError
 from kdhpc.files import KEY, MANIFEST, TEMPORARY_PREFIX, discard, read_json
-from kdhpc.launch.status import AT_WORK, Snapshot, Status
 from kdhpc.pipeline.links import REPORTS, STORED, stored_name
 from kdhpc.pipeline.results import Record, read_records
 from kdhpc.pipeline.run import Run
-from kdhpc.pipeline.state import states_in
 from kdhpc.training.arm import CARD, LOGS, ArmFolder, is_written_by_kdhpc
 
 SUPERSEDED, CHECKPOINTS, TARGETS, ORPHANS, KEPT = "superseded", "checkpoints", "targets", "orphans", "kept"
@@ -234,18 +232,3 @@ def remove(item: Removable) -> None:
             path.unlink(missing_ok=True)
         else:
             discard(path)
-
-
-def busy_keys(run: Run) -> set[str]:
-    """A stage that cannot be asked from here counts as busy, unless it has said that it is done."""
-    snapshot, busy, done = Snapshot(run), set(), set()
-    for folder in run.store.glob("state/*"):
-        key = folder.name.rpartition("-")[2]
-        for state in states_in(folder).values():
-            if state.state == "done":
-                done.add(state.slurm_job)
-            elif snapshot.started_by_hand(Status("", ""), state).state in (*AT_WORK, "unknown"):
-                busy.add(key)
-    if snapshot.submissions and snapshot.queue is None:
-        return busy | {submission.key for submission in snapshot.submissions if submission.job not in done}
-    return busy | {submission.key for submission in snapshot.live()}

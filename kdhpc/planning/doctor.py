@@ -1,6 +1,8 @@
-"""Whether this node can run kdhpc. Each check that fails says what to change.
+"""Checks that a node, or every kind of node that a site file asks for, can run kdhpc.
 
-`kdhpc doctor --site`: asks SLURM about each stage's request, and examines the nodes in short jobs.
+`try_node` checks this machine. `try_site` asks SLURM about each stage's request, and then queues one short job for each
+set of requests that differ only in amounts. Those jobs start as real ones do, through job.sh and the image, and write
+their findings to files as they go. A check returns what it found, or raises an error that says what to change.
 """
 
 import contextlib
@@ -23,16 +25,29 @@ from kdhpc.devices import NETWORK_ADVICE, cpu_only, gpus_expected, hide_unwanted
 from kdhpc.errors import KdhpcError
 from kdhpc.files import TEMPORARY_PREFIX, read_json, write_json
 from kdhpc.launch.rank import adopt_step, keep_caches_on_node
-from kdhpc.progress import fallbacks
+from kdhpc.launch.scripts import Workplace, batch_script
+from kdhpc.launch.slurm import cancel_jobs, cause_of_job, read_queue, require_slurm, tail
+from kdhpc.launch.submit import pause, queue_batch, require_acceptable
+from kdhpc.pipeline.run import Run
+from kdhpc.progress import fallbacks, log_as_rank
+from kdhpc.spec.site import Resources, Site, stage_kinds
 from kdhpc.stopping import leave, stop_requested
 
 if TYPE_CHECKING:
-    import torch
-
     from kdhpc.model.mesh import Mesh
-    from kdhpc.pipeline.run import Run
 
 SLOW_GB_A_SECOND = 5  # between GPU nodes: less than any InfiniBand gives
+MINUTES = 15
+SECONDS_TO_CONNECT = 240
+SECONDS_TO_BE_WARNED = 120  # NFS may hide a new file from other nodes for a minute
+# Requests that differ only in these run in the same way, so one job tries them all.
+AMOUNTS = {"nodes", "gpus", "gpu_memory_gb", "cpu_ranks", "cpus", "memory", "time"}
+# Once a rank is running, the batch shell has SLURM send it the signal that comes before a time limit.
+# The wait ends with the shell, since not every cluster ends what a job leaves behind.
+SEND_WARNING = (
+    "(until [[ -e {folder}/$SLURM_JOB_ID.found/ready ]]; do kill -0 $$ 2>/dev/null || exit; sleep 1; done; "
+    'scancel --batch --signal=USR2 "$SLURM_JOB_ID") &'
+)
 
 
 @dataclass(frozen=True)
@@ -59,6 +74,131 @@ def examine(name: str, check: Callable[[], str], advice: str = "") -> Finding:
         return Finding(name, "FAILED", f"{type(error).__name__}: {' '.join(str(error).split())[:300]}. {advice}")
 
 
+def try_node(run: Run | None) -> Iterator[Finding]:
+    yield examine("driver", check_driver)
+    yield from _examine_software(run.output if run else Path.cwd(), run)
+
+
+def _examine_software(output: Path, run: Run | None) -> Iterator[Finding]:
+    """All but the driver."""
+    yield examine("compilers", check_compilers, "Use the image, and a `node_disk` that allows programs.")
+    yield examine("attention", check_attention, "Use the image, whose torch and cuDNN belong together.")
+    yield examine("output", lambda: check_folder(output))
+    if run is None:
+        yield Finding("models", "skipped", "name a job file to check its models and its output folder")
+    else:
+        yield examine("models", lambda: check_models(run), "Keep models where all nodes see them: set HF_HOME.")
+
+
+def try_site(site: Site, nodes: int, run: Run | None) -> Iterator[tuple[str, list[Finding]]]:
+    """Findings under their headings. Training's job gets `nodes` nodes and every check; the other jobs get one node."""
+    require_slurm("sbatch")
+    frozen = str(run.freeze(only_looks=True)) if run else ""
+    output = run.output if run else Path.cwd()
+    folder = output / ("doctor" if run else "kdhpc-doctor")
+    place = Workplace(site, folder, Path.cwd(), run.paths_used() if run else [output])
+    requests = site.requests()
+    answers = {name: _ask_about(place, name, resources) for name, resources in requests.items()}
+    yield "requests", list(answers.values())
+
+    alike: dict[str, list[str]] = {}
+    for name, resources in requests.items():
+        if answers[name].verdict != "FAILED":
+            alike.setdefault(f"{resources.gpus > 0} {resources.model_dump(exclude=AMOUNTS)}", []).append(name)
+    jobs: dict[str, str] = {}
+    try:
+        for names in alike.values():
+            training = [kind for kind, stage in stage_kinds().items() if stage.per_arm and kind in names]
+            tried, size, depth = (training[0], nodes, "full") if training else (names[0], 1, "brief")
+            job = _queue_trial(place, requests[tried], size, [str(folder), str(output), frozen, depth])
+            jobs[job] = ", ".join(names)
+            where = "1 node" if size == 1 else f"{size} nodes"
+            print(f"Waiting for job {job}, on {where}, for {jobs[job]}. Ctrl-C cancels it.", flush=True)
+        while jobs:
+            pause([folder / f"{job}.out" for job in jobs])
+            queue = read_queue(site.cluster)
+            for job in [job for job in jobs if job not in queue or not queue[job].is_live]:
+                stages = jobs.pop(job)
+                for heading, findings in _findings_of(folder, job, queue[job].state if job in queue else None):
+                    yield f"{stages}, on {heading}", findings
+    finally:
+        cancel_jobs(jobs, site.cluster)
+
+
+def _ask_about(place: Workplace, name: str, resources: Resources) -> Finding:
+    def ask() -> str:
+        if caveat := require_acceptable(batch_script(place, "kdhpc-doctor", resources, {0: place.folder}), name):
+            raise CheckWarning(f"{name}: {caveat}.")
+        return f"SLURM would run {name}"
+
+    return examine("request", ask)
+
+
+def _queue_trial(place: Workplace, resources: Resources, nodes: int, arguments: list[str]) -> str:
+    resources = resources.model_copy(update={"nodes": nodes, "time": str(min(MINUTES, resources.minutes))})
+    batch = batch_script(place, "kdhpc-doctor", resources, {0: place.folder / "doctor.log"})
+    options = {name: value for name, value in batch.options.items() if name != "requeue"} | {"no-requeue": True}
+    preamble = [*batch.preamble, "never_requeue", SEND_WARNING.format(folder=shlex.quote(str(place.folder)))]
+    batch = replace(batch, options=options, preamble=preamble)
+    require_acceptable(batch, f"a short job on {nodes} nodes (see --nodes)")
+    return queue_batch(batch, place.folder, on_each_rank, [arguments])
+
+
+def _findings_of(folder: Path, job: str, slurm_state: str | None) -> Iterator[tuple[str, list[Finding]]]:
+    for path in sorted((folder / f"{job}.found").glob("*.json")):
+        yield path.stem, [Finding(**finding) for finding in read_json(path)]
+    if "kdhpc: ended with exit code 0" not in tail(slurm_output := folder / f"{job}.out"):
+        advice = f"Look at the site's `setup`, `image` and `binds`, and at {slurm_output}."
+        yield f"job {job}", [Finding("job", "FAILED", f"{cause_of_job(slurm_output, slurm_state, '')}. {advice}")]
+
+
+def on_each_rank(arguments: list[str]) -> None:
+    """The first rank of each node writes its findings as they come, so that a hang loses none."""
+    folder, output, frozen, depth = arguments
+    adopt_step()
+    keep_caches_on_node()
+    log_as_rank()
+    found = Path(folder) / f"{os.environ['SLURM_JOB_ID']}.found"
+    node, examines = os.environ["SLURMD_NODENAME"], os.environ["LOCAL_RANK"] == "0"
+    findings: list[dict[str, str]] = []
+
+    def note(finding: Finding) -> None:
+        findings.append(asdict(finding))
+        if examines:
+            write_json(found / f"{node}.json", findings)
+
+    note(examine("warning", lambda: check_warning(found / "ready"), "The signal has ended the image's FUSE process."))
+    if depth == "full":
+        _examine_for_training(note, Path(output), frozen, examines)
+    elif examines:
+        if os.environ["KDHPC_GPUS"] != "0":
+            note(examine("driver", check_driver))
+        note(examine("output", lambda: check_folder(Path(output))))
+    leave(0)
+
+
+def _examine_for_training(note: Callable[[Finding], None], output: Path, frozen: str, examines: bool) -> None:
+    from kdhpc.model.mesh import join_mesh
+
+    def give_up() -> None:
+        note(Finding("network", "FAILED", f"No all-reduce within {SECONDS_TO_CONNECT} s. {NETWORK_ADVICE}"))
+        time.sleep(10)  # for the other nodes to say so too
+        leave(1)
+
+    def all_reduce() -> str:
+        with join_mesh() as mesh:
+            return check_network(mesh, int(os.environ["SLURM_JOB_NUM_NODES"]))
+
+    note(examine("driver", check_driver))
+    watchdog = threading.Timer(SECONDS_TO_CONNECT, give_up)
+    watchdog.start()
+    note(examine("network", all_reduce, NETWORK_ADVICE))
+    watchdog.cancel()
+    if examines:
+        for finding in _examine_software(output, Run.open(Path(frozen)) if frozen else None):
+            note(finding)
+
+
 def check_driver() -> str:
     """The diagnosis that a job would stop with."""
     import torch
@@ -73,8 +213,10 @@ def check_driver() -> str:
     return "no GPU, and torch is built for the CPU"
 
 
-def check_compilers(device: "torch.device") -> str:
+def check_compilers() -> str:
     """Triton builds its launchers with the C compiler and Python's headers, and torch.compile needs C++."""
+    from kdhpc.model.mesh import default_device
+
     found = []
     for variable, default, language in (("CC", "gcc", "c"), ("CXX", "g++", "c++")):
         compiler = os.environ.get(variable, default)
@@ -85,7 +227,8 @@ def check_compilers(device: "torch.device") -> str:
             problem = f"{compiler} says: {' '.join(result.stderr.split())[:200]}" if result.returncode else ""
         if problem:
             advice = f"Install {default} and Python's headers, correct {variable}, or use the image."
-            raise (KdhpcError if device.type == "cuda" else CheckWarning)(f"GPU jobs compile, and {problem}. {advice}")
+            severity = KdhpcError if default_device().type == "cuda" else CheckWarning
+            raise severity(f"GPU jobs compile, and {problem}. {advice}")
         found.append(compiler)
     return f"{', '.join(found)} work"
 
@@ -109,7 +252,7 @@ def check_folder(folder: Path) -> str:
     return f"{folder} is usable, with {shutil.disk_usage(existing).free / 1e9:,.0f} GB free"
 
 
-def check_models(run: "Run") -> str:
+def check_models(run: Run) -> str:
     """Reads each model as a job will: from its folder, with no network. Of the weights, only the headers."""
     from safetensors import safe_open
     from transformers import AutoConfig
@@ -129,14 +272,15 @@ def check_models(run: "Run") -> str:
     return f"readable offline: {', '.join(str(model.model) for model in run.models())}"
 
 
-def check_attention(device: "torch.device") -> str:
+def check_attention() -> str:
     """The check that every job starts with, on a small model."""
-    from kdhpc.model.mesh import Mesh
+    from kdhpc.model.mesh import Mesh, default_device
     from kdhpc.planning.selftest import checks
     from kdhpc.planning.selftest.workloads import Bench
 
+    bench = Bench.on(Mesh(device=default_device()), Path.cwd())
     with contextlib.redirect_stdout(io.StringIO()):
-        earlier, figures = fallbacks(), checks.start_up(Bench.on(Mesh(device=device), Path.cwd()))
+        earlier, figures = fallbacks(), checks.start_up(bench)
     if lost := [line for line in fallbacks() if line not in earlier]:
         raise CheckWarning(f"A trial {' '.join(lost)} Jobs will be right but slower. Use the image.")
     return f"the plain forward pass is reproduced with {figures['fast_paths'] or 'no fast path'}"
@@ -161,37 +305,6 @@ def check_network(mesh: "Mesh", nodes: int) -> str:
     return text
 
 
-def examine_software(device: "torch.device", output: Path, run: "Run | None") -> Iterator[Finding]:
-    """All but the driver."""
-    yield examine(
-        "compilers", lambda: check_compilers(device), "Use the image, and a `node_disk` that allows programs."
-    )
-    yield examine("attention", lambda: check_attention(device), "Use the image, whose torch and cuDNN belong together.")
-    yield examine("output", lambda: check_folder(output))
-    if run is None:
-        yield Finding("models", "skipped", "name a job file to check its models and its output folder")
-    else:
-        yield examine("models", lambda: check_models(run), "Keep models where all nodes see them: set HF_HOME.")
-
-
-if TYPE_CHECKING:
-    from kdhpc.launch.scripts import Workplace
-    from kdhpc.pipeline.run import Run
-    from kdhpc.spec.site import Resources, Site
-
-MINUTES = 15
-SECONDS_TO_CONNECT = 240
-SECONDS_TO_BE_WARNED = 120  # NFS may hide a new file from other nodes for a minute
-# Requests that differ only in these run in the same way, so one job tries them all.
-AMOUNTS = {"nodes", "gpus", "gpu_memory_gb", "cpu_ranks", "cpus", "memory", "time"}
-# Once a rank is running, the batch shell has SLURM send it the signal that comes before a time limit.
-# The wait ends with the shell, since not every cluster ends what a job leaves behind.
-SEND_WARNING = (
-    "(until [[ -e {folder}/$SLURM_JOB_ID.found/ready ]]; do kill -0 $$ 2>/dev/null || exit; sleep 1; done; "
-    'scancel --batch --signal=USR2 "$SLURM_JOB_ID") &'
-)
-
-
 def check_warning(ready: Path) -> str:
     """The time warning must reach this rank, and leave it an image to save with."""
     ready.parent.mkdir(exist_ok=True)
@@ -207,127 +320,3 @@ def check_warning(ready: Path) -> str:
     time.sleep(1)  # for a FUSE process that the signal reached to end
     os.statvfs(sys.prefix)  # never answered from a cache
     return "the time warning reaches the ranks, and their Python stays readable"
-
-
-def on_each_rank(arguments: list[str]) -> None:
-    """The first rank of each node writes its findings as they come, so that a hang loses none."""
-    folder, output, frozen, depth = arguments
-    adopt_step()
-    keep_caches_on_node()
-    found = Path(folder) / f"{os.environ['SLURM_JOB_ID']}.found"
-    node, examines = os.environ["SLURMD_NODENAME"], os.environ["LOCAL_RANK"] == "0"
-    findings: list[dict[str, str]] = []
-
-    def note(finding: Finding) -> None:
-        findings.append(asdict(finding))
-        if examines:
-            write_json(found / f"{node}.json", findings)
-
-    note(examine("warning", lambda: check_warning(found / "ready"), "The signal has ended the image's FUSE process."))
-    if depth == "full":
-        _examine_for_training(note, Path(output), frozen, examines)
-    elif examines:
-        if os.environ["KDHPC_GPUS"] != "0":
-            note(examine("driver", check_driver))
-        note(examine("output", lambda: check_folder(Path(output))))
-    leave(0)
-
-
-def _examine_for_training(note: Callable[[Finding], None], output: Path, frozen: str, examines: bool) -> None:
-    import torch
-
-    from kdhpc.model.mesh import join_mesh
-    from kdhpc.pipeline.run import Run
-
-    def give_up() -> None:
-        note(Finding("network", "FAILED", f"No all-reduce within {SECONDS_TO_CONNECT} s. {NETWORK_ADVICE}"))
-        time.sleep(10)  # for the other nodes to say so too
-        leave(1)
-
-    def all_reduce() -> str:
-        with join_mesh() as mesh:
-            return check_network(mesh, int(os.environ["SLURM_JOB_NUM_NODES"]))
-
-    note(examine("driver", check_driver))
-    watchdog = threading.Timer(SECONDS_TO_CONNECT, give_up)
-    watchdog.start()
-    note(examine("network", all_reduce, NETWORK_ADVICE))
-    watchdog.cancel()
-    if examines:
-        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        for finding in examine_software(device, output, Run.open(Path(frozen)) if frozen else None):
-            note(finding)
-
-
-def _ask_about(place: "Workplace", name: str, resources: "Resources") -> Finding:
-    from kdhpc.launch.scripts import describe
-    from kdhpc.launch.submit import require_acceptable
-
-    def ask() -> str:
-        if caveat := require_acceptable(describe(place, "kdhpc-doctor", resources, {0: place.folder}), name):
-            raise CheckWarning(f"{name}: {caveat}.")
-        return f"SLURM would run {name}"
-
-    return examine("request", ask)
-
-
-def _queue_trial(place: "Workplace", resources: "Resources", nodes: int, arguments: list[str]) -> str:
-    from kdhpc.launch.scripts import describe
-    from kdhpc.launch.submit import queue_batch, require_acceptable
-
-    resources = resources.model_copy(update={"nodes": nodes, "time": str(min(MINUTES, resources.minutes))})
-    batch = describe(place, "kdhpc-doctor", resources, {0: place.folder / "doctor.log"})
-    options = {name: value for name, value in batch.options.items() if name != "requeue"} | {"no-requeue": True}
-    preamble = [*batch.preamble, "never_requeue", SEND_WARNING.format(folder=shlex.quote(str(place.folder)))]
-    batch = replace(batch, options=options, preamble=preamble)
-    require_acceptable(batch, f"a short job on {nodes} nodes (see --nodes)")
-    return queue_batch(batch, place.folder, on_each_rank, [arguments])
-
-
-def _findings_of(folder: Path, job: str, slurm_state: str | None) -> Iterator[tuple[str, list[Finding]]]:
-    from kdhpc.launch.slurm import cause_of_job, tail
-
-    for path in sorted((folder / f"{job}.found").glob("*.json")):
-        yield path.stem, [Finding(**finding) for finding in read_json(path)]
-    if "kdhpc: ended with exit code 0" not in tail(slurm_output := folder / f"{job}.out"):
-        advice = f"Look at the site's `setup`, `image` and `binds`, and at {slurm_output}."
-        yield f"job {job}", [Finding("job", "FAILED", f"{cause_of_job(slurm_output, slurm_state, '')}. {advice}")]
-
-
-def try_site(
-    site: "Site", nodes: int, run: "Run | None", log: Callable[[str], None]
-) -> Iterator[tuple[str, list[Finding]]]:
-    """Findings under their headings. Training's job gets `nodes` nodes and every check; the other jobs get one node."""
-    from kdhpc.launch.scripts import Workplace
-    from kdhpc.launch.slurm import cancel_jobs, read_queue, require_slurm
-    from kdhpc.launch.submit import pause
-
-    require_slurm("sbatch")
-    frozen = str(run.freeze(only_looks=True)) if run else ""
-    output = run.output if run else Path.cwd()
-    folder = output / ("doctor" if run else "kdhpc-doctor")
-    place = Workplace(site, folder, Path.cwd(), run.paths_used() if run else [output])
-    requests = site.requests()
-    answers = {name: _ask_about(place, name, resources) for name, resources in requests.items()}
-    yield "requests", list(answers.values())
-
-    alike: dict[str, list[str]] = {}
-    for name, resources in requests.items():
-        if answers[name].verdict != "FAILED":
-            alike.setdefault(f"{resources.gpus > 0} {resources.model_dump(exclude=AMOUNTS)}", []).append(name)
-    jobs: dict[str, str] = {}
-    try:
-        for names in alike.values():
-            tried, size, depth = ("train", nodes, "full") if "train" in names else (names[0], 1, "brief")
-            job = _queue_trial(place, requests[tried], size, [str(folder), str(output), frozen, depth])
-            jobs[job] = ", ".join(names)
-            log(f"Waiting for job {job}, on {size} node{'s' * (size > 1)}, for {jobs[job]}. Ctrl-C cancels it.")
-        while jobs:
-            pause([folder / f"{job}.out" for job in jobs])
-            queue = read_queue(site.cluster)
-            for job in [job for job in jobs if job not in queue or not queue[job].is_live]:
-                stages = jobs.pop(job)
-                for heading, findings in _findings_of(folder, job, queue[job].state if job in queue else None):
-                    yield f"{stages}, on {heading}", findings
-    finally:
-        cancel_jobs(jobs, site.cluster)

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from kdhpc.launch.rank import PORTS
-from kdhpc.launch.scripts import Workplace, describe
+from kdhpc.launch.scripts import Workplace, batch_script
 from kdhpc.launch.slurm import CANCELLED, DISK_FULL, cause_of_job
 from kdhpc.spec.site import load_site
 from tests.cluster import sandbox
@@ -45,7 +45,9 @@ class Job:
         folder.mkdir(exist_ok=True)
         site = load_site(write_site(folder, **{"gpus": 0, "memory": "1G"} | site))
         self.logs = {task: folder / f"{task}.log" for task in range(tasks)}
-        batch = describe(Workplace(site, folder, folder, [folder, *paths]), "test", site.resources("train"), self.logs)
+        batch = batch_script(
+            Workplace(site, folder, folder, [folder, *paths]), "test", site.resources("train"), self.logs
+        )
         self.id = slurm("sbatch", "--parsable", input=batch.script(f"-c {shlex.quote(code)} {arguments}", "#"))
         self.folder = folder
 

@@ -15,7 +15,6 @@ from safetensors.torch import load_file
 import kdhpc as package
 from kdhpc.files import read_json
 from kdhpc.pipeline.run import Run
-from kdhpc.pipeline.state import read_states
 from tests import tiny
 from tests.cluster.sandbox import (
     AWKWARD,
@@ -108,7 +107,7 @@ def test_submit_gives_the_results_of_run_though_an_arm_on_two_nodes_is_signalled
     for gate, stop in zip(gates, ("USR2", "TERM"), strict=True):
         wait_for(lambda: not gate.exists())  # noqa: B023 (called at once)
         marks.append(run.progress_mark(stage))
-        arm = read_states(run, stage)[0].slurm_job
+        arm = stage.states()[0].slurm_job
         assert job_field(arm, "NumNodes") == "2"
         row = next(line for line in kdhpc("status", *settings).splitlines() if ODD_ARM in line)
         assert "running" in row and "/6 steps" in row
@@ -120,7 +119,7 @@ def test_submit_gives_the_results_of_run_though_an_arm_on_two_nodes_is_signalled
     stopped = sorted(state.error for state in stage.attempts() if state.state == "interrupted")
     assert stopped == ["saved at step 2 of 6", "saved at step 4 of 6"]  # each gate is in its attempt's second step
     assert marks == [0, 2]
-    teachers = read_states(run, run.stage("teach"))
+    teachers = run.stage("teach").states()
     assert [(task, state.ranks, state.done > 0) for task, state in teachers.items()] == [(n, 2, True) for n in range(4)]
     assert_same_results(run.output, reference)
 
@@ -166,8 +165,8 @@ def test_a_killed_task_is_redone_alone_and_failing_arms_are_named_while_another_
     kdhpc("submit", *settings)
     run = Run.open(job)
     teach = run.stage("teach")
-    wait_for(lambda: run.progress_mark(teach, 1, 2) if 1 in read_states(run, teach) else 0, pause=0.02)
-    os.kill(read_states(run, teach)[1].pid, signal.SIGKILL)
+    wait_for(lambda: teach.progress(1, 2) if 1 in teach.states() else 0, pause=0.02)
+    os.kill(teach.states()[1].pid, signal.SIGKILL)
     wait_for(lambda: not queue())
 
     status = kdhpc("status", job)
@@ -175,13 +174,13 @@ def test_a_killed_task_is_redone_alone_and_failing_arms_are_named_while_another_
     assert states(status)["teach 1"] == "failed"
     assert {states(status)[name] for name in ("finalize", "train-good", "evaluate", "report")} == {"skipped"}
     written = {path: path.stat().st_mtime_ns for path in run.outputs.pool.glob("[0-9a-f]*")}
-    assert run.unfinished_tasks(2) == [1] and run.progress_mark(teach, 1, 2) > 0
+    assert teach.pending(2) == [1] and teach.progress(1, 2) > 0
 
     # Other jobs leave room for four at a time, so the later stages are queued as the earlier ones end.
     slurm("sbatch", "--hold", "--array=1-5", "--output=/dev/null", "--wrap=true")
     said = kdhpc("submit", *settings, "site.max_queued=9", "--wait", code=1)
     assert [said.count(f"{name}: job") for name in ("train-bad", "train-idle", "report")] == [1, 1, 1]
-    assert "1 of 2 tasks" in said and "prepare: job" not in said
+    assert "1 of 2 array tasks" in said and "prepare: job" not in said
     assert {path: path.stat().st_mtime_ns for path in written} == written
     assert len(teach.attempts()) == 3
     assert len(package.open_cache(run.output / "cache")) > 0
@@ -201,7 +200,7 @@ def test_a_users_own_array_script_and_torchrun_work_around_stages(kdhpc, home, j
     resources = ["--array=1-2", "--ntasks-per-node=2", "--gres=gpu:2", "--cpus-per-task=1"]
     slurm("sbatch", "--wait", *resources, CHECKOUT / "slurm/teach-array.sbatch", image(), *settings)
     run = Run.open(job, settings[1:])
-    assert [state.ranks for state in read_states(run, run.stage("teach")).values()] == [2, 2]
+    assert [state.ranks for state in run.stage("teach").states().values()] == [2, 2]
     kdhpc("finalize", *settings)
     assert_same_targets(run.output, reference)
 
@@ -219,7 +218,7 @@ def test_a_users_own_array_script_passes_the_time_warning_on(kdhpc, home, tiny_j
     run = Run.open(job)
     resources = ["--array=0", "--ntasks-per-node=1", "--gres=gpu:1", "--cpus-per-task=1"]
     array = slurm("sbatch", "--parsable", *resources, CHECKOUT / "slurm/teach-array.sbatch", image(), job)
-    wait_for(lambda: read_states(run, run.stage("teach")), pause=0.05)
+    wait_for(lambda: run.stage("teach").states(), pause=0.05)
     slurm("scancel", "--batch", "--signal=USR2", array)
     wait_for(lambda: not queue())
     assert job_field(array, "exit_code") == str(75 << 8)

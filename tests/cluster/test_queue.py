@@ -10,8 +10,9 @@ from types import SimpleNamespace
 import pytest
 
 from kdhpc.files import write_json
-from kdhpc.launch import submit as follow
-from kdhpc.launch.slurm import SECONDS_BETWEEN_QUESTIONS, read_submissions
+from kdhpc.launch import submit as submitting
+from kdhpc.launch.jobs import read_submissions
+from kdhpc.launch.slurm import SECONDS_BETWEEN_QUESTIONS
 from kdhpc.pipeline.run import Run
 from kdhpc.pipeline.state import state_file
 from kdhpc.progress import StageState
@@ -192,7 +193,7 @@ def looks(monkeypatch):
         if len(seen) == 12:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(follow, "pause", pause)
+    monkeypatch.setattr(submitting, "pause", pause)
     return seen
 
 
@@ -217,7 +218,7 @@ def test_waiting_ends_when_no_job_can_start_and_leaves_them_queued(submit, looks
 def test_waiting_queues_the_stages_held_back_though_sbatch_fails_once(submit, looks, wrap, monkeypatch, tmp_path):
     other = slurm("sbatch", "--parsable", "--hold", "--array=1-2", "--output=/dev/null", "--wrap=true")
     wrap("sbatch", f'if rm {tmp_path}/outage 2>/dev/null; then echo "Socket timed out" >&2; exit 1; fi; real "$@"')
-    pause = follow.pause
+    pause = submitting.pause
 
     def make_room(outputs):
         if not looks:
@@ -225,7 +226,7 @@ def test_waiting_queues_the_stages_held_back_though_sbatch_fails_once(submit, lo
             (tmp_path / "outage").touch()
         pause(outputs)
 
-    monkeypatch.setattr(follow, "pause", make_room)
+    monkeypatch.setattr(submitting, "pause", make_room)
     assert "Trying again" in submit("--wait", max_queued=7, code=75)
     assert len(queued()) == 7
 
@@ -240,7 +241,9 @@ def test_waiting_asks_the_controller_once_a_minute(submit, wrap, monkeypatch):
             raise KeyboardInterrupt
 
     monkeypatch.setattr(slurm, "SECONDS_BETWEEN_QUESTIONS", USUAL_PAUSE)
-    monkeypatch.setattr(follow, "time", SimpleNamespace(sleep=sleep, monotonic=time.monotonic, strftime=time.strftime))
+    monkeypatch.setattr(
+        submitting, "time", SimpleNamespace(sleep=sleep, monotonic=time.monotonic, strftime=time.strftime)
+    )
     submit("--wait", code=75)
     assert waited[-1][0] - waited[0][0] == 9
 
@@ -264,7 +267,7 @@ def test_a_suspended_job_of_the_users_own_is_not_called_running_and_gets_no_seco
     own = slurm("sbatch", "--parsable", "--output=/dev/null", "--wrap=sleep 600")
     run = Run.open(job)
     state = StageState(host="elsewhere", slurm_job=own)
-    write_json(state_file(run.state_folder(run.stage("prepare")), 0, 0), asdict(state))
+    write_json(state_file(run.stage("prepare").state_folder(), 0, 0), asdict(state))
     wait_for(lambda: queue()[own] == "RUNNING")
     administer(f"suspend {own}")
     assert states(kdhpc("status", job))["prepare"] == "suspended"

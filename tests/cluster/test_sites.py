@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from kdhpc.files import read_json
-from kdhpc.launch.slurm import read_submissions
+from kdhpc.launch.jobs import read_submissions
 from kdhpc.spec.site import load_site
 from tests import tiny
 from tests.cluster.sandbox import queue, slurm, states, wait_for, write_site

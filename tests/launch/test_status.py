@@ -21,9 +21,9 @@ def report(job, arm, **fields):
     run = Run.open(job)
     stage = run.stage("train", arm)
     state = StageState(**{"done": 30, "total": 120, "unit": "steps", "rate": 0.5, "slurm_job": ""} | fields)
-    write_json(state_file(run.state_folder(stage), 0, 0), asdict(state))
-    run.log_file(stage).parent.mkdir(exist_ok=True)
-    run.log_file(stage).write_bytes(f"first\n\xff\nlast of {arm}\n".encode("latin-1"))
+    write_json(state_file(stage.state_folder(), 0, 0), asdict(state))
+    stage.log_file().parent.mkdir(exist_ok=True)
+    stage.log_file().write_bytes(f"first\n\xff\nlast of {arm}\n".encode("latin-1"))
 
 
 def row(status, name):
@@ -70,7 +70,7 @@ def test_fallbacks_show_under_their_stage(kdhpc, job):
 def test_a_log_cannot_steer_the_terminal(kdhpc, job):
     report(job, "kd", state="failed")
     run = Run.open(job)
-    run.log_file(run.stage("train", "kd")).write_text("a tool said \x1b[2J\n")
+    run.stage("train", "kd").log_file().write_text("a tool said \x1b[2J\n")
     assert kdhpc("logs", job).endswith("a tool said \\x1b[2J\n")
 
 

@@ -6,7 +6,7 @@ from dataclasses import asdict
 import pytest
 
 from kdhpc.files import temporary_beside, write_json
-from kdhpc.launch.slurm import record_text, write_record
+from kdhpc.launch.jobs import record_text, write_record
 from kdhpc.pipeline.run import Run
 from kdhpc.pipeline.state import state_file
 from kdhpc.planning import clean

@@ -38,7 +38,7 @@ class Arm:
         run = Run.open(self.job)
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("KDHPC_TEST_FAULT", fault)
-            return LocalRanks(one_rank, (run.freeze(), run.stage("train", "a"), 0, 1), 2, self.job.parent / "log")
+            return LocalRanks(one_rank, (run.freeze(), "train-a", 0, 1), 2, self.job.parent / "log")
 
     def wait_for_step(self, step, ranks):
         metrics = self.folder / "metrics.jsonl"
