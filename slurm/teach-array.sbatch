@@ -1,5 +1,5 @@
 #!/bin/bash
-# The teacher as a job array of your own, without `kdhpc submit`. Each task finds its share from SLURM's variables,
+# The teacher as a job array of your own, without `kdhpc submit`. Each array task finds its share by itself,
 # and each process its rank. Compute nodes have no network, so prepare first, which also fetches the models:
 #
 #   apptainer exec kdhpc.sif kdhpc prepare job.yaml

@@ -1,6 +1,6 @@
 import shutil
 
-from kdhpc.planning.doctor import check_folder, examine
+from kdhpc.planning.doctor import check_compilers, check_folder, examine
 
 
 def test_an_output_that_cannot_be_made_fails(tmp_path):
@@ -21,3 +21,10 @@ def test_doctor_names_a_cut_model_and_a_missing_compiler_and_goes_on(
     assert rows["models"].startswith("FAILED") and str(weights) in rows["models"]
     assert not rows["compilers"].startswith("ok") and "correct CXX" in rows["compilers"]
     assert rows["output"].startswith("ok") and "reproduced" in rows["attention"]
+
+
+def test_doctor_stays_on_the_cpu_when_told_to_though_torch_has_seen_a_gpu(monkeypatch):
+    monkeypatch.setenv("KDHPC_DEVICE", "cpu")
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    assert examine("compilers", check_compilers).verdict == "warning"  # on a GPU it fails
