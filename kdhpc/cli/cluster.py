@@ -51,7 +51,7 @@ def _checked(job: Path, site_file: Path, overrides: Overrides, rehearse: bool) -
         from kdhpc.planning.rehearsal import rehearsal
 
         run, site = rehearsal(run), site.for_rehearsal()
-    check(run)
+    check(run.outputs)
     require_feasible(run, site)
     run.link_results()  # it may refuse, and a refused submission is not to be recorded as a run
     maker = JobMaker(run, site, run.freeze())

@@ -130,7 +130,7 @@ def plan(
     cluster, job_overrides = open_site(site, overrides) if site else (None, overrides or [])
     run, tflops = Run.open(job, job_overrides), tflops or GPU_FLOPS / 1e12
     run.inputs.reads_weights = False
-    check(run)
+    check(run.outputs)
     estimate = Estimate(run, cluster, tflops * 1e12)
     _print_data(estimate)
     _print_disk(estimate)

@@ -1,23 +1,54 @@
-"""A model's held-out results, kept for each example so that the report can tell a gain from noise."""
+"""What an evaluation is: it takes one saved model and gives a score for each held-out example.
 
+Scores are kept for each example, so that the report can tell a gain from noise. A module that defines an evaluation
+is imported on login nodes, so it imports torch only inside `run`.
+"""
+
+from abc import abstractmethod
+from collections.abc import Collection
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from kdhpc.errors import KdhpcError
 from kdhpc.files import MANIFEST, checksum_holds, new_folder, provenance, read_manifest, with_checksum, write_json
+from kdhpc.model.config import saved_dtype
+from kdhpc.reporting.blocks import Section
+from kdhpc.spec.arm import TEACHER
+from kdhpc.spec.job import EvaluationSettings, Job
+from kdhpc.spec.sections import ModelSettings
+from kdhpc.training.arm import ArmSetup
+
+if TYPE_CHECKING:
+    from kdhpc.model.mesh import Mesh
 
 FORMAT, FORMAT_VERSION = "kdhpc scores", 1
+NOT_ACCEPTED = "not accepted"  # marks the empty scores of a model that the evaluation cannot measure
+
+
+@dataclass(frozen=True)
+class Model:
+    """One row of the report: an arm's result, an untrained student or the teacher."""
+
+    row: str
+    folder: Path
+    settings: ModelSettings
+    setup: ArmSetup  # of the arm that it is measured with, but with the corpus and teacher that the evaluation needs
+
+    @property
+    def dtype(self) -> str:
+        """An arm's result is measured in the type that it was saved in."""
+        return saved_dtype(self.folder) if self.settings.arm else self.setup.arm.train.dtype
 
 
 @dataclass
 class Scores:
-    """A metric is the sum of its `sums` over the sum of its `counts`. Models that one scorer measured line up."""
+    """A metric is the sum of its `sums` over the sum of its `counts`. Models that one evaluation measured line up."""
 
     groups: list[str] = field(default_factory=list)  # of each example
     sums: dict[str, list[float]] = field(default_factory=dict)
     counts: dict[str, list[float]] = field(default_factory=dict)
-    extras: dict[str, Any] = field(default_factory=dict)  # for the scorer's own section of the report
+    extras: dict[str, Any] = field(default_factory=dict)  # for the evaluation's own section of the report
 
     def add(self, group: str, metrics: dict[str, tuple[float, float]]) -> None:
         """One example's (sum, count) for every metric."""
@@ -28,6 +59,14 @@ class Scores:
 
     def means(self) -> dict[str, float]:
         return {name: sum(self.sums[name]) / sum(counts) for name, counts in self.counts.items() if sum(counts)}
+
+    def require_lined_up(self, declared: Collection[str]) -> None:
+        """A name such as `kl/tool_calls` is a part of a metric, and needs no declaration."""
+        for name, sums in self.sums.items():
+            if "/" not in name and name not in declared:
+                raise KdhpcError(f"it gave the metric '{name}', which its `metrics` lack.")
+            if len(sums) != len(self.groups):
+                raise KdhpcError(f"it gave '{name}' for only some examples. Give the others a count of 0.")
 
     def write(self, destination: Path, weights: str | None = None) -> None:
         """`weights` tells the saved student that was measured from one that is saved again in its place."""
@@ -46,3 +85,37 @@ def read_scores_manifest(folder: Path) -> dict[str, Any]:
     if has_checksum and not checksum_holds(manifest):
         raise KdhpcError(f"{folder / MANIFEST} is damaged: it does not match its checksum.")
     return manifest
+
+
+class Evaluation(EvaluationSettings):
+    """It owns its `metrics` and its sections of the report. If it fails, only its own scores are missing."""
+
+    name: ClassVar[str] = ""  # in the key of its scores; a user's evaluation is known by its import path
+
+    def accepts(self, model: Model) -> bool:
+        """Whether it can measure what is saved in the model's folder. By default, any `transformers` model."""
+        return (model.folder / "config.json").is_file()
+
+    @abstractmethod
+    def run(self, model: Model, mesh: "Mesh") -> Scores:
+        """All ranks call it together, without gradients. The first rank's scores are kept."""
+
+    def sections(self, scores: dict[str, Scores], best: Model | None) -> list[Section]:
+        """For the report, beside the table of all metrics. `scores` are by row, and `best` is the winning arm's."""
+        return []
+
+    def summary(self, scores: dict[str, Scores]) -> dict[str, Any]:
+        """More keys for report.json."""
+        return {}
+
+    def rows(self, candidates: list[str]) -> list[str]:
+        """Those of the report that it measures."""
+        return [row for row in candidates if row != TEACHER]
+
+    def arm(self, job: Job) -> str | None:
+        """The arm whose settings measure every model. By default, each is measured with its own arm's."""
+        return None
+
+    def key(self, setup: ArmSetup, reads: list[Any]) -> Any:
+        """What its scores depend on beside the model and the user's code. `reads` names all that it needs."""
+        return [reads, self.keyed()]

@@ -200,6 +200,12 @@ class Inputs:
 
         return self._pin(f"data {_label(settings)}", digest)
 
+    def file(self, path: str) -> str:
+        """Of a file that a task or an evaluation names."""
+        if not (file := self.place(path)).is_file():
+            raise KdhpcError(f"The job reads the file {path}, which does not exist.")
+        return self._pin(f"file {path}", lambda: self.digest([file]))
+
     def plugin(self, reference: str) -> str:
         return self._pin(f"plug-in {reference}", lambda: file_digest(plugin_source(reference)))
 

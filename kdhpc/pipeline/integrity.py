@@ -16,8 +16,9 @@ from kdhpc.evaluations.evaluation import read_scores_manifest
 from kdhpc.files import MANIFEST, DigestByInode, file_digest, new_folder, read_json
 from kdhpc.model.config import weight_files
 from kdhpc.pipeline.inputs import Inputs, remembered
+from kdhpc.pipeline.scorings import Scoring
 from kdhpc.progress import log
-from kdhpc.training.arm import CARD, ArmFolder, Scoring, facts_of
+from kdhpc.training.arm import CARD, ArmFolder, facts_of
 
 
 class Integrity:
@@ -55,8 +56,11 @@ class Integrity:
             manifest = read_scores_manifest(scoring.destination)
         except KdhpcError as error:
             return str(error)
-        if scoring.model.arm and manifest.get("weights") != ArmFolder(scoring.model_folder.parent).weights_key():
-            return f"{scoring.model_folder} has been saved again since it was scored."
+        if (
+            scoring.model.settings.arm
+            and manifest.get("weights") != ArmFolder(scoring.model.folder.parent).weights_key()
+        ):
+            return f"{scoring.model.folder} has been saved again since it was scored."
         return None
 
     def forget(self, *paths: Path) -> None:

@@ -11,10 +11,10 @@ from kdhpc.files import MANIFEST, key_of
 from kdhpc.model.config import merge_configs
 from kdhpc.model.sizes import ModelSizes, model_sizes
 from kdhpc.pipeline.inputs import Inputs, remembered
-from kdhpc.spec.arm import Arm
+from kdhpc.spec.arm import Arm, Needs
 from kdhpc.spec.job import Job
 from kdhpc.spec.sections import Contents, DataSettings, ModelSettings, TeacherSettings
-from kdhpc.training.arm import TASKS, ArmFolder, ArmSetup
+from kdhpc.training.arm import ArmFolder, ArmSetup
 
 if TYPE_CHECKING:
     from kdhpc.cache.plan import CacheSetup
@@ -64,40 +64,49 @@ class Outputs:
         """Of its config, with those that the arms before it were saved with."""
         return merge_configs(self.overrides_of(self.student_of(model.arm)), model.config) if model.arm else model.config
 
-    def corpus_of(self, data: DataSettings, teacher: TeacherSettings) -> Path:
+    def corpus_of(self, data: DataSettings, tokenizer: ModelSettings) -> Path:
         """An arm's own corpus leaves out the job's held-out rows, and so depends on the job's corpus."""
-        made_of = self._corpus_inputs(data, teacher)
+        made_of = self._corpus_inputs(data, tokenizer)
         job = self.job
-        is_the_jobs = job.data and job.teacher and made_of == self._corpus_inputs(job.data, job.teacher)
+        is_the_jobs = job.data and made_of == self._corpus_inputs(job.data, job.tokenizer_of())
         if self.versions["corpus"] > 1 and not is_the_jobs:
             made_of.append(self._given_cache["key"] if job.cache.path else self.corpus.name)
         return self.named("corpus", *made_of)
 
-    def _corpus_inputs(self, data: DataSettings, teacher: TeacherSettings) -> list[str]:
-        return [self.job.task, self.inputs.data_digest(data), self.inputs.tokenizer(self.untrained(teacher))]
+    def _corpus_inputs(self, data: DataSettings, tokenizer: ModelSettings) -> list[str]:
+        return [self.job.task, self.inputs.data_digest(data), self.inputs.tokenizer(self.untrained(tokenizer))]
 
-    def corpus_for(self, arm: Arm) -> Path:
-        return self.corpus_of(arm.data, arm.teacher) if arm.data and arm.teacher else self.corpus
+    def corpus_for(self, name: str, needs: Needs | None = None) -> Path:
+        """An arm's, or that of an evaluation with these `needs` which measures its result."""
+        source = self._corpus_source(name, needs or self.job.arms[name].needs)
+        return self.corpus_of(*source) if source else self.corpus
+
+    def _corpus_source(self, name: str, needs: Needs) -> tuple[DataSettings, ModelSettings] | None:
+        if needs.data:
+            return needs.data, needs.teacher or self.job.tokenizer_of(name)
+        return (self.job.data, self.job.tokenizer_of(name)) if self.job.data else None
 
     def teacher_key(self, teacher: TeacherSettings) -> str:
         return key_of(self.weights_key(teacher), teacher.dtype, teacher.precision, teacher.config)
 
     @cached_property
-    def corpora(self) -> dict[Path, tuple[DataSettings, TeacherSettings]]:
-        """All that `prepare` makes: the job's, and on-policy arms' own."""
-        owners: list[Job | Arm] = [self.job, *self.job.arms.values()]
-        return {self.corpus_of(o.data, o.teacher): (o.data, o.teacher) for o in owners if o.data and o.teacher}
+    def corpora(self) -> dict[Path, tuple[DataSettings, ModelSettings]]:
+        """All that `prepare` makes, the job's first, each with the model whose tokenizer and template it takes."""
+        job, corpora = self.job, dict[Path, tuple[DataSettings, ModelSettings]]()
+        sources = [(job.data, job.tokenizer_of()) if job.data else None]
+        for name, arm in job.arms.items():
+            sources += [self._corpus_source(name, needs) for needs in (arm.needs, *map(job.needs_of, job.evaluations))]
+        for source in {tuple(map(id, source)): source for source in sources if source}.values():
+            corpora.setdefault(self.corpus_of(*source), source)
+        return corpora
 
     @cached_property
     def corpus(self) -> Path:
-        if self.job.data and self.job.teacher:
-            return self.corpus_of(self.job.data, self.job.teacher)
-        return self.cache / "corpus"
+        return self.corpus_of(self.job.data, self.job.tokenizer_of()) if self.job.data else self.cache / "corpus"
 
     @cached_property
     def pool(self) -> Path:
-        assert self.job.teacher is not None
-        return self.named("targets", self.job.task, self.teacher_key(self.job.teacher))
+        return self.named("targets", self.job.task, self.job.teacher and self.teacher_key(self.job.teacher))
 
     @cached_property
     def cache(self) -> Path:
@@ -112,14 +121,16 @@ class Outputs:
         return read_cache_manifest(self.cache)
 
     def student_of(self, name: str) -> ModelSettings:
-        return self.job.arms[name].student.model_copy(update={"arm": self.job.parent_of(name)})
+        student = self.job.arms[name].student
+        assert student is not None
+        return student.model_copy(update={"arm": self.job.parent_of(name)})
 
     @cached_property
     def arms(self) -> dict[str, Arm]:
         """The job's, with the defaults that depend on the models and on the work that the output holds."""
         arms, teacher = dict(self.job.arms), self.job.teacher
         for name, arm in arms.items():
-            if any(term.kind == "hidden" and not term.layers for term in arm.loss.values()):
+            if arm.student and any(term.kind == "hidden" and not term.layers for term in arm.loss.values()):
                 if teacher is None:
                     raise KdhpcError(f"arms.{name}: with 'cache.path', the loss 'hidden' needs its 'layers'.")
                 arms[name] = arm.with_default_layers(
@@ -145,13 +156,14 @@ class Outputs:
         if self.job.cache.path is not None:
             narrower = {name: asked[name] for name in ("top_k", "min_p") if name in asked}
             return Contents.model_validate(self._given_cache["contents"] | narrower)
-        arms = [arm for arm in self.arms.values() if arm.reads_cache]
-        # For decisions the logits are stored, which serve every temperature.
-        temperatures = [t for arm in arms for t in arm.temperatures if self.job.task == "chat"]
+        needs = [*(arm.needs for arm in self.arms.values()), *map(self.job.needs_of, self.job.evaluations)]
+        # Any other targets than next tokens are stored as logits, which serve every temperature.
+        temperatures = [t for one in needs for t in one.temperatures if self.job.corpus_format.next_tokens]
         derived = {
             "temperatures": sorted({1.0, *asked.get("temperatures", ()), *temperatures}),
-            "last_hidden": self.job.cache.last_hidden or any(arm.reads_last_hidden for arm in arms),
-            "layers": sorted({*self.job.cache.layers, *(layer for arm in arms for layer in arm.teacher_layers)}),
+            "last_hidden": self.job.cache.last_hidden or any(one.last_hidden for one in needs),
+            "layers": sorted({*self.job.cache.layers, *(layer for one in needs for layer in one.layers)}),
+            "positions": "all" if any(one.all_positions for one in needs) else self.job.cache.positions,
         }
         return Contents.model_validate(asked | derived)
 
@@ -172,30 +184,32 @@ class Outputs:
             job_file=self.job_file,
         )
 
-    def lessons_key(self, with_targets: bool) -> list[str]:
-        """The job's conversations, and the teacher whose targets go with them."""
-        if self.job.cache.path is not None:
-            return [self._given_cache["key"]]
-        return [self.corpus.name, self.pool.name] if with_targets else [self.corpus.name]
-
-    def world_key(self, arm: Arm) -> list[Any]:
-        """All that an arm learns from: conversations, targets or a live teacher, and plug-ins."""
+    def needs_key(self, name: str, needs: Needs) -> list[Any]:
+        """All that an arm reads beside its student, or an evaluation of it with these `needs`."""
         digest = self.inputs.imports if self.versions["arm"] > 1 else self.inputs.plugin
-        plugins = [digest(reference) for reference in arm.plugins]
-        if arm.data and arm.teacher:
-            return [self.corpus_of(arm.data, arm.teacher).name, self.teacher_key(arm.teacher), plugins]
-        return [self.lessons_key(arm.reads_cache), arm.reads_cache and arm.needs(self.contents).keyed(), plugins]
+        corpus, code = self.corpus_for(name, needs).name, [digest(reference) for reference in needs.code]
+        rows = [corpus, self.pool.name] if needs.cache else [corpus]
+        if self.job.cache.path is not None:
+            rows = [self._given_cache["key"], *([corpus] if needs.data else [])]
+        key: list[Any] = [rows, needs.cache and needs.contents(self.contents).keyed(), code]
+        if needs.teacher:
+            live = [corpus, self.teacher_key(needs.teacher), code]
+            key = live if needs.data and not needs.cache else [*live, key]
+        elif needs.teacher_files and self.job.teacher:
+            key.append(self.teacher_key(self.job.teacher))
+        key += [self.arm_folder(other).name for other in needs.arms]
+        return key + [self.inputs.file(path) for path in needs.files]
 
     def arm_stem(self, name: str) -> Path:
         """The arm's folder without `more_steps`."""
         if name not in self._stems:
-            arm, student = self.arms[name], self.student_of(name)
-            settings = arm.keyed()
+            arm = self.arms[name]
+            settings, student = arm.keyed(), self.student_of(name) if arm.student else None
             settings["train"].pop("more_steps", None)
-            made_of: list[Any] = [self.world_key(arm), self.weights_key(student), settings]
+            made_of: list[Any] = [self.needs_key(name, arm.needs), student and self.weights_key(student), settings]
             if self.versions["arm"] > 1:
-                made_of.append(None if student.arm else self.inputs.side_files(student))
-                if arm.task and arm.reads_cache:  # a user's task may read all that the cache holds
+                made_of.append(self.inputs.side_files(student) if student and not student.arm else None)
+                if arm.needs.whole_cache:
                     made_of += [self.contents.keyed("temperatures"), self.job.cache.temperatures]
             self._stems[name] = self.named("arm", *made_of)
         return self._stems[name]
@@ -204,19 +218,23 @@ class Outputs:
         stem, more = self.arm_stem(name), self.arms[name].train.more_steps
         return stem.with_name(f"{stem.name}+{more}") if more else stem
 
-    def arm_setup(self, name: str) -> ArmSetup:
-        arm, student, teacher = self.arms[name], self.student_of(name), self.job.teacher_of(name)
+    def arm_setup(self, name: str, needs: Needs | None = None) -> ArmSetup:
+        """With an evaluation's `needs`, it holds what that reads."""
+        arm, teacher = self.arms[name], self.job.teacher_of(name)
+        needs, student = needs or arm.needs, self.student_of(name) if arm.student else None
+        loaded = needs.teacher or (self.job.teacher if needs.teacher_files else None)
         kin = self.store.glob(f"{self.arm_stem(name).name}*")
         return ArmSetup(
             name=name,
             arm=arm,
-            task=arm.task or TASKS["on_policy" if arm.on_policy else self.job.task],
+            task=arm.task or arm.settings.task,
             folder=self.arm_folder(name),
-            student_folder=self.folder_of(student),
-            corpus=self.corpus_for(arm),
+            student_folder=self.folder_of(student) if student else None,
+            corpus=self.corpus_for(name, needs),
             cache=self.cache if self.job.teaches or self.job.cache.path else None,
             contents=self.contents,
-            teacher_folder=self.folder_of(arm.teacher) if arm.teacher else None,
-            origin={"student": self.origin_of(student), "teacher": teacher and self.origin_of(teacher)},
+            teacher_folder=self.folder_of(loaded) if loaded else None,
+            origin={"student": student and self.origin_of(student), "teacher": teacher and self.origin_of(teacher)},
             earlier=tuple(folder for folder in kin if int(folder.name.partition("+")[2] or 0) < arm.train.more_steps),
+            arms={other: ArmFolder(self.arm_folder(other)).model for other in needs.arms},
         )

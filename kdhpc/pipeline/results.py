@@ -19,9 +19,9 @@ from kdhpc.pipeline import upgrade
 from kdhpc.pipeline.links import REPORTS, STORED
 from kdhpc.pipeline.run import Run
 from kdhpc.spec.arm import Arm
-from kdhpc.spec.on_policy import OnPolicySettings
 from kdhpc.spec.sections import LossTerm, StudentSettings, TrainSettings
 from kdhpc.spec.settings import FROZEN, Settings, read_settings
+from kdhpc.tasks.on_policy.settings import OnPolicySettings
 from kdhpc.training.arm import ArmFolder
 
 

@@ -16,13 +16,13 @@ from kdhpc.pipeline.inputs import Inputs
 from kdhpc.pipeline.integrity import Integrity
 from kdhpc.pipeline.links import REPORTS, Links, stored_name
 from kdhpc.pipeline.outputs import VERSIONS, Outputs
-from kdhpc.pipeline.scorings import scorings_of
+from kdhpc.pipeline.scorings import Scoring, scorings_of
 from kdhpc.pipeline.stage import REPORT, Stage, connect
 from kdhpc.plugins import built_in
 from kdhpc.spec.job import Job
 from kdhpc.spec.sections import DataSettings, ModelSettings
 from kdhpc.spec.settings import FROZEN, read_settings, validate
-from kdhpc.training.arm import ArmFolder, Scoring
+from kdhpc.training.arm import ArmFolder
 
 
 class Run:

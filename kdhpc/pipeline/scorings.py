@@ -1,80 +1,86 @@
-"""Which models `evaluate` measures, and how."""
+"""Which models each evaluation measures, and the key of each one's scores."""
 
-from dataclasses import replace
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
+from kdhpc.evaluations.evaluation import Evaluation, Model
 from kdhpc.files import key_of
 from kdhpc.pipeline.outputs import Outputs
-from kdhpc.spec.arm import TEACHER, UNTRAINED
+from kdhpc.plugins import is_built_in
+from kdhpc.spec.arm import TEACHER, UNTRAINED, Needs
 from kdhpc.spec.sections import ModelSettings
-from kdhpc.training.arm import SCORERS, Scoring
 
 
-def _identity(outputs: Outputs, model: ModelSettings) -> list[object]:
-    return [outputs.weights_key(model), model.config]
+@dataclass(frozen=True)
+class Scoring:
+    """One model measured by one evaluation."""
 
+    evaluation: Evaluation
+    needs: Needs
+    model: Model
+    destination: Path
+    offspring: tuple[Path, ...]  # of an untrained student: the models of the arms that start from it
 
-def _heads_may_differ(outputs: Outputs, model: ModelSettings, teacher: ModelSettings | None) -> bool:
-    return teacher is None or outputs.sizes_of(model).vocabulary != outputs.sizes_of(teacher).vocabulary
+    @property
+    def row(self) -> str:
+        return self.model.row
 
-
-def _rows(outputs: Outputs) -> dict[str, tuple[ModelSettings, str]]:
-    """The report's rows, each with its model and the arm whose settings it is measured with."""
-    firsts: dict[str, str] = {}
-    for name, arm in outputs.arms.items():
-        if arm.student.arm is None:
-            firsts.setdefault(key_of(_identity(outputs, arm.student)), name)
-    rows: dict[str, tuple[ModelSettings, str]] = {}
-    for name in firsts.values():
-        rows[f"{UNTRAINED} ({name})" if rows else UNTRAINED] = outputs.arms[name].student, name
-    for name, arm in outputs.arms.items():
-        rows[name] = ModelSettings(arm=name, trust_remote_code=arm.student.trust_remote_code), name
-    return rows
+    @property
+    def is_ready(self) -> bool:
+        setup = self.model.setup
+        return all(
+            folder.is_dir() for folder in (self.model.folder, setup.teacher_folder, *setup.arms.values()) if folder
+        )
 
 
 def scorings_of(outputs: Outputs) -> list[Scoring]:
-    job, rows, scorings = outputs.job, _rows(outputs), []
-    starts = {name: _identity(outputs, one.student) for name, one in job.arms.items() if one.student.arm is None}
+    return [scoring for evaluation in outputs.job.evaluations for scoring in _scorings(outputs, evaluation)]
 
-    def add(row: str, kind: str, model: ModelSettings, arm: str, measured_on: object) -> None:
-        setup, identity = outputs.arm_setup(arm), _identity(outputs, model)
-        made_of = [*identity, outputs.arms[row if row in outputs.arms else arm].train.dtype]
-        if kind != "decision" and _heads_may_differ(
-            outputs, model, job.teacher if kind == "chat" else setup.arm.teacher
-        ):
-            made_of.append("KL over the ids of both heads")  # sets these apart from scores over the shared ids alone
-        if kind == "decision" and not model.arm and outputs.versions["arm"] > 1:
-            made_of.append(outputs.inputs.side_files(model))  # it reads the questions with its own tokenizer
-        if kind == "chat":  # on the job's conversations, also for an on-policy arm that has its own
-            setup = replace(setup, corpus=outputs.corpus, teacher_folder=None)
-        destination = outputs.named("scores", kind, made_of, measured_on)
-        kin = [name for name, start in starts.items() if row != TEACHER and start == identity]
-        offspring = tuple(outputs.arm_folder(name) / "model" for name in kin)
-        folder = outputs.folder_of(model)
-        scorings.append(Scoring(row, SCORERS[kind], folder, model, setup, destination, job.evaluate, offspring))
 
-    for row, (model, name) in rows.items():
-        arm = outputs.arms[name]
-        if job.task == "decision":
-            add(row, "decision", model, name, [outputs.lessons_key(False), arm.think and arm.think.eval_passes])
-        elif job.teaches or job.cache.path:
-            contents = outputs.contents
-            add(
-                row,
-                "chat",
-                model,
-                name,
-                [outputs.lessons_key(True), contents.last_hidden, contents.top_k, contents.min_p],
-            )
-    if like := job.evaluate.like or next((name for name, arm in job.arms.items() if arm.on_policy), None):
-        arm = outputs.arms[like]
-        assert arm.on_policy is not None and arm.teacher is not None
-        actors = {row: model for row, (model, _) in rows.items()} | {TEACHER: arm.teacher}
-        for row in actors if job.evaluate.rollouts is None else job.evaluate.rollouts:
-            add(
-                row,
-                "on_policy",
-                actors[row],
-                like,
-                [outputs.world_key(arm), arm.on_policy.keyed(), job.evaluate.keyed("rollouts", "like")],
-            )
-    return scorings
+def _identity(outputs: Outputs, model: ModelSettings) -> list[Any]:
+    return [outputs.weights_key(model), model.config]
+
+
+def _scorings(outputs: Outputs, evaluation: Evaluation) -> Iterator[Scoring]:
+    job, needs = outputs.job, outputs.job.needs_of(evaluation)
+    starts: dict[str, list[tuple[ModelSettings, str]]] = {}  # the arms of each untrained student
+    for name, arm in outputs.arms.items():
+        if arm.student and not arm.student.arm:
+            starts.setdefault(key_of(_identity(outputs, arm.student)), []).append((arm.student, name))
+    # Each row's model, and the arm whose settings it is measured with.
+    rows: dict[str, tuple[ModelSettings, str]] = {}
+    offspring = {}
+    for arms in starts.values():
+        row = f"{UNTRAINED} ({arms[0][1]})" if rows else UNTRAINED
+        rows[row], offspring[row] = arms[0], tuple(outputs.arm_folder(name) / "model" for _, name in arms)
+    for name, arm in outputs.arms.items():
+        rows[name] = (
+            ModelSettings(arm=name, trust_remote_code=bool(arm.student and arm.student.trust_remote_code)),
+            name,
+        )
+    if teacher := needs.teacher or job.teacher:
+        rows[TEACHER] = teacher, next(iter(job.arms))
+    for row in evaluation.rows(list(rows)):
+        settings, name = rows[row]
+        setup = outputs.arm_setup(evaluation.arm(job) or name, needs)
+        model = Model(row, outputs.folder_of(settings), settings, setup)
+        measured_on = [evaluation.key(setup, outputs.needs_key(setup.name, needs))]
+        if not is_built_in(reference := evaluation.reference()):
+            measured_on += [reference, outputs.inputs.imports(reference), evaluation.keyed()]
+        destination = outputs.named("scores", evaluation.name, _model_key(outputs, model, teacher), *measured_on)
+        yield Scoring(evaluation, needs, model, destination, offspring.get(row, ()))
+
+
+def _model_key(outputs: Outputs, model: Model, teacher: ModelSettings | None) -> list[Any]:
+    settings, arm = model.settings, outputs.arms.get(model.row, model.setup.arm)
+    key = [*_identity(outputs, settings), arm.train.dtype]
+    if not outputs.job.corpus_format.next_tokens:
+        if not settings.arm and outputs.versions["arm"] > 1:
+            key.append(outputs.inputs.side_files(settings))  # it reads the rows with its own tokenizer
+    elif (arm.student or model.row == TEACHER) and (
+        teacher is None or outputs.sizes_of(settings).vocabulary != outputs.sizes_of(teacher).vocabulary
+    ):
+        key.append("KL over the ids of both heads")  # sets these apart from scores over the shared ids alone
+    return key

@@ -91,12 +91,11 @@ class _Comparison:
                 if _only_the_old_exists(renamed, folder) and self.same_arm(name):
                     yield renamed, folder
         for ours, theirs in zip(scorings_of(new), scorings_of(old), strict=True):
-            teacher = ours.setup.arm.teacher if ours.setup.teacher_folder else job.teacher
+            teacher, corpora = ours.needs.teacher or job.teacher, (ours.model.setup.corpus, theirs.model.setup.corpus)
             if (
                 _only_the_old_exists(ours.destination, theirs.destination)
-                and self._same_model(ours.model.arm)
-                and self._same_model(teacher.arm if teacher else None)
-                and self._same_rows(ours.setup.corpus, theirs.setup.corpus, held_out=True, with_records=True)
+                and all(map(self._same_model, [ours.model.settings.arm, teacher and teacher.arm, *ours.needs.arms]))
+                and self._same_rows(*corpora, held_out=True, with_records=True)
             ):
                 yield ours.destination, theirs.destination
 
@@ -104,21 +103,18 @@ class _Comparison:
         return arm is None or self.same_arm(arm)
 
     def _same_arm(self, name: str) -> bool:
-        job, arm = self.new.job, self.new.arms[name]
-        teacher = job.teacher_of(name)
-        reads_records = bool(arm.on_policy or arm.task or job.task != "chat")
+        arm = self.new.arms[name]
         return (
             arm.train.lr == self.old.arms[name].train.lr
-            and self._same_rows(self.new.corpus_for(arm), self.old.corpus_for(arm), False, reads_records)
-            and self._same_model(job.parent_of(name))
-            and self._same_model(teacher.arm if teacher else None)
+            and self._same_rows(self.new.corpus_for(name), self.old.corpus_for(name), False, arm.needs.records)
+            and all(map(self.same_arm, self.new.job.waits_for(name)))
         )
 
 
 def _same_rows(new: Path, old: Path, held_out: bool, with_records: bool) -> bool:
     """Whether two corpora have the same training rows in the same order, or the same held-out rows in the same places.
 
-    Tasks other than cached distillation also read the rows' records, and scores name their groups.
+    Some tasks also read the rows' records, and scores name their groups.
     """
     import numpy as np
 

@@ -17,9 +17,9 @@ from kdhpc.data.packing import CONTEXT, PROSE, Tree, plan_step, step_cost
 from kdhpc.model.sizes import ModelSizes, Placement, logits_bytes, place_teacher, value_bytes
 from kdhpc.planning.workload import Packed, Workload, packed
 from kdhpc.spec.arm import Arm
-from kdhpc.spec.on_policy import OnPolicySettings
 from kdhpc.spec.sections import LoraSettings, TeacherSettings, TrainSettings
 from kdhpc.spec.site import Resources
+from kdhpc.tasks.on_policy.settings import OnPolicySettings
 from kdhpc.training.budget import (
     EVALUATION_PACK,
     USABLE_SHARE,

@@ -135,9 +135,9 @@ class Estimate:
     def _evaluate(self, stage: Stage, left: float, machine: Machine) -> StageEstimate:
         demands, seconds = [], 0.0
         for scoring in self.run.scorings():
-            arm, sizes = scoring.setup.arm, self._outputs.sizes_of(scoring.model)
-            work = self.workloads[scoring.setup.corpus]
-            if arm.on_policy and arm.teacher and scoring.setup.teacher_folder:
+            arm, sizes = scoring.model.setup.arm, self._outputs.sizes_of(scoring.model.settings)
+            work = self.workloads[scoring.model.setup.corpus]
+            if arm.on_policy and arm.teacher and scoring.model.setup.teacher_folder:
                 demands.append(rolling_out(sizes, self._outputs.sizes_of(arm.teacher), arm, work, machine))
             else:
                 demands.append(stages.evaluation(sizes, arm.train, work, machine))
@@ -178,12 +178,12 @@ class Estimate:
     def _beyond_context(self) -> Iterator[Problem]:
         for folder, work in self.workloads.items():
             try:
-                require_length_fits(self.run, folder, work.longest, work.longest_source)
+                require_length_fits(self.run.outputs, folder, work.longest, work.longest_source)
             except KdhpcError as error:
                 yield Problem(str(error), True)
                 continue
             try:
-                require_length_fits(self.run, folder, work.unread_limit, "")
+                require_length_fits(self.run.outputs, folder, work.unread_limit, "")
             except KdhpcError:
                 message = (
                     "Only the start of the data was searched for its longest row, and data.max_tokens allows more "

@@ -121,7 +121,7 @@ STEPS, BATCH, NEW_TOKENS = 3, 4, 16
 def rehearsal(run: Run) -> Run:
     """The real job is checked first, since tiny models would hide a layer id that the real ones lack."""
     run.inputs.reads_weights = False
-    check(run)
+    check(run.outputs)
     folder = run.output / REHEARSAL
     _require_own(folder)
     settings = _Shrinker(run).settings() | {"output": str(folder)}

@@ -76,7 +76,7 @@ def workload_of(run: Run, folder: Path) -> Workload:
         return replace(work, without_repeats=_counted(corpus, first)) if len(first) < len(corpus) else work
     data, teacher = run.outputs.corpora[folder]
     tokenizer, data = run.inputs.model_folder(run.outputs.untrained(teacher)), run.inputs.data(data)
-    converter = converter_for(data, tokenizer, run.job.task, teacher.trust_remote_code)
+    converter = converter_for(data, tokenizer, run.job.corpus_format, teacher.trust_remote_code)
     held_out = 0 if data.eval_path else data.eval_fraction
 
     def weighted(change: Callable[[float], float]) -> Workload:

@@ -78,5 +78,7 @@ Block = Text | Table | Lines | Transcript
 
 @dataclass(frozen=True)
 class Section:
+    """One without a title goes on from the section before it."""
+
     title: str
     blocks: Sequence[Block]

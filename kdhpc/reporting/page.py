@@ -113,6 +113,11 @@ def render(
     families: Mapping[str, str],
     fallbacks: Mapping[str, Sequence[str]] | None = None,
 ) -> bytes:
+    joined: list[tuple[str, list[Block]]] = []
+    for section in sections:
+        if section.title or not joined:
+            joined.append((section.title, []))
+        joined[-1][1].extend(section.blocks)
     stages_of: dict[str, list[str]] = {}  # arms tend to fall back alike
     for stage, lines in (fallbacks or {}).items():
         for line in lines:
@@ -127,7 +132,7 @@ def render(
         style=style,
         verdict=verdict,
         fallbacks=stages_of,
-        sections=[(section.title, _runs(section.blocks)) for section in sections if section.blocks],
+        sections=[(title, _runs(blocks)) for title, blocks in joined if blocks],
         styles=_Styles(families),
         charts=sys.modules[__name__],
     )

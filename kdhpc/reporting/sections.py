@@ -15,8 +15,8 @@ import numpy as np
 
 from kdhpc.data.corpus import EVAL, TRAIN, Corpus
 from kdhpc.progress import StageState
-from kdhpc.reporting.blocks import Block, Cell, Lines, Section, Table, Text, Transcript, duration, figure
-from kdhpc.spec.report import ReportSettings, metric_of
+from kdhpc.reporting.blocks import Block, Cell, Lines, Section, Table, Text, duration
+from kdhpc.spec.job import Metric
 
 
 @dataclass(frozen=True)
@@ -34,31 +34,15 @@ class StageFacts:
     attempts: Sequence[StageState]  # by every array task
     made: Mapping[str, Any] | None  # the provenance of its output
 
-
-@dataclass(frozen=True)
-class RunFacts:
-    title: str
-    settings: ReportSettings
-    arms: Mapping[str, ArmFacts]
-    stages: Sequence[StageFacts]
-    corpora: Mapping[str, Path]  # the finished ones, by whose they are
-    origins: Mapping[str, Mapping[str, Any]]  # `model`, `revision` and `key`, by role
-
     @property
-    def families(self) -> dict[str, str]:
-        return {name: arm.family for name, arm in self.arms.items()}
+    def error(self) -> str:
+        """Of its last attempt, if that failed and it is still unfinished."""
+        last = max(self.attempts, key=lambda attempt: attempt.updated, default=None)
+        return last.error if last and last.state == "failed" and not self.done else ""
 
 
 Means = Mapping[str, Mapping[str, float | None]]  # by the report's row, then by metric
 
-KL_NOTES = {
-    "exact": "KL is exact: it is taken over the whole vocabulary.",
-    "lower bound": "KL is a lower bound: it comes from sparse targets, with all other tokens as one more outcome. "
-    "The setting cache.last_hidden makes it exact.",
-    "over the stored entries": "KL is over the stored entries alone, as the imported cache has no mass for the other "
-    "tokens. It is neither the true KL nor a bound on it.",
-}
-KINDS = {"prose": "prose", "tool_calls": "tool calls"}
 UNCHARTED = ("step", "count", "tokens", "episodes")
 HEALTH = {  # their titles and units; they come after the losses
     "lr": ("Learning rate", 1),
@@ -66,7 +50,6 @@ HEALTH = {  # their titles and units; they come after the losses
     "tokens_per_second": ("Tokens a second", 1),
     "peak_memory": ("Peak memory of a rank, GiB", 2**30),
 }
-PALEST = 0.02  # the mark of a token with no KL, which still sets it apart from the context
 
 
 def columns_of(means: Means) -> list[str]:
@@ -74,30 +57,12 @@ def columns_of(means: Means) -> list[str]:
     return list(dict.fromkeys(name for row in means.values() for name in row if "/" not in name))
 
 
-def held_out(means: Means, kl: str | None) -> Section:
+def held_out(means: Means, metrics: Mapping[str, Metric]) -> Section:
     columns = columns_of(means)
     rows = [[name, *map(row.get, columns)] for name, row in means.items() if row.keys() & columns]
     blocks: list[Block] = [Table(["arm", *columns], rows)]
-    blocks += [Text(KL_NOTES[kl])] if kl else []
-    blocks.append(Text(" ".join(f"{name}: {meaning}" for name in columns if (meaning := metric_of(name).meaning))))
+    blocks.append(Text(" ".join(f"{name}: {metrics[name].meaning}" for name in columns)))
     return Section("Held-out results", blocks if columns else [])
-
-
-def by_kind(means: Means) -> Section:
-    parts = {
-        part: f"{name}, {words}"
-        for name in columns_of(means)
-        for kind, words in KINDS.items()
-        for part in [f"{name}/{kind}"]
-        if any(part in row for row in means.values())
-    }
-    blocks: list[Block] = []
-    if any(part.endswith("/tool_calls") for part in parts):
-        rows = [[name, *map(row.get, parts)] for name, row in means.items() if parts.keys() & row.keys()]
-        blocks.append(Table(["arm", *parts.values()], rows))
-    elif parts:
-        blocks.append(Text("The held-out answers are all prose: they make no tool call."))
-    return Section("Tool calls and prose", blocks)
 
 
 def _charts(logs: Mapping[str, Sequence[Mapping[str, Any]]]) -> dict[str, dict[str, list[tuple[float, float]]]]:
@@ -137,37 +102,6 @@ def curves(arms: Mapping[str, ArmFacts]) -> Section:
     if blocks and len({str(arm.settings["loss"]) for arm in arms.values()}) > 1:
         blocks.insert(0, Text("Each arm has its own loss, so compare the shapes of these curves, not their heights."))
     return Section("Curves", blocks)
-
-
-def furthest_turns(arm: str, turns: Sequence[Mapping[str, Any]], corpus: Path, tokenizer: Path) -> Section:
-    """`turns` are the scorer's: the end of a context, the tokens that follow, and the KL at each of those."""
-    from tokenizers import Tokenizer
-    from tokenizers.decoders import DecodeStream
-
-    decoder = Tokenizer.from_file(str(tokenizer)) if tokenizer.exists() else None
-
-    def pieces(tokens: Sequence[int]) -> list[str]:
-        """A character that takes several tokens goes to the last of them."""
-        stream = DecodeStream(skip_special_tokens=False)
-        return [(stream.step(decoder, token) or "") if decoder else f"{token} " for token in tokens]
-
-    largest = max((value for turn in turns for value in turn["kl"]), default=0)
-    legend = (
-        f"The held-out turns where {arm} is furthest from the teacher, each after the end of its context, in grey. "
-        f"The deeper the colour, the larger a token's KL, up to {figure(largest)}."
-    )
-    blocks: list[Block] = [Text(legend)]
-    for turn in turns:
-        record, texts = Corpus(corpus).record(turn["row"]), pieces([*turn["context"], *turn["tokens"]])
-        spans, pending = [("".join(texts[: len(turn["context"])]), 0.0)], 0.0
-        for text, value in zip(texts[len(turn["context"]) :], turn["kl"], strict=True):
-            pending = max(pending, value)
-            if text:
-                spans.append((text, max(PALEST, (pending / (largest or 1)) ** 0.5)))
-                pending = 0.0
-        title = f"{record.get('source') or record.get('id')}: mean KL {figure(turn['mean_kl'])}"
-        blocks.append(Transcript(title, spans))
-    return Section("Furthest from the teacher", blocks if turns else [])
 
 
 EXPANDED = ("seeds", "sweep")  # these have become arms of their own
@@ -253,11 +187,11 @@ def differences(arms: Mapping[str, ArmFacts]) -> Section:
     return Section("How the arms differ", [Table(["setting", *families], rows)])
 
 
-def origins(run: RunFacts) -> Section:
-    models = [[role, *map(origin.get, ("model", "revision", "key"))] for role, origin in run.origins.items()]
+def origins(inputs: Mapping[str, Mapping[str, Any]], stages: Sequence[StageFacts]) -> Section:
+    models = [[role, *map(origin.get, ("model", "revision", "key"))] for role, origin in inputs.items()]
     models = [[role, model, revision or key] for role, model, revision, key in models]
     software: dict[tuple[str, str], list[str]] = {}
-    for stage in run.stages:
+    for stage in stages:
         if made := stage.made:
             versions = ", ".join(f"{name} {version}" for name, version in made["versions"].items())
             image = " ".join(filter(None, [made["image"], made["image_digest"]])) or "none"

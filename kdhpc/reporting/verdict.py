@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kdhpc.reporting.blocks import counted, figure
-from kdhpc.spec.report import METRICS, ReportSettings, metric_of
+from kdhpc.spec.job import Metric, ReportSettings
 
 RESAMPLES = 2000
 DRAWS_AT_ONCE = 1 << 22
@@ -19,7 +19,7 @@ FEWEST_GROUPS = 5  # a bootstrap over fewer says nothing
 RISK = 0.05
 
 
-class Sample(NamedTuple):
+class MetricSample(NamedTuple):
     """One model's metric on each held-out example. The metric is the sum of `sums` over the sum of `counts`."""
 
     groups: Sequence[str]
@@ -54,7 +54,7 @@ def t_quantile(tail: float, freedom: float) -> float:
 class Comparison:
     """Arms, each with one sample a seed. Every resample draws the same groups for all of them."""
 
-    def __init__(self, arms: Mapping[str, Sequence[Sample]]) -> None:
+    def __init__(self, arms: Mapping[str, Sequence[MetricSample]]) -> None:
         self.seeds = {name: np.array([sample.mean for sample in samples]) for name, samples in arms.items()}
         resampled, self.groups = _resample([sample for samples in arms.values() for sample in samples])
         ends = np.cumsum([len(samples) for samples in arms.values()])
@@ -97,7 +97,7 @@ class Comparison:
         return [(len(arms) * squares / freedom, freedom)] if freedom else []
 
 
-def _resample(samples: Sequence[Sample]) -> tuple[np.ndarray, int]:
+def _resample(samples: Sequence[MetricSample]) -> tuple[np.ndarray, int]:
     """Each sample's metric on each resample of the groups, [RESAMPLES, samples], and the number of groups."""
     counted = {group for one in samples for group, count in zip(one.groups, one.counts, strict=True) if count}
     numbers = {group: number for number, group in enumerate(sorted(counted))}
@@ -115,7 +115,7 @@ def _resample(samples: Sequence[Sample]) -> tuple[np.ndarray, int]:
     return np.concatenate(means), size
 
 
-Samples = Mapping[str, Mapping[str, Sample]]  # by the report's row, then by metric
+Samples = Mapping[str, Mapping[str, MetricSample]]  # by the report's row, then by metric
 
 
 @dataclass(frozen=True)
@@ -146,19 +146,26 @@ class Verdict:
     ranking: list[Place] = field(default_factory=list)
 
 
-def decide(samples: Samples, families: Mapping[str, str], untrained: Sequence[str], asked: ReportSettings) -> Verdict:
+def decide(
+    samples: Samples,
+    families: Mapping[str, str],
+    untrained: Sequence[str],
+    asked: ReportSettings,
+    metrics: Mapping[str, Metric],
+) -> Verdict:
     """`families` gives each of the job's arms the name that its seeds share."""
-    measured = list(dict.fromkeys(name for arm in families for name in _measured(samples.get(arm, {}))))
+    found = dict.fromkeys(name for arm in families for name in _measured(samples.get(arm, {})))
+    measured = [name for name in found if name.partition("/")[0] in metrics]
     if not measured:
         if any(arm in samples for arm in families):
             advice = "Hold some conversations out with data.eval_fraction or data.eval_path."
             return Verdict("No arm has a held-out score, so none can be called best.", [advice])
         return Verdict("No arm has been evaluated yet.")
-    usual = next((name for name in METRICS if name in measured), measured[0])
+    usual = next((name for name in metrics if name in measured), measured[0])
     metric = asked.metric if asked.metric in measured else usual
     arms = _by_family(samples, families, metric)
     control = families.get(asked.control, asked.control) if asked.control else next(iter(families.values()))
-    comparison, higher = Comparison(arms), metric_of(metric).higher_is_better
+    comparison, higher = Comparison(arms), metrics[metric.partition("/")[0]].higher_is_better
     order = sorted(arms, key=lambda arm: (comparison.value(arm) * (-1 if higher else 1), arm != control))
     best, rivals = order[0], max(len(order) - 1, 1)
     against = control if control in order[1:] else next(iter(order[1:]), None)
@@ -173,7 +180,7 @@ def decide(samples: Samples, families: Mapping[str, str], untrained: Sequence[st
         reasons += [_lead(comparison, best, against, role, metric, lead), _noise(comparison, lead, rivals)]
         if clear and order[1] != against and not comparison.difference(best, order[1], rivals).is_clear:
             reasons.append(f"Its lead over the runner-up, {order[1]}, is within noise.")
-    reasons += _other_views(samples, families, untrained, metric, best)
+    reasons += _other_views(samples, families, untrained, metric, higher, best)
     if asked.metric not in (None, metric):
         reasons.append(f"report.metric is {asked.metric}, which was not measured. Measured: {', '.join(measured)}.")
     if absent := [arm for arm in families if metric not in _measured(samples.get(arm, {}))]:
@@ -182,12 +189,12 @@ def decide(samples: Samples, families: Mapping[str, str], untrained: Sequence[st
     return Verdict(headline, reasons, metric, higher, control, best, against, clear, comparison.groups, ranking)
 
 
-def _measured(samples: Mapping[str, Sample]) -> list[str]:
+def _measured(samples: Mapping[str, MetricSample]) -> list[str]:
     return [metric for metric, sample in samples.items() if math.isfinite(sample.mean)]
 
 
-def _by_family(samples: Samples, families: Mapping[str, str], metric: str) -> dict[str, list[Sample]]:
-    arms: dict[str, list[Sample]] = {}
+def _by_family(samples: Samples, families: Mapping[str, str], metric: str) -> dict[str, list[MetricSample]]:
+    arms: dict[str, list[MetricSample]] = {}
     for arm, family in families.items():
         if (sample := samples.get(arm, {}).get(metric)) and math.isfinite(sample.mean):
             arms.setdefault(family, []).append(sample)
@@ -241,7 +248,7 @@ def _noise(comparison: Comparison, lead: Difference, rivals: int) -> str:
 
 
 def _other_views(
-    samples: Samples, families: Mapping[str, str], untrained: Sequence[str], metric: str, best: str
+    samples: Samples, families: Mapping[str, str], untrained: Sequence[str], metric: str, higher: bool, best: str
 ) -> list[str]:
     """What would make a reader think again."""
 
@@ -249,7 +256,7 @@ def _other_views(
         arms = _by_family(samples, rows, name)
         return {arm: sum(sample.mean for sample in seeds) / len(seeds) for arm, seeds in arms.items()}
 
-    views, sign = [], -1 if metric_of(metric).higher_is_better else 1
+    views, sign = [], -1 if higher else 1
     entropies = means(families, "ce")
     if metric.partition("/")[0] == "kl" and best in entropies and len(entropies) > 1:
         lowest = min(entropies, key=lambda arm: (entropies[arm], arm != best))

@@ -1,32 +1,96 @@
-"""The job file: one experiment, and nothing about a cluster."""
+"""The job file: one experiment, and nothing about a cluster.
 
+Loading it writes out the arms' seeds and sweeps, finds the evaluations that their tasks name, and checks all that
+can be checked from the settings alone.
+"""
+
+from dataclasses import replace
+from functools import cached_property
 from graphlib import CycleError, TopologicalSorter
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
-from pydantic import Field, model_validator
+from pydantic import ConfigDict, Field, TypeAdapter, model_validator
 
 from kdhpc.errors import did_you_mean, printable
-from kdhpc.spec.arm import TEACHER, UNTRAINED, Arm, expand, without_seed
-from kdhpc.spec.on_policy import EvaluateSettings
-from kdhpc.spec.report import ReportSettings
-from kdhpc.spec.sections import CacheSettings, DataSettings, StudentSettings, TeacherSettings, TrainSettings
+from kdhpc.plugins import is_built_in, load_plugin
+from kdhpc.spec.arm import Arm, CorpusFormat, Needs, built_in_tasks, expand, without_seed
+from kdhpc.spec.sections import (
+    CacheSettings,
+    DataSettings,
+    ModelSettings,
+    StudentSettings,
+    TeacherSettings,
+    TrainSettings,
+)
 from kdhpc.spec.settings import Settings
 
 MAX_ARMS = 1000  # with seeds and sweeps written out
 MAX_CHAIN = 50  # arms that each start from the one before, or learn from it
 
 
+class Metric(NamedTuple):
+    higher_is_better: bool
+    meaning: str
+
+
+class EvaluationSettings(Settings):
+    """What a job must know of an `Evaluation`. Its fields are keys of the job's `evaluate` section."""
+
+    metrics: ClassVar[dict[str, Metric]] = {}  # in order of preference, for a report whose `metric` is not set
+
+    @classmethod
+    def reference(cls) -> str:
+        return f"{cls.__module__}:{cls.__name__}"
+
+    def check_job(self, job: "Job") -> None:
+        """Raises ValueError where its settings do not suit the job."""
+
+    def is_wanted(self, job: "Job") -> bool:
+        """Whether it runs, in a job that names it."""
+        return True
+
+    def needs(self, job: "Job") -> Needs:
+        return Needs()
+
+
+def built_in_evaluations() -> list[str]:
+    return list(dict.fromkeys(reference for kind in built_in_tasks() for reference in kind().evaluations()))
+
+
+class EvaluateSettings(Settings):
+    """What `evaluate` measures. Each arm's task brings its evaluations, and each of those its own keys."""
+
+    model_config = ConfigDict(extra="allow")
+
+    own: list[str] = []
+    """Evaluations of your own, as `module:Class`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, value: Any) -> Any:
+        return value  # the job checks them, once it knows its evaluations
+
+
+class ReportSettings(Settings):
+    """How arms are compared."""
+
+    metric: str | None = None
+    """The held-out metric that picks the best arm, such as `ce` or `kl/tool_calls`. By default `kl`, if measured."""
+    control: str | None = None
+    """The arm that the others are measured against. By default, the first."""
+
+
 class Job(Settings):
-    """Only `output`, `data.path`, the two models and `arms` are required."""
+    """Only `output`, `data.path`, `arms` and the models that they read are required."""
 
     output: str = Field(min_length=1)
     """The folder for all results. Relative paths start at the working directory."""
-    task: Literal["chat", "decision"] = "chat"
-    """Whether students write text, or give probabilities for options."""
+    task: str = CorpusFormat.name
+    """What the rows mean, and so what students learn."""
     data: DataSettings | None = None
     """The conversations. Left out with `cache.path`."""
     teacher: TeacherSettings | None = None
-    """The model to learn from. Left out with `cache.path`."""
+    """The model to learn from. Left out with `cache.path`, and optional where no arm reads it."""
     cache: CacheSettings = CacheSettings()
     """What the cache holds beyond the arms' needs."""
     student: StudentSettings | None = None
@@ -36,7 +100,7 @@ class Job(Settings):
     arms: dict[str, Arm] = Field(min_length=1)
     """The students to train and compare, by name. At most 1,000, counting seeds and sweeps."""
     evaluate: EvaluateSettings = EvaluateSettings()
-    """Roll-outs on held-out prompts."""
+    """How arms are measured."""
     report: ReportSettings = ReportSettings()
     """How arms are compared."""
 
@@ -61,66 +125,130 @@ class Job(Settings):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        for section in ("data", "teacher"):
-            if self.cache.path is None and getattr(self, section) is None:
-                raise ValueError(f"{section}: is required, unless 'cache.path' names a finished cache.")
-            if self.cache.path is not None and getattr(self, section) is not None:
-                raise ValueError(f"{section}: 'cache.path' takes its place. Remove one of the two.")
+        self.corpus_format.check(self.data, self.cache)
+        self._check_sources()
+        self._check_arm_names()
+        self._check_evaluations()
+        return self
+
+    def _check_sources(self) -> None:
+        if self.cache.path is not None:
+            if given := [section for section in ("data", "teacher") if getattr(self, section)]:
+                raise ValueError(f"{given[0]}: 'cache.path' takes its place. Remove one of the two.")
+        elif self.data is None:
+            raise ValueError("data: is required, unless 'cache.path' names a finished cache.")
+        for name, arm in self.arms.items():
+            if self.teacher is None and (arm.needs.teacher_files or (arm.needs.cache and self.cache.path is None)):
+                raise ValueError(f"teacher: is required, as arm '{name}' reads it or a cache that it has made.")
+        if self.data and not self.teacher and not any(arm.student or arm.teacher for arm in self.arms.values()):
+            raise ValueError("teacher: is required for its tokenizer, as no arm has a student.")
+
+    def _check_arm_names(self) -> None:
         for teacher in (self.teacher, *(arm.teacher for arm in self.arms.values())):
             if teacher and teacher.arm and teacher.arm not in self.arms:
                 raise ValueError(f"teacher.arm: no arm '{teacher.arm}'. {did_you_mean(teacher.arm, self.arms)}")
         families = {*self.arms, *(without_seed(name, arm) for name, arm in self.arms.items())}
         if (control := self.report.control) and control not in families:
             raise ValueError(f"report.control: no arm '{control}'. {did_you_mean(control, families)}")
-        self._arms_suit_the_task()
+        for name, arm in self.arms.items():
+            if unknown := [other for other in arm.needs.arms if other not in self.arms]:
+                raise ValueError(f"arms.{name}: no arm '{unknown[0]}'. {did_you_mean(unknown[0], self.arms)}")
+            teacher = arm.teacher or self.teacher
+            for other in filter(None, [self.parent_of(name), teacher and teacher.arm]):
+                if self.arms[other].student is None:
+                    raise ValueError(f"arms.{name}: arm '{other}' trains no student that could serve as a model.")
         chains: dict[str, int] = {}
         try:
             for name in self.arms_in_order():
-                chains[name] = 1 + max((chains[earlier] for earlier in self._waits_for(name)), default=0)
+                chains[name] = 1 + max((chains[earlier] for earlier in self.waits_for(name)), default=0)
                 if chains[name] > MAX_CHAIN:
                     raise ValueError(f"arms.{name}: at most {MAX_CHAIN} arms may follow each other in a chain.")
         except CycleError as error:
             raise ValueError(f"arms: these wait for each other: {' -> '.join(error.args[1])}.") from None
-        return self
 
-    def _arms_suit_the_task(self) -> None:
-        if self.task == "decision" and (self.cache.last_hidden or self.cache.positions == "all"):
-            raise ValueError(
-                "cache: for decisions it holds the options' logits and `layers` at the answer slots alone."
-            )
-        if self.task == "decision" and self.data and (self.data.chat_template or self.data.template_args):
-            raise ValueError("data.chat_template: decisions have a prompt of their own, and no chat template.")
-        for name, arm in self.arms.items():
-            if self.task == "chat" and (arm.think or arm.decision):
-                raise ValueError(f"arms.{name}: 'think' and 'decision' need 'task: decision' at the top of the job.")
-            plain = all(t.kind in ("ce", "forward_kl", "hidden") and not t.exact for t in arm.loss.values())
-            if self.task == "decision" and (arm.on_policy or not plain):
-                raise ValueError(f"arms.{name}: a decision arm has the losses ce, forward_kl and hidden, off-policy.")
-        acting = [name for name, arm in self.arms.items() if arm.on_policy]
-        if (self.evaluate.rollouts or self.evaluate.like) and (
-            self.evaluate.like or next(iter(acting), "")
-        ) not in acting:
-            raise ValueError("evaluate: roll-outs take their tools from an on-policy arm, which 'like' must name.")
-        for row in self.evaluate.rollouts or ():
-            if row not in (rows := [*self.arms, UNTRAINED, TEACHER]):
-                raise ValueError(f"evaluate.rollouts: no arm '{row}'. {did_you_mean(row, rows)}")
+    def _check_evaluations(self) -> None:
+        known = self._known_evaluations.values()
+        keys = {"own", *(key for one in known for key in type(one).model_fields)}
+        if unknown := [str(key) for key in self.evaluate.model_extra or () if key not in keys]:
+            raise ValueError(f"evaluate: unknown key '{unknown[0]}'. {did_you_mean(unknown[0], keys)}")
+        for evaluation in known:
+            evaluation.check_job(self)
+        owners: dict[str, str] = {}
+        for evaluation in self.evaluations:
+            if evaluation.needs(self).cache and not (self.teacher or self.cache.path):
+                raise ValueError(f"teacher: is required, as {evaluation.reference()} reads the cache.")
+            for name in evaluation.metrics:
+                if owners.setdefault(name, evaluation.reference()) != evaluation.reference():
+                    raise ValueError(f"evaluate: {owners[name]} and {evaluation.reference()} both measure '{name}'.")
+        metrics = {name for one in known for name in one.metrics}
+        if self.report.metric is not None and (whole := self.report.metric.partition("/")[0]) not in metrics:
+            raise ValueError(f"report.metric: no metric '{whole}'. {did_you_mean(whole, metrics)}")
+
+    @property
+    def _named_evaluations(self) -> list[str]:
+        by_tasks = (reference for arm in self.arms.values() for reference in arm.settings.evaluations())
+        return list(dict.fromkeys([*by_tasks, *self.evaluate.own]))
+
+    @cached_property
+    def _known_evaluations(self) -> dict[str, EvaluationSettings]:
+        """The built-in ones too, whose keys any job may hold."""
+        found = {}
+        for reference in [*self._named_evaluations, *built_in_evaluations()]:
+            kind = load_plugin(reference)
+            if not (isinstance(kind, type) and issubclass(kind, EvaluationSettings)):
+                raise ValueError(f"evaluate: '{reference}' is no subclass of kdhpc.evaluations.evaluation.Evaluation.")
+            own = {key: value for key, value in (self.evaluate.model_extra or {}).items() if key in kind.model_fields}
+            schema: Any = dict[str, kind]  # type: ignore[valid-type]  # so that an error names the section
+            found[reference] = TypeAdapter(schema).validate_python({"evaluate": own})["evaluate"]
+        return found
+
+    @cached_property
+    def evaluations(self) -> list[Any]:
+        """The `Evaluation`s that run."""
+        named = {type(one): one for one in map(self._known_evaluations.__getitem__, self._named_evaluations)}
+        return [evaluation for evaluation in named.values() if evaluation.is_wanted(self)]
+
+    def needs_of(self, evaluation: EvaluationSettings) -> Needs:
+        """With its own code, if that is the user's."""
+        needs, reference = evaluation.needs(self), evaluation.reference()
+        return needs if is_built_in(reference) else replace(needs, plugins=(*needs.plugins, reference))
+
+    @cached_property
+    def all_needs(self) -> list[Needs]:
+        """Of every arm and evaluation."""
+        return [*(arm.needs for arm in self.arms.values()), *map(self.needs_of, self.evaluations)]
+
+    @property
+    def metrics(self) -> dict[str, Metric]:
+        return {name: metric for evaluation in self.evaluations for name, metric in evaluation.metrics.items()}
+
+    @property
+    def corpus_format(self) -> type[CorpusFormat]:
+        return next(iter(self.arms.values())).settings.corpus_format
 
     @property
     def teaches(self) -> bool:
-        """Whether it makes a cache. Arms are measured against one, unless all are on-policy."""
-        if self.task == "decision":  # which are measured against their gold answers
-            return any(arm.reads_cache for arm in self.arms.values()) and self.teacher is not None
-        return self.teacher is not None and not all(arm.on_policy for arm in self.arms.values())
+        """Whether it makes a cache."""
+        return self.teacher is not None and any(needs.cache for needs in self.all_needs)
 
     def teacher_of(self, name: str) -> TeacherSettings | None:
         """The model that an arm learns from, live or through the cache that this job makes."""
-        arm = self.arms[name]
-        return self.teacher if arm.reads_cache else arm.teacher
+        needs = self.arms[name].needs
+        return needs.teacher or (self.teacher if needs.cache or needs.teacher_files else None)
+
+    def tokenizer_of(self, name: str | None = None) -> ModelSettings:
+        """Whose tokenizer and template make an arm's corpus, or the job's: the teacher's, or else a student's."""
+        if self.teacher:
+            return self.teacher
+        if name is not None and self.arms[name].student and self.corpus_format.next_tokens:
+            return self.first_student(name)
+        first = next(other for other, arm in self.arms.items() if arm.student or arm.teacher)
+        return self.arms[first].teacher or self.first_student(first)
 
     def parent_of(self, name: str) -> str | None:
         """The arm that this one starts from. Among several seeds of that arm, the one with its own seed."""
         arm = self.arms[name]
-        if arm.student.arm is None:
+        if arm.student is None or arm.student.arm is None:
             return None
         for parent in (arm.student.arm, f"{arm.student.arm}-seed{arm.train.seed}"):
             if parent in self.arms:
@@ -132,16 +260,18 @@ class Job(Settings):
 
     def first_student(self, name: str) -> StudentSettings:
         """The untrained model that an arm descends from."""
-        parent = self.parent_of(name)
-        return self.first_student(parent) if parent else self.arms[name].student
+        parent, student = self.parent_of(name), self.arms[name].student
+        assert student is not None
+        return self.first_student(parent) if parent else student
 
     def arms_in_order(self) -> list[str]:
         """Each arm after those whose result it starts from or learns from."""
         order: TopologicalSorter[str] = TopologicalSorter({name: [] for name in self.arms})
         for name in self.arms:
-            order.add(name, *self._waits_for(name))
+            order.add(name, *self.waits_for(name))
         return list(order.static_order())
 
-    def _waits_for(self, name: str) -> list[str]:
+    def waits_for(self, name: str) -> list[str]:
+        """The arms whose results it reads."""
         teacher = self.teacher_of(name)
-        return list(filter(None, [self.parent_of(name), teacher.arm if teacher else None]))
+        return list(filter(None, [self.parent_of(name), teacher.arm if teacher else None, *self.arms[name].needs.arms]))

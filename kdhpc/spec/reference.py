@@ -11,8 +11,9 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
-from kdhpc.spec.job import Job
-from kdhpc.spec.report import METRICS
+from kdhpc.plugins import load_plugin
+from kdhpc.spec.arm import Arm, built_in_tasks, task_sections
+from kdhpc.spec.job import EvaluateSettings, Job, built_in_evaluations
 from kdhpc.spec.settings import Settings
 from kdhpc.spec.site import Site
 
@@ -38,11 +39,27 @@ def _sections_in(annotation: Any, place: str) -> Iterator[tuple[type[Settings], 
         yield from _sections_in(argument, f"{place}.NAME" if get_origin(annotation) is dict else place)
 
 
+def _fields(schema: type[Settings]) -> dict[str, FieldInfo]:
+    """With the keys that built-in tasks and evaluations add to it."""
+    fields = {name: field for name, field in schema.model_fields.items() if not field.exclude}
+    if schema is Job:
+        names = tuple(dict.fromkeys(kind.corpus_format.name for kind in built_in_tasks()))
+        fields["task"] = FieldInfo(annotation=Literal[names], default=names[0], description=fields["task"].description)  # type: ignore[arg-type, valid-type]
+    if schema is Arm:
+        for name, section in task_sections().items():
+            summary = inspect.cleandoc(section.__doc__ or "").partition(". ")[0].rstrip(".")
+            fields[name] = FieldInfo(annotation=section, default=None, description=f"{summary}.")
+    if schema is EvaluateSettings:
+        for evaluation in map(load_plugin, built_in_evaluations()):
+            fields |= evaluation.model_fields
+    return fields
+
+
 def _places(root: type[Settings]) -> Places:
     """A section that recurs is described at its shortest path."""
     places, waiting = {root: ""}, [root]
     for schema in waiting:
-        for name, field in schema.model_fields.items():
+        for name, field in _fields(schema).items():
             for section, place in _sections_in(field.annotation, f"{places[schema]}.{name}".lstrip(".")):
                 if section not in places:
                     places[section] = place
@@ -95,7 +112,7 @@ def _page(title: str, introduction: str, root: type[Settings]) -> list[str]:
             )
         else:
             lines += ["| key | type | default | meaning |", "| --- | --- | --- | --- |"]
-            lines += [_row(name, field, places) for name, field in schema.model_fields.items()]
+            lines += [_row(name, field, places) for name, field in _fields(schema).items()]
     return lines
 
 
@@ -103,7 +120,9 @@ def references() -> dict[str, str]:
     """The pages, by file name."""
     job = _page("Job file reference", JOB_INTRODUCTION, Job)
     job += ["", "### Metrics", "", "| name | better | meaning |", "| --- | --- | --- |"]
-    job += [f"| `{name}` | {'higher' if higher else 'lower'} | {words} |" for name, (higher, words) in METRICS.items()]
+    for evaluation in map(load_plugin, built_in_evaluations()):
+        for name, (higher, words) in evaluation.metrics.items():
+            job.append(f"| `{name}` | {'higher' if higher else 'lower'} | {words} |")
     site = _page("Site file reference", SITE_INTRODUCTION, Site)
     return {"job-reference.md": "\n".join(job) + "\n", "site-reference.md": "\n".join(site) + "\n"}
 

@@ -4,7 +4,7 @@ From a YAML file and command-line overrides to checked settings, or to one messa
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
@@ -25,10 +25,14 @@ class Settings(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _known_keys(cls, value: Any) -> Any:
-        for key in value if isinstance(value, dict) else ():
-            if key not in cls.model_fields:
-                raise ValueError(f"unknown key '{shortened(str(key))}'. {cls.suggest(shortened(str(key)))}")
+        if isinstance(value, dict):
+            cls.require_known(value, cls.model_fields)
         return value
+
+    @classmethod
+    def require_known(cls, keys: Iterable[Any], known: Collection[str]) -> None:
+        if unknown := [shortened(str(key)) for key in keys if key not in known]:
+            raise ValueError(f"unknown key '{unknown[0]}'. {cls.suggest(unknown[0])}")
 
     @classmethod
     def suggest(cls, key: str) -> str:
@@ -193,6 +197,9 @@ def validate(schema: type[Schema], settings: dict[str, Any], source: Path | str)
     keys = [str(key) for key in error["loc"] if not re.search(r"\[|^(constrained-)?(str|int|float|bool)$", str(key))]
     if error["type"] == "value_error":
         problem = str(error["ctx"]["error"])
+        if problem.startswith("."):  # it begins with a key inside the section
+            key, _, problem = problem[1:].partition(": ")
+            keys.append(key)
     elif error["type"] == "missing":
         problem = "is required."
     elif error["type"] in ("model_type", "dict_type"):

@@ -1,20 +1,23 @@
-"""evaluate: held-out scores for each finished arm and untrained student that has none yet."""
+"""The `evaluate` stage: each evaluation measures each finished arm and untrained student that has no scores yet.
+
+A failure costs only that one evaluation of that one model. The stage goes on with the others, and fails at its end.
+"""
 
 import os
-from collections.abc import Sequence
+import traceback
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from kdhpc.errors import KdhpcError
+from kdhpc.evaluations.evaluation import NOT_ACCEPTED, Scores
 from kdhpc.files import MANIFEST, discard
-from kdhpc.pipeline.scorings import scorings_of
+from kdhpc.pipeline.scorings import Scoring, scorings_of
 from kdhpc.pipeline.stage import CACHE, CORPUS, REDO, SCORES, Sources, Stage, model_of
-from kdhpc.plugins import load_plugin
 from kdhpc.progress import Progress, log
 from kdhpc.stages.prepare import ensure_corpus
 from kdhpc.stopping import Interrupted, stop_requested
-from kdhpc.training.arm import ArmFolder, Scoring
+from kdhpc.training.arm import ArmFolder
 
 if TYPE_CHECKING:
     from kdhpc.model.mesh import Mesh
@@ -32,15 +35,19 @@ class Evaluate(Stage):
     def makes(self) -> list[str]:
         return [SCORES]
 
+    def sources(self) -> Sources:
+        needs = [self.job.needs_of(evaluation) for evaluation in self.job.evaluations]
+        return Sources(
+            models=[one.teacher for one in needs if one.teacher],
+            plugins=[plugin for one in needs for plugin in one.plugins],
+            tools=[tool for one in needs for tool in one.tools],
+            secrets=[name for one in needs for name in one.secrets],
+        )
+
     def sources_left(self) -> Sources:
-        models, tools = [], []
-        for scoring in scorings_of(self.outputs):
-            if self.integrity.scores_fault(scoring):
-                models.append(scoring.model)
-                if scoring.setup.teacher_folder and scoring.setup.arm.teacher:
-                    models.append(scoring.setup.arm.teacher)
-                    tools += scoring.setup.arm.plugins
-        return Sources(models=models, tools=list(dict.fromkeys(tools)))
+        left = [scoring for scoring in scorings_of(self.outputs) if self.integrity.scores_fault(scoring)]
+        models = [model for scoring in left for model in (scoring.model.settings, scoring.needs.teacher) if model]
+        return Sources(models=models, tools=list({code: None for scoring in left for code in scoring.needs.code}))
 
     def folders(self) -> list[Path]:
         return [scoring.destination for scoring in scorings_of(self.outputs)]
@@ -59,48 +66,86 @@ class Evaluate(Stage):
         super().get_ready()
 
     def run(self, mesh: "Mesh", task: int, tasks: int) -> None:
-        scorings, faults = mesh.from_first(self._fit_to_score() if mesh.is_first else ([], []))
-        evaluate(scorings, mesh)
-        if faults and mesh.is_first:
-            raise KdhpcError(f"{' '.join(faults)} {REDO}")
+        scorings = {scoring.destination: scoring for scoring in scorings_of(self.outputs)}
+        missing, damage = mesh.from_first(self._missing(list(scorings.values())) if mesh.is_first else ([], []))
+        progress, failures = Progress(len(missing), "models") if mesh.is_first else None, []
+        for scoring in map(scorings.__getitem__, missing):
+            if mesh.any(stop_requested()):
+                raise Interrupted(f"stopped before {scoring.row}")
+            try:
+                scores = _measure(scoring, mesh)
+            except _Failed as failure:
+                failures.append(f"{type(scoring.evaluation).__name__} failed on '{scoring.row}': {failure}")
+            else:
+                if mesh.is_first:
+                    model = scoring.model
+                    weights = ArmFolder(model.folder.parent).weights_key() if model.settings.arm else None
+                    scores.write(scoring.destination, weights)
+            if progress:
+                progress.advance(1, scoring.row)
+        if (damage or failures) and mesh.is_first:
+            raise KdhpcError("\n".join([*damage, *failures, f"All other scores are kept. {REDO}"]))
 
-    def _fit_to_score(self) -> tuple[list[Scoring], list[str]]:
-        """The scorings but those of unfinished or damaged arms, and that damage. Damaged scores are cleared away."""
-        scorings, faults = [], {}
-        for scoring in scorings_of(self.outputs):
+    def _missing(self, scorings: list[Scoring]) -> tuple[list[Path], list[str]]:
+        """The scores that can be made now, and the damage to arms that keeps others from it."""
+        # A student whose arms all failed, while others finished, may be why, and could end the stage in the same way.
+        any_trained = any(folder.is_dir() for scoring in scorings for folder in scoring.offspring)
+        missing, damage = [], {}
+        for scoring in scorings:
             outdated = self.integrity.scores_fault(scoring)
-            if name := scoring.model.arm:
+            if name := scoring.model.settings.arm:
                 arm = ArmFolder(self.outputs.arm_folder(name))
                 if not (arm.path / MANIFEST).exists():
                     continue
                 if fault := self.integrity.arm_fault(arm, afresh=bool(outdated)):
-                    faults[name] = fault
+                    damage[name] = fault
                     continue
             if outdated and os.path.lexists(scoring.destination):
                 log(f"{outdated} '{scoring.row}' is scored again.")
                 discard(scoring.destination)
-            scorings.append(scoring)
-        return scorings, list(faults.values())
+            is_suspect = any_trained and scoring.offspring and not any(map(Path.is_dir, scoring.offspring))
+            if outdated and scoring.is_ready and not is_suspect:
+                missing.append(scoring.destination)
+        return missing, list(damage.values())
 
 
-def evaluate(scorings: Sequence[Scoring], mesh: "Mesh") -> None:
+class _Failed(BaseException):
+    """An evaluation raised on some rank. Every rank knows it, and no `except Exception` on the way may hide it."""
+
+
+def _measure(scoring: Scoring, mesh: "Mesh") -> Scores:
+    """A rank that raises tells the others at their next exchange, so that all go on to the next scoring together."""
     import torch
 
-    from kdhpc.model.mesh import watched
+    from kdhpc.model.memory import release_memory
+    from kdhpc.model.mesh import Mesh, watched
     from kdhpc.training.trainer import with_types
 
-    distinct = {scoring.destination: scoring for scoring in scorings}.values()
-    # A student whose arms all failed, while others finished, may be why; it must not cost the others their scores.
-    trained = [any(map(Path.is_dir, scoring.offspring)) for scoring in distinct]
-    sound = [s for s, proven in zip(distinct, trained, strict=True) if proven or not (s.offspring and any(trained))]
-    missing = mesh.from_first([s for s in sound if s.is_ready and not s.destination.exists()])
-    progress = Progress(len(missing), "models") if mesh.is_first else None
-    for scoring in missing:
-        if mesh.any(stop_requested()):
-            raise Interrupted(f"stopped before {scoring.row}")
-        with torch.no_grad(), watched("evaluating"):
-            scores = load_plugin(scoring.scorer)(replace(scoring, setup=with_types(scoring.setup, mesh)), mesh)
-        if progress:
-            weights = ArmFolder(scoring.model_folder.parent).weights_key() if scoring.model.arm else None
-            scores.write(scoring.destination, weights)
-            progress.advance(1, scoring.row)
+    class Guarded(Mesh):
+        def gather(self, value: Any) -> list[Any]:
+            return _values_or_failure(mesh.gather((value, None)))
+
+    evaluation, model = scoring.evaluation, replace(scoring.model, setup=with_types(scoring.model.setup, mesh))
+    release_memory()  # the model before this one
+    scores, error = Scores(), None
+    with torch.no_grad(), watched("evaluating"):
+        try:
+            if evaluation.accepts(model):
+                scores = evaluation.run(model, Guarded(**vars(mesh)))
+                if mesh.is_first:
+                    scores.require_lined_up(evaluation.metrics)
+            else:
+                scores.extras[NOT_ACCEPTED] = True
+        except Interrupted:
+            raise
+        except Exception as raised:
+            traceback.print_exc()
+            error = str(raised) if isinstance(raised, KdhpcError) else f"{type(raised).__name__}: {raised}"
+        _values_or_failure(mesh.gather((None, error)))
+    return scores
+
+
+def _values_or_failure(pairs: list[tuple[Any, str | None]]) -> list[Any]:
+    if errors := [error for _, error in pairs if error is not None]:
+        raise _Failed(errors[0])
+    return [value for value, _ in pairs]

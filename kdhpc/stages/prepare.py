@@ -17,8 +17,8 @@ from kdhpc.pipeline.outputs import VERSIONS
 from kdhpc.pipeline.stage import CORPUS, DATA, Sources, Stage
 from kdhpc.plugins import load_plugin
 from kdhpc.progress import log
+from kdhpc.spec.arm import CorpusFormat
 from kdhpc.spec.sections import DataSettings
-from kdhpc.training.arm import CONVERTERS
 
 if TYPE_CHECKING:
     from kdhpc.data.filtering import Converted
@@ -71,7 +71,7 @@ class Prepare(Stage):
                 stage.after_upgrade()
         if self.job.cache.path and (fault := self.integrity.corpus_fault(self.outputs.corpus)):
             raise KdhpcError(f"{fault} Run the job that made this cache again, or restore it from a copy.")
-        checks.require_rows_fit(self)
+        checks.require_rows_fit(self.outputs)
 
     def _make_corpus(self, folder: Path, fault: str) -> None:
         outputs, (data, model) = self.outputs, self.outputs.corpora[folder]
@@ -84,7 +84,7 @@ class Prepare(Stage):
             self.inputs.data(data),
             self.inputs.model_folder(outputs.untrained(model)),
             folder,
-            task=self.job.task,
+            corpus_format=self.job.corpus_format,
             trust_remote_code=model.trust_remote_code,
             held_out=None if folder == outputs.corpus else outputs.corpus,
         )
@@ -111,9 +111,12 @@ class Converter(Protocol):
 
 
 def converter_for(
-    settings: DataSettings, tokenizer_folder: Path, task: str = "chat", trust_remote_code: bool = False
+    settings: DataSettings,
+    tokenizer_folder: Path,
+    corpus_format: type[CorpusFormat] = CorpusFormat,
+    trust_remote_code: bool = False,
 ) -> Converter:
-    return load_plugin(CONVERTERS[task])(settings, tokenizer_folder, trust_remote_code)
+    return load_plugin(corpus_format.converter)(settings, tokenizer_folder, trust_remote_code)
 
 
 def prepare(
@@ -121,7 +124,7 @@ def prepare(
     tokenizer_folder: Path,
     destination: Path,
     *,
-    task: str = "chat",
+    corpus_format: type[CorpusFormat] = CorpusFormat,
     trust_remote_code: bool = False,
     workers: int | None = None,
     held_out: Path | None = None,
@@ -132,7 +135,7 @@ def prepare(
     from kdhpc.data.filtering import HeldOut
 
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # each core has a process, and threads do not survive a fork
-    converter = converter_for(settings, tokenizer_folder, task, trust_remote_code)
+    converter = converter_for(settings, tokenizer_folder, corpus_format, trust_remote_code)
     others = HeldOut.of_corpus(Corpus(held_out), settings.group_by) if held_out else None
     with new_folder(destination) as folder:
         statistics = build_corpus(folder, settings, converter, workers, others)

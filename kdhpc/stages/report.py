@@ -1,51 +1,46 @@
-"""report: which arm won, as report.json and report.html. It shows whatever is there so far.
+"""The `report` stage: which arm won, as report.json and report.html.
 
-Gathers what the report shows.
+It shows whatever is there so far, so it also follows an evaluation that failed. Each evaluation adds its own sections.
 """
 
 import contextlib
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict
+import traceback
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from kdhpc.evaluations.evaluation import Scores
+from kdhpc.evaluations.evaluation import NOT_ACCEPTED, Evaluation, Model, Scores
 from kdhpc.files import MANIFEST, key_of, new_file, read_json, write_json
 from kdhpc.pipeline.links import REPORTS
 from kdhpc.pipeline.scorings import scorings_of
-from kdhpc.pipeline.stage import REPORT, SCORES, Stage
-from kdhpc.plugins import load_plugin
-from kdhpc.reporting import sections as background
-from kdhpc.reporting import sections as results
-from kdhpc.reporting.blocks import Section
-from kdhpc.reporting.page import render
-from kdhpc.reporting.sections import ArmFacts, RunFacts, StageFacts
-from kdhpc.reporting.verdict import Sample, Verdict, decide
+from kdhpc.pipeline.stage import CACHE, CORPUS, REPORT, SCORES, Stage, model_of
+from kdhpc.reporting.blocks import Section, Text
 from kdhpc.spec.arm import TEACHER, Arm, without_seed
 from kdhpc.spec.job import Job
-from kdhpc.spec.sections import ModelSettings
-from kdhpc.training.arm import LOGS, SCORERS, ArmFolder, Scoring
+from kdhpc.training.arm import LOGS, ArmFolder
 from kdhpc.training.metrics import read_lines
 
+if TYPE_CHECKING:
+    from kdhpc.reporting.sections import ArmFacts
+
 FORMAT_VERSION = 1
-SECTIONS = {
-    SCORERS["on_policy"]: "kdhpc.tasks.on_policy.section:section",
-    SCORERS["decision"]: "kdhpc.tasks.decision.section:section",
-}
 
 
 class Report(Stage):
     kind, summarizes, always_runs = "report", True, True
 
     def reads(self) -> list[str]:
+        return [CACHE if self.job.teaches else CORPUS]
+
+    def reads_if_made(self) -> list[str]:
         return [SCORES]
 
     def makes(self) -> list[str]:
         return [REPORT]
 
     def key(self) -> str:
-        scores = [folder.name for name in self.needs for folder in self.graph[name].folders()]
+        scores = [folder.name for name in self.after for folder in self.graph[name].folders()]
         return key_of(self.kind, scores, [list(self.job.arms), self.job.report.keyed()])
 
     def folders(self) -> list[Path]:
@@ -65,78 +60,126 @@ class Report(Stage):
         """It shows whatever is there."""
 
     def run(self, mesh: None, task: int, tasks: int) -> None:
-        write_report(self)
+        from kdhpc.reporting import sections
+        from kdhpc.reporting.page import render
+        from kdhpc.reporting.verdict import MetricSample, decide
+
+        job, (scores, models) = self.job, self._read_scores()
+        samples: dict[str, dict[str, MetricSample]] = {}
+        for by_row in scores.values():
+            for row, one in by_row.items():
+                own = {name: MetricSample(one.groups, one.sums[name], one.counts[name]) for name in one.means()}
+                samples.setdefault(row, {}).update(own)
+        means = {
+            row: {name: sample.mean if math.isfinite(sample.mean) else None for name, sample in metrics.items()}
+            for row, metrics in samples.items()
+        }
+        arms = {name: self._arm_facts(name) for name in job.arms}
+        families = {name: arm.family for name, arm in arms.items()}
+        stages = [
+            sections.StageFacts(stage.name, stage.is_done(), stage.attempts(), _made(stage))
+            for stage in self.graph.values()
+            if stage.name != self.name
+        ]
+        scoring = [stage for stage in stages if stage.name in self.after]
+        untrained = [row for row in samples if row not in arms and row != TEACHER]
+        verdict = decide(samples, families, untrained, job.report, job.metrics)
+        failures = [f"Some scores are missing. {error}" for stage in scoring if (error := stage.error)]
+        verdict = replace(verdict, reasons=[*verdict.reasons, *failures])
+
+        corpora = {owner: path for path, owner in self._corpora().items() if not self.integrity.corpus_fault(path)}
+        winners = [name for name in arms if families[name] == verdict.best and self._is_trained(name)]
+        page, summaries = [sections.held_out(means, job.metrics)], {"kl": None}
+        for evaluation in job.evaluations:
+            if by_row := scores[type(evaluation)]:
+                best = next((models[type(evaluation), row] for row in winners if row in by_row), None)
+                best = best if best and best.setup.corpus in corpora.values() else None
+                page += _own_sections(evaluation, by_row, best, summaries)
+        page += [
+            sections.curves(arms),
+            sections.cost(stages),
+            sections.corpus_statistics(corpora),
+            sections.differences(arms),
+            sections.origins(self._origins(), stages),
+        ]
+
+        (figures, html), fallbacks = self.links().values(), sections.fallbacks(stages)
+        with new_file(html) as temporary:
+            temporary.write_bytes(render(job.output, verdict, page, families, fallbacks))
+        key = self.key() if all(stage.done for stage in scoring) else None  # it marks a report that is complete
+        hours = {stage.name: sections.gpu_hours(stage) for stage in stages}
+        facts = {"arms": means, "verdict": asdict(verdict), "gpu_hours": hours, "fallbacks": fallbacks}
+        write_json(figures, summaries | {"format_version": FORMAT_VERSION, "key": key, **facts})
+
+    def _read_scores(self) -> tuple[dict[type, dict[str, Scores]], dict[tuple[type, str], Model]]:
+        """The sound ones, by the class of their evaluation and then by row, and the models that they are of."""
+        scores: dict[type, dict[str, Scores]] = {type(evaluation): {} for evaluation in self.job.evaluations}
+        models = {}
+        for scoring in scorings_of(self.outputs):
+            if not self.integrity.scores_fault(scoring):
+                kind, found = type(scoring.evaluation), Scores.read(scoring.destination)
+                if NOT_ACCEPTED not in found.extras:
+                    scores[kind][scoring.row], models[kind, scoring.row] = found, scoring.model
+        return scores, models
+
+    def _is_trained(self, name: str) -> bool:
+        stage = self.maker_of(model_of(name))
+        return stage is not None and stage.is_done()
+
+    def _arm_facts(self, name: str) -> "ArmFacts":
+        from kdhpc.reporting.sections import ArmFacts
+
+        arm, folder = self.outputs.arms[name], ArmFolder(self.outputs.arm_folder(name))
+        settings = arm.model_dump(mode="json", exclude=None if arm.options else {"options"})
+        # The defaults of a term or a section would each count as a difference from the arms without it.
+        for term, loss in arm.loss.items():
+            own = loss.model_dump(mode="json", exclude_defaults=True, exclude={"kind"} if loss.kind == term else None)
+            settings["loss"][term] = own | {"weight": loss.weight}
+        for key in (*arm.sections, "teacher", "data"):
+            if (section := getattr(arm, key)) and not all(getattr(one, key, None) for one in self.job.arms.values()):
+                settings[key] = section.model_dump(mode="json", exclude_defaults=True)
+        return ArmFacts(without_seed(name, arm), settings, *(_curves(folder, log) for log in LOGS))
+
+    def _corpora(self) -> dict[Path, str]:
+        owners = {self.outputs.corpus: "the job"}
+        for name, arm in self.job.arms.items():
+            owners.setdefault(self.outputs.corpus_for(name), without_seed(name, arm))
+        return owners
+
+    def _origins(self) -> dict[str, dict[str, Any]]:
+        job, origins = self.job, dict[str, dict[str, Any]]()
+
+        def add(role: str, owner: str, origin: dict[str, Any]) -> None:
+            if origin not in (known for label, known in origins.items() if label.startswith(role)):
+                origins[f"{role} of {owner}" if role in origins else role] = origin
+
+        if job.cache.path:
+            manifest = read_json(self.outputs.cache / MANIFEST)
+            add("cache", "", {"model": job.cache.path, "key": manifest["key"]})
+            add("teacher", "", manifest["origin"])
+        owners: list[tuple[str, Job | Arm]] = [(without_seed(name, arm), arm) for name, arm in job.arms.items()]
+        for owner, section in [("", job), *owners]:
+            if section.data:
+                data = self.inputs.data(section.data)
+                sources = [*data.path, *(data.eval_path or ())]
+                names = ", ".join(one.path + (f"@{one.revision}" if one.revision else "") for one in sources)
+                add("data", owner, {"model": names, "key": self.inputs.data_digest(section.data)})
+            for role, model in (("teacher", section.teacher), ("student", section.student if owner else None)):
+                if model and not model.arm:
+                    add(role, owner, self.outputs.origin_of(model))
+        return origins
 
 
-def report(run: RunFacts, scorings: Sequence[Scoring], output: Path, key: str | None) -> None:
-    """`key` marks a report that is complete."""
-    by_scorer: dict[str, dict[str, Scores]] = {}
-    samples: dict[str, dict[str, Sample]] = {}
-    for scoring in scorings:
-        if scoring.destination.exists():
-            scores = by_scorer.setdefault(scoring.scorer, {})[scoring.row] = Scores.read(scoring.destination)
-            own = {name: Sample(scores.groups, scores.sums[name], scores.counts[name]) for name in scores.means()}
-            samples.setdefault(scoring.row, {}).update(own)
-    means = {
-        row: {name: sample.mean if math.isfinite(sample.mean) else None for name, sample in metrics.items()}
-        for row, metrics in samples.items()
-    }
-    untrained = [row for row in samples if row not in run.arms and row != TEACHER]
-    verdict = decide(samples, run.families, untrained, run.settings)
-    cached = by_scorer.get(SCORERS["chat"], {})
-    kl = next((scores.extras["kl"] for scores in cached.values() if "kl" in scores.sums), None)
-
-    sections = [
-        results.held_out(means, kl),
-        results.curves(run.arms),
-        results.by_kind(means),
-        *(load_plugin(SECTIONS[scorer])(scores) for scorer, scores in by_scorer.items() if scorer in SECTIONS),
-        background.cost(run.stages),
-        background.corpus_statistics(run.corpora),
-        *_furthest_turns(run, verdict, scorings, cached),
-        background.differences(run.arms),
-        background.origins(run),
-    ]
-    fallbacks = background.fallbacks(run.stages)
-    with new_file(output / "report.html") as temporary:
-        temporary.write_bytes(render(run.title, verdict, sections, run.families, fallbacks))
-    hours = {stage.name: background.gpu_hours(stage) for stage in run.stages}
-    facts = {"arms": means, "verdict": asdict(verdict), "kl": kl, "gpu_hours": hours, "fallbacks": fallbacks}
-    write_json(output / "report.json", {"format_version": FORMAT_VERSION, "key": key, **facts})
-
-
-def _furthest_turns(
-    run: RunFacts, verdict: Verdict, scorings: Sequence[Scoring], cached: Mapping[str, Scores]
-) -> Iterator[Section]:
-    """Of the best arm's first seed. Its student carries the corpus's tokenizer."""
-    for scoring in scorings:
-        row = scoring.row
-        if (
-            scoring.scorer == SCORERS["chat"]
-            and row in cached
-            and row in run.arms
-            and run.families[row] == verdict.best
-            and scoring.setup.corpus in run.corpora.values()
-            and any(stage.name == f"train-{row}" and stage.done for stage in run.stages)
-        ):
-            tokenizer = scoring.model_folder / "tokenizer.json"
-            yield results.furthest_turns(row, cached[row].extras["furthest"], scoring.setup.corpus, tokenizer)
-            return
-
-
-def write_report(run: Stage) -> None:
-    complete = all(run.graph[name].is_done() for name in run.needs)
-    stages = [stage for stage in run.graph.values() if stage is not run]
-    facts = RunFacts(
-        title=run.job.output,
-        settings=run.job.report,
-        arms={name: _arm(run, name) for name in run.job.arms},
-        stages=[StageFacts(s.name, s.is_done(), s.attempts(), _made(s)) for s in stages],
-        corpora={owner: folder for folder, owner in _corpora(run).items() if not run.integrity.corpus_fault(folder)},
-        origins=_origins(run),
-    )
-    scorings = [scoring for scoring in scorings_of(run.outputs) if not run.integrity.scores_fault(scoring)]
-    report(facts, scorings, run.folders()[0], run.key() if complete else None)
+def _own_sections(
+    evaluation: Evaluation, scores: dict[str, Scores], best: Model | None, summaries: dict[str, Any]
+) -> list[Section]:
+    """Also adds to `summaries`. A fault in an evaluation's code must not cost the rest of the report."""
+    try:
+        summaries |= evaluation.summary(scores)
+        return list(evaluation.sections(scores, best))
+    except Exception as error:
+        traceback.print_exc()
+        return [Section(type(evaluation).__name__, [Text(f"Its sections failed: {type(error).__name__}: {error}")])]
 
 
 def _curves(arm: ArmFolder, log: str) -> list[dict[str, Any]]:
@@ -147,54 +190,8 @@ def _curves(arm: ArmFolder, log: str) -> list[dict[str, Any]]:
     return []
 
 
-def _arm(run: Stage, name: str) -> ArmFacts:
-    arm = run.outputs.arms[name]
-    settings = arm.model_dump(mode="json")
-    for term, loss in arm.loss.items():  # a term's defaults would each count as a difference from arms without it
-        own = loss.model_dump(mode="json", exclude_defaults=True, exclude={"kind"} if loss.kind == term else None)
-        settings["loss"][term] = own | {"weight": loss.weight}
-    for section in ("on_policy", "think", "decision", "teacher", "data"):
-        if (own := getattr(arm, section)) and not all(getattr(other, section) for other in run.job.arms.values()):
-            settings[section] = own.model_dump(mode="json", exclude_defaults=True)
-    folder = ArmFolder(run.outputs.arm_folder(name))
-    return ArmFacts(without_seed(name, arm), settings, *(_curves(folder, log) for log in LOGS))
-
-
-def _corpora(run: Stage) -> dict[Path, str]:
-    owners = {run.outputs.corpus: "the job"}
-    for name, arm in run.job.arms.items():
-        owners.setdefault(run.outputs.arm_setup(name).corpus, without_seed(name, arm))
-    return owners
-
-
 def _made(stage: Stage) -> dict[str, Any] | None:
     for folder in stage.folders():
         with contextlib.suppress(FileNotFoundError, ValueError, KeyError):  # unfinished or damaged
             return read_json(folder / MANIFEST)["made"]
     return None
-
-
-def _origins(run: Stage) -> dict[str, dict[str, Any]]:
-    job, outputs = run.job, run.outputs
-    origins: dict[str, dict[str, Any]] = {}
-
-    def add(role: str, owner: str, origin: dict[str, Any]) -> None:
-        if origin not in (known for label, known in origins.items() if label.startswith(role)):
-            origins[f"{role} of {owner}" if role in origins else role] = origin
-
-    if job.cache.path:
-        manifest = read_json(outputs.cache / MANIFEST)
-        add("cache", "", {"model": job.cache.path, "key": manifest["key"]})
-        add("teacher", "", manifest["origin"])
-    owners: list[tuple[str, Job | Arm]] = [(without_seed(name, arm), arm) for name, arm in job.arms.items()]
-    for owner, section in [("", job), *owners]:
-        if section.data:
-            data = run.inputs.data(section.data)
-            sources = [*data.path, *(data.eval_path or ())]
-            names = ", ".join(source.path + (f"@{source.revision}" if source.revision else "") for source in sources)
-            add("data", owner, {"model": names, "key": run.inputs.data_digest(section.data)})
-        models: dict[str, ModelSettings | None] = {"teacher": section.teacher}
-        for role, model in (models | {"student": section.student if owner else None}).items():
-            if model and not model.arm:
-                add(role, owner, outputs.origin_of(model))
-    return origins

@@ -13,7 +13,6 @@ from kdhpc.pipeline import upgrade
 from kdhpc.pipeline.stage import CACHE, CORPUS, TARGETS, ArrayProgress, Sources, Stage, model_of
 from kdhpc.plugins import load_plugin
 from kdhpc.stages.prepare import Prepare, ensure_corpus
-from kdhpc.training.arm import OWN_TARGETS
 
 if TYPE_CHECKING:
     from kdhpc.model.mesh import Mesh
@@ -93,7 +92,7 @@ class Teach(Stage):
     def run(self, mesh: "Mesh", task: int, tasks: int) -> None:
         from kdhpc.cache.writer import teach
 
-        setup, own = self.outputs.cache_setup(), OWN_TARGETS.get(self.job.task)
+        setup, own = self.outputs.cache_setup(), self.job.corpus_format.targets
         teach(setup, mesh, task, tasks, load_plugin(own)(setup) if own else None)
 
 

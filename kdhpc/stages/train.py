@@ -95,7 +95,7 @@ class Train(Stage):
         super().get_ready()
         if (self._folder.path / MANIFEST).exists() and (fault := self.integrity.arm_fault(self._folder)):
             log(fault)
-            repair_arm(self._folder, self.outputs.corpus_for(self.job.arms[self.arm]))
+            repair_arm(self._folder, self.outputs.corpus_for(self.arm))
         if self._is_linked_as_before():  # it was left there until `prepare` had run
             point(self._link, self._folder.path)
 

@@ -15,7 +15,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -37,8 +37,7 @@ from kdhpc.files import (
 from kdhpc.model.config import saved_dtype
 from kdhpc.progress import log
 from kdhpc.spec.arm import Arm
-from kdhpc.spec.on_policy import EvaluateSettings
-from kdhpc.spec.sections import Contents, ModelSettings
+from kdhpc.spec.sections import Contents
 
 FORMAT, FORMAT_VERSION = "kdhpc arm", 1
 LOGS = ("metrics.jsonl", "eval.jsonl")
@@ -263,58 +262,22 @@ def lease(folder: Path) -> Iterator[None]:
         mine.unlink(missing_ok=True)
 
 
-# Import paths, since tasks load torch.
-TASKS = {
-    "chat": "kdhpc.tasks.cached.task:CachedTask",
-    "on_policy": "kdhpc.tasks.on_policy.task:OnPolicyTask",
-    "decision": "kdhpc.tasks.decision.task:DecisionTask",
-}
-SCORERS = {
-    "chat": "kdhpc.evaluations.held_out_scoring:score",
-    "on_policy": "kdhpc.tasks.on_policy.scorer:score",
-    "decision": "kdhpc.tasks.decision.scorer:score",
-}
-CONVERTERS = {"chat": "kdhpc.data.tokenise:RowTokeniser", "decision": "kdhpc.tasks.decision.corpus:RowConverter"}
-OWN_TARGETS = {"decision": "kdhpc.tasks.decision.task:DecisionTargets"}  # in place of next-token distributions
-
-
 @dataclass(frozen=True)
 class ArmSetup:
     name: str
     arm: Arm
     task: str  # `module:Class`
     folder: Path
-    student_folder: Path
+    student_folder: Path | None  # None for a task that takes no student
     corpus: Path
     cache: Path | None  # finished if the arm reads it
     contents: Contents  # of the cache, as the job asks for it
-    teacher_folder: Path | None  # of an on-policy arm's own teacher, `arm.teacher`
+    teacher_folder: Path | None  # of its live teacher, or of the job's if it needs that one's files
     origin: dict[str, Any]  # names and revisions, for the model card
     earlier: tuple[Path, ...] = ()  # folders of this arm with fewer `more_steps`, whose checkpoints it goes on from
+    arms: dict[str, Path] = field(default_factory=dict)  # the saved models of the arms that it needs
 
     @property
     def needs(self) -> Contents:
-        return self.arm.needs(self.contents)
-
-
-@dataclass(frozen=True)
-class Scoring:
-    """One model measured by one scorer."""
-
-    row: str  # its row in the report: an arm, an untrained student or the teacher
-    scorer: str  # `module:function`, which takes this and the ranks, and returns Scores
-    model_folder: Path
-    model: ModelSettings
-    setup: ArmSetup  # the arm's, or the first that starts from this student; for roll-outs, that of `evaluate.like`
-    destination: Path
-    evaluate: EvaluateSettings
-    offspring: tuple[Path, ...]  # of an untrained student: the models of the arms that start from it
-
-    @property
-    def dtype(self) -> str:
-        """An arm's result is measured in the type that it was saved in."""
-        return saved_dtype(self.model_folder) if self.model.arm else self.setup.arm.train.dtype
-
-    @property
-    def is_ready(self) -> bool:
-        return all(folder is None or folder.is_dir() for folder in (self.model_folder, self.setup.teacher_folder))
+        """What it reads of the cache."""
+        return self.arm.needs.contents(self.contents)

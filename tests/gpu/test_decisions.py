@@ -8,8 +8,8 @@ import torch
 from kdhpc.model.mesh import Mesh
 from kdhpc.model.packed import PackedModel
 from kdhpc.model.self_check import verify_model
-from kdhpc.spec.decision import ThinkSettings
 from kdhpc.tasks.decision.decider import Additions, Decider, widths_of
+from kdhpc.tasks.decision.settings import ThinkSettings
 from tests.tasks.decision.building import backbone, decisions
 from tests.tasks.decision.test_decider import gradients, prompts_of
 

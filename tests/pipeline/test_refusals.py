@@ -59,10 +59,10 @@ def test_each_model_that_will_be_loaded_counts_and_no_other(quantised, tiny_job,
         ),
     ]:
         with pytest.raises(KdhpcError, match=cause):
-            check(Run.open(job, overrides))
-    check(Run.open(job, [f"teacher.model={fp8}", "student.lora.modules=[q_proj, embed_tokens]"]))
+            check(Run.open(job, overrides).outputs)
+    check(Run.open(job, [f"teacher.model={fp8}", "student.lora.modules=[q_proj, embed_tokens]"]).outputs)
     own_teacher = f"arms={{live: {{on_policy: {{}}, teacher: {{model: {tiny_models[0]}}}}}}}"
-    check(Run.open(job, [f"teacher.model={gptq}", own_teacher]))
+    check(Run.open(job, [f"teacher.model={gptq}", own_teacher]).outputs)
 
 
 OVERRIDES = [

@@ -1,13 +1,13 @@
 import numpy as np
 import pytest
 
-from kdhpc.reporting.verdict import Comparison, Sample, t_quantile
+from kdhpc.reporting.verdict import Comparison, MetricSample, t_quantile
 
 
 def sample(values, counts=None, groups=None):
     counts = np.ones(len(values)) if counts is None else counts
     groups = range(len(values)) if groups is None else groups
-    return Sample([str(group) for group in groups], (values * counts).tolist(), counts.tolist())
+    return MetricSample([str(group) for group in groups], (values * counts).tolist(), counts.tolist())
 
 
 @pytest.mark.parametrize(

@@ -1,23 +1,25 @@
 import numpy as np
 import pytest
 
-from kdhpc.errors import KdhpcError
 from kdhpc.reporting import verdict as statistics
-from kdhpc.reporting.verdict import Sample, decide
-from kdhpc.spec.report import ReportSettings
-from kdhpc.spec.settings import validate
+from kdhpc.reporting.verdict import MetricSample, decide
+from kdhpc.spec.job import Metric, ReportSettings
+
+METRICS = {"kl": Metric(False, ""), "ce": Metric(False, ""), "agreement": Metric(True, ""), "success": Metric(True, "")}
 
 
 def measured(groups=30, seed=0, **means):
     """Each metric has exactly its mean, and a little noise."""
     noise = np.random.default_rng(seed).normal(0, 0.01, groups)
     names = [str(group) for group in range(groups)]
-    return {name: Sample(names, (mean + noise - noise.mean()).tolist(), [1] * groups) for name, mean in means.items()}
+    return {
+        name: MetricSample(names, (mean + noise - noise.mean()).tolist(), [1] * groups) for name, mean in means.items()
+    }
 
 
 def verdict(samples, families=None, **settings):
     families = families or {arm: arm for arm in samples if arm != "untrained"}
-    return decide(samples, families, ["untrained"], ReportSettings(**settings))
+    return decide(samples, families, ["untrained"], ReportSettings(**settings), METRICS)
 
 
 THREE = {
@@ -80,8 +82,6 @@ def test_a_metric_that_was_not_measured_is_not_silently_replaced():
     found = verdict({"a": measured(ce=1), "b": measured(ce=2)}, metric="success")
     assert found.metric == "ce"
     assert any("report.metric is success, which was not measured" in reason for reason in found.reasons)
-    with pytest.raises(KdhpcError, match="Did you mean 'agreement'"):
-        validate(ReportSettings, {"metric": "agrement"}, "job")
 
 
 @pytest.mark.parametrize(("arms", "groups"), [(2, 8), (6, 30)])
@@ -91,6 +91,6 @@ def test_equal_arms_seldom_give_a_winner(arms, groups, monkeypatch):
     for _ in range(200):
         counts = chance.integers(20, 200, groups)
         sums = chance.normal(1, 0.1, (arms, groups)) * counts
-        samples = {f"arm{arm}": {"kl": Sample(names, sums[arm].tolist(), counts.tolist())} for arm in range(arms)}
+        samples = {f"arm{arm}": {"kl": MetricSample(names, sums[arm].tolist(), counts.tolist())} for arm in range(arms)}
         winners += verdict(samples).beyond_noise
     assert winners <= 16  # 5% are 10

@@ -33,7 +33,7 @@ def test_arms_lie_over_the_job_and_overrides_over_both(load):
     job = load("train.seed=3", "arms.kd.loss.forward_kl.temperature=2", "arms.sft.student.model=other")
     kd, sft = job.arms["kd"], job.arms["sft"]
     assert (kd.train.lr, kd.train.batch, kd.train.seed, sft.train.batch) == (1e-4, 8, 3, 4)
-    assert (kd.loss["forward_kl"].weight, kd.temperatures) == (1, [2])
+    assert (kd.loss["forward_kl"].weight, kd.needs.temperatures) == (1, (2,))
     assert (kd.student.revision, sft.student.model, sft.student.revision) == ("abc", "other", None)
 
 
@@ -104,6 +104,14 @@ def test_only_arms_that_read_the_cache_wait_for_it(tmp_path):
         ("arms.kd.student={model: a, arm: sft}", "give 'model' or 'arm', not both"),
         ("arms.kd.loss={hidden: {layers: {0: -2}}}", "greater than or equal to -1"),
         ("train={more_steps: 5, lr_floor: 0}", "which 'lr_floor: 0' makes 0"),
+        ("report.metric=agremeent", "no metric 'agremeent'. Did you mean 'agreement'?"),
+        ("evaluate.promts=3", "evaluate: unknown key 'promts'. Did you mean 'prompts'?"),
+        ("evaluate.prompts=0", "evaluate.prompts: Input should be greater than 0"),
+        ("arms.kd.on_policy={samples: 0}", "arms.kd.on_policy.samples: Input should be greater than 0"),
+        ("arms.kd.on_polcy={}", "Did you mean 'on_policy'?"),
+        ("arms.kd.think={}", "'think' needs 'task: decision' at the top"),
+        ("arms.kd.options={a: 1}", "'options' are for a task of your own"),
+        ("task=decison", "no task 'decison'. Did you mean 'decision'?"),
         ("train.lr", "is not an override"),
     ],
 )

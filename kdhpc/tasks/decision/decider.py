@@ -36,10 +36,10 @@ from kdhpc.model.packed import PackedModel
 from kdhpc.model.self_check import load_verified
 from kdhpc.patches.deepspeed import is_partitioned
 from kdhpc.progress import log
-from kdhpc.spec.decision import MOST_PASSES, ThinkSettings
 from kdhpc.spec.sections import ModelSettings
 from kdhpc.tasks.decision.corpus import FALSE_TRUE, YES_NO, DecisionPrompt, Prompter, Question, read_id, read_question
 from kdhpc.tasks.decision.passes import PackedPasses, PaddedPasses, Passes, Size, split_by_length
+from kdhpc.tasks.decision.settings import MOST_PASSES, ThinkSettings
 from kdhpc.training.losses import LOG_ZERO
 
 FILE = "decision.safetensors"

@@ -7,13 +7,12 @@ import torch
 from torch import Tensor
 
 from kdhpc.data.corpus import EVAL
-from kdhpc.evaluations.evaluation import Scores
+from kdhpc.evaluations.evaluation import Model, Scores
 from kdhpc.model.mesh import Mesh
 from kdhpc.tasks.decision.corpus import CHOICE, SCORE, YES_NO, Decisions, Example
 from kdhpc.tasks.decision.decider import Decider
-from kdhpc.tasks.decision.section import BY_TYPE, METRICS
+from kdhpc.tasks.decision.evaluation import BY_TYPE, METRICS
 from kdhpc.tasks.decision.task import calibration, cross_entropy, ranked_probability_score
-from kdhpc.training.arm import Scoring
 
 TYPE_NAMES = {YES_NO: "yes_no", CHOICE: "choice", SCORE: "score"}
 
@@ -34,9 +33,9 @@ def measure(example: Example, log_probabilities: Tensor) -> dict[str, float]:
     return {name: float(value) for name, value in values.items()}
 
 
-def score(scoring: Scoring, mesh: Mesh) -> Scores:
-    arm, corpus = scoring.setup.arm, Decisions(scoring.setup.corpus)
-    decider = Decider.load(scoring.model_folder, scoring.model, getattr(torch, scoring.dtype), mesh)
+def score(model: Model, mesh: Mesh) -> Scores:
+    arm, corpus = model.setup.arm, Decisions(model.setup.corpus)
+    decider = Decider.load(model.folder, model.settings, getattr(torch, model.dtype), mesh)
     think, answering = decider.additions.think, decider.additions.passes
     reads = sorted({1, *think.passes, *(arm.think.eval_passes if arm.think else ())}) if think else [1]
     rows = corpus.in_split(EVAL).tolist()

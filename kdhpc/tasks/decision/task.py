@@ -32,9 +32,9 @@ from kdhpc.model.packed import PackedModel
 from kdhpc.model.structure import trained_values
 from kdhpc.patches.deepspeed import is_partitioned
 from kdhpc.progress import log
-from kdhpc.spec.decision import DecisionSettings, ThinkSettings
 from kdhpc.tasks.decision.corpus import SCORE, YES_NO, DecisionPrompt, Decisions, Example
 from kdhpc.tasks.decision.decider import Additions, Decider, DecisionBatch, option_logits, require_finite, widths_of
+from kdhpc.tasks.decision.settings import DecisionSettings, ThinkSettings
 from kdhpc.training.arm import ArmSetup
 from kdhpc.training.losses import HiddenLoss, divergence
 from kdhpc.training.student import Student

@@ -10,7 +10,7 @@ import torch
 
 from kdhpc.data.corpus import Corpus
 from kdhpc.data.template import ChatTemplate
-from kdhpc.evaluations.evaluation import Scores
+from kdhpc.evaluations.evaluation import Model, Scores
 from kdhpc.generation.environment import Environment
 from kdhpc.generation.episode import Episode, evenly_spaced
 from kdhpc.generation.sampler import roll_out
@@ -24,7 +24,6 @@ from kdhpc.model.teacher import Teacher
 from kdhpc.spec.arm import TEACHER
 from kdhpc.spec.sections import TeacherSettings
 from kdhpc.tasks.on_policy.teaching import pack_of, teach, teacher_within
-from kdhpc.training.arm import Scoring
 from kdhpc.training.budget import EVALUATION_PACK, share_with_teacher
 from kdhpc.training.losses import Chunk, divergence, measure_targets
 
@@ -41,24 +40,24 @@ METRICS = {
 _teachers: dict[tuple[Path, str], Teacher] = {}  # at most one, which serves all the models of an evaluation
 
 
-def score(scoring: Scoring, mesh: Mesh) -> Scores:
+def score(model: Model, mesh: Mesh, most_prompts: int, samples: int, temperature: float | None) -> Scores:
     release_memory()  # the model of the scoring before
-    setup, evaluate = scoring.setup, scoring.evaluate
-    arm, corpus, is_teacher = setup.arm, Corpus(setup.corpus), scoring.row == TEACHER
+    setup = model.setup
+    arm, corpus, is_teacher = setup.arm, Corpus(setup.corpus), model.row == TEACHER
     assert arm.on_policy and arm.teacher and arm.data and setup.teacher_folder
-    sizes = model_sizes(scoring.model_folder, scoring.model.config)
+    sizes = model_sizes(model.folder, model.settings.config)
     teacher_sizes = model_sizes(setup.teacher_folder, arm.teacher.config)
-    dtype = getattr(torch, scoring.dtype)
+    dtype = getattr(torch, model.dtype)
     max_tokens = min(filter(None, (arm.data.max_tokens, sizes.context, teacher_sizes.context)))
-    temperature = arm.on_policy.temperature if evaluate.temperature is None else evaluate.temperature
+    temperature = arm.on_policy.temperature if temperature is None else temperature
 
     template = ChatTemplate.of_corpus(corpus, arm.teacher.trust_remote_code)
     with Environment(arm.on_policy, "on_policy", template, max_tokens) as environment:
         prompts = environment.prompts(corpus, arm.on_policy.start == "first")
-        rows = evenly_spaced(prompts.held_out, evaluate.prompts)
+        rows = evenly_spaced(prompts.held_out, most_prompts)
         if not rows:
             return Scores()
-        episodes, left_out = prompts.episodes(rows, evaluate.samples, "evaluate", mesh)
+        episodes, left_out = prompts.episodes(rows, samples, "evaluate", mesh)
         held = 0 if is_teacher else sizes.parameters * dtype.itemsize
         teacher, room = _teacher_beside(held, setup.teacher_folder, arm.teacher, mesh)
         act = partial(roll_out, environment=environment, episodes=episodes, temperature=temperature, memory=room)
@@ -66,7 +65,7 @@ def score(scoring: Scoring, mesh: Mesh) -> Scores:
             teacher.run(act)
             compared: list[dict[str, float]] = [{} for _ in episodes]
         else:
-            student = load_verified(scoring.model_folder, scoring.model, dtype, mesh)
+            student = load_verified(model.folder, model.settings, dtype, mesh)
             act(student)
             compared = _compare(student, teacher, episodes, mesh)
 

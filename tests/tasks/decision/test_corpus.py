@@ -10,6 +10,7 @@ from kdhpc.spec.sections import DataSettings
 from kdhpc.spec.settings import read_settings
 from kdhpc.stages.prepare import prepare
 from kdhpc.tasks.decision.corpus import RATIONALE_LEFT_OUT, TOO_LONG, Decisions, Prompter, read_question, read_target
+from kdhpc.tasks.decision.settings import DecisionFormat
 from tests import tiny
 from tests.shared_data import SHARED, needs_shared
 from tests.tasks.decision.building import decisions, masked_tokenizer
@@ -109,7 +110,13 @@ def prepared(folder, rows, **settings):
     folder.mkdir(exist_ok=True)
     tiny.tokenizer().save_pretrained(folder / "tokenizer")
     settings = {"path": str(tiny.write_jsonl(folder / "rows.jsonl", rows))} | settings
-    prepare(DataSettings.model_validate(settings), folder / "tokenizer", folder / "corpus", task="decision", workers=1)
+    prepare(
+        DataSettings.model_validate(settings),
+        folder / "tokenizer",
+        folder / "corpus",
+        corpus_format=DecisionFormat,
+        workers=1,
+    )
     return Decisions(folder / "corpus")
 
 

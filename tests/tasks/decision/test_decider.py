@@ -7,9 +7,9 @@ from kdhpc.errors import KdhpcError
 from kdhpc.model.mesh import Mesh
 from kdhpc.model.packed import PackedModel
 from kdhpc.model.self_check import verify_model
-from kdhpc.spec.decision import ThinkSettings
 from kdhpc.tasks.decision.corpus import read_question
 from kdhpc.tasks.decision.decider import FILE, Additions, Decider, option_logits, widths_of
+from kdhpc.tasks.decision.settings import ThinkSettings
 from tests.tasks.decision.building import backbone, decisions, plain_reading
 
 EXPERTS = dict(num_local_experts=2, num_experts_per_tok=2, head_dim=8, sliding_window=9)

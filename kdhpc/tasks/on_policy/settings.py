@@ -1,18 +1,25 @@
-"""An arm's `on_policy` section, and the job's `evaluate` section."""
+"""An arm's `on_policy` section."""
 
 import re
-from typing import Literal, Self
+from collections.abc import Callable
+from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
 from kdhpc.errors import did_you_mean
-from kdhpc.spec.settings import Settings
+from kdhpc.spec.arm import Arm, Needs, TaskSettings
 
 BUILT_IN_TOOLS = ("calculator", "convert_unit", "time_zone", "weather", "exchange_rate", "translate")
 
 
-class OnPolicySettings(Settings):
-    """The student acts, and the teacher corrects the states that it reaches."""
+class OnPolicySettings(TaskSettings):
+    """The student acts, and the teacher corrects the states that it reaches. `{}` turns it on with its defaults, and
+    the default loss is `reverse_kl`."""
+
+    section = "on_policy"
+    task = "kdhpc.tasks.on_policy.task:OnPolicyTask"
+    takes = ("student", "train", "teacher", "data")
+    default_loss = {"reverse_kl": 1}
 
     tools: list[str] = []
     """Built-in tools by name; your own functions, and at most one class with state, as `module:name`."""
@@ -59,17 +66,18 @@ class OnPolicySettings(Settings):
     def plugins(self) -> list[str]:
         return [tool for tool in self.tools if ":" in tool] + ([self.check] if self.check else [])
 
+    def needs(self, arm: Arm) -> Needs:
+        new_tokens = self.max_turns * self.max_new_tokens
+        return Needs(new_tokens=new_tokens, tools=tuple(self.plugins), secrets=tuple(self.secrets))
 
-class EvaluateSettings(Settings):
-    """What `evaluate` measures beside the cached targets."""
+    def evaluations(self) -> list[str]:
+        return ["kdhpc.evaluations.held_out:HeldOutLosses", "kdhpc.tasks.on_policy.evaluation:RollOuts"]
 
-    rollouts: list[str] | None = None
-    """Who acts on held-out prompts: arms, `untrained` and `teacher`. By default, all, if an arm is on-policy."""
-    like: str | None = None
-    """The on-policy arm whose tools, limits, data and teacher the roll-outs use. By default, the first."""
-    prompts: int = Field(512, gt=0)
-    """The most held-out prompts."""
-    samples: int = Field(1, gt=0)
-    """Episodes for each prompt."""
-    temperature: float | None = Field(None, ge=0)
-    """For sampling. By default, that arm's."""
+    def check_arm(self, arm: Arm) -> None:
+        if any(term.kind == "hidden" for term in arm.loss.values()):
+            raise ValueError("an on-policy arm cannot have the loss 'hidden'.")
+        if arm.data and self.expected not in (None, *arm.data.keep):
+            raise ValueError(f"on_policy.expected: add the column '{self.expected}' to data.keep.")
+
+    def for_rehearsal(self, teacher_layer: Callable[[int], int]) -> dict[str, Any]:
+        return {"max_new_tokens": min(16, self.max_new_tokens)}

@@ -1,7 +1,14 @@
-"""The report's section on decisions. Importable without torch."""
+"""Held-out accuracy, proper scores and calibration against the gold answers, for each K."""
 
-from kdhpc.evaluations.evaluation import Scores
+from typing import TYPE_CHECKING, Any
+
+from kdhpc.evaluations.evaluation import Evaluation, Model, Scores
 from kdhpc.reporting.blocks import Block, Lines, Section, Table, Text
+from kdhpc.spec.job import Metric
+from kdhpc.training.arm import ArmSetup
+
+if TYPE_CHECKING:
+    from kdhpc.model.mesh import Mesh
 
 METRICS = {
     "accuracy": "accuracy",
@@ -15,7 +22,31 @@ BY_TYPE = [name for name in METRICS if name != "ece"]  # whose parts add up over
 TYPES = {"yes_no": "yes/no", "choice": "choice", "score": "score"}
 
 
-def section(scores: dict[str, Scores]) -> Section:
+class GoldAnswers(Evaluation):
+    name = "decision"
+    metrics = {
+        "kl": Metric(False, "KL divergence from the gold answer, in nats a decision."),
+        "ce": Metric(False, "Cross-entropy of the gold answer, in nats a decision."),
+        "accuracy": Metric(True, "The share of decisions whose likeliest option is the gold one."),
+        "brier": Metric(False, "The squared distance between the probabilities and the gold answer."),
+        "rps": Metric(False, "The ranked probability score, on ordinal questions."),
+        "ece": Metric(False, "Expected calibration error: how far confidence is from accuracy."),
+    }
+
+    def key(self, setup: ArmSetup, reads: list[Any]) -> Any:
+        think = setup.arm.sections.get("think")
+        return [reads[0], think and think.eval_passes]
+
+    def run(self, model: Model, mesh: "Mesh") -> Scores:
+        from kdhpc.tasks.decision.scorer import score
+
+        return score(model, mesh)
+
+    def sections(self, scores: dict[str, Scores], best: Model | None) -> list[Section]:
+        return [_section(scores)]
+
+
+def _section(scores: dict[str, Scores]) -> Section:
     means = {row: each.means() for row, each in scores.items()}
     curves = {row: each.extras["reliability"] for row, each in scores.items()}
     by_passes = [

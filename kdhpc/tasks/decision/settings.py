@@ -4,6 +4,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, field_validator
 
+from kdhpc.spec.arm import Arm, CorpusFormat, TaskSettings
+from kdhpc.spec.sections import CacheSettings, DataSettings
 from kdhpc.spec.settings import Settings
 
 MOST_PASSES = 64
@@ -34,11 +36,44 @@ class ThinkSettings(Settings):
             raise ValueError(f"must be 'learnt' or a number, not {value!r}.")
         return value
 
+    def keyed(self, *unkeyed: str) -> dict[str, Any]:
+        return super().keyed("eval_passes", *unkeyed)
 
-class DecisionSettings(Settings):
-    """How options are read out and scored."""
+
+class DecisionFormat(CorpusFormat):
+    name = "decision"
+    converter = "kdhpc.tasks.decision.corpus:RowConverter"
+    targets = "kdhpc.tasks.decision.task:DecisionTargets"
+    next_tokens = False
+
+    @classmethod
+    def check(cls, data: DataSettings | None, cache: CacheSettings) -> None:
+        if cache.last_hidden or cache.positions == "all":
+            raise ValueError(
+                "cache: for decisions it holds the options' logits and `layers` at the answer slots alone."
+            )
+        if data and (data.chat_template or data.template_args):
+            raise ValueError("data.chat_template: decisions have a prompt of their own, and no chat template.")
+
+
+class DecisionSettings(TaskSettings):
+    """How options are read out and scored. The default loss is `ce`."""
+
+    section = "decision"
+    other_sections = {"think": ThinkSettings}
+    task = "kdhpc.tasks.decision.task:DecisionTask"
+    corpus_format = DecisionFormat
+    is_default = True
+    default_loss = {"ce": 1}
 
     rps: float = Field(0.25, ge=0)
     """The weight of the ranked probability score within `ce`, for score questions."""
     residual_head: bool = False
     """Add a linear read-out of each answer slot's state to its logit. It starts at zero."""
+
+    def evaluations(self) -> list[str]:
+        return ["kdhpc.tasks.decision.evaluation:GoldAnswers"]
+
+    def check_arm(self, arm: Arm) -> None:
+        if not all(term.kind in ("ce", "forward_kl", "hidden") and not term.exact for term in arm.loss.values()):
+            raise ValueError("a decision arm has the losses ce, forward_kl and hidden, off-policy.")

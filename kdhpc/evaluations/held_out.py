@@ -1,0 +1,199 @@
+"""Held-out cross-entropy, KL to the teacher and top-1 agreement, over all supervised tokens and by their kind.
+
+One forward pass reads the held-out conversations as packs, and compares each target with the cache. Without a cache
+there is only cross-entropy. The turns that are furthest from the teacher are kept for the report.
+"""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from kdhpc.evaluations.evaluation import Evaluation, Model, Scores
+from kdhpc.files import read_json
+from kdhpc.reporting.blocks import Block, Section, Table, Text, Transcript, figure
+from kdhpc.spec.arm import Needs
+from kdhpc.spec.job import Job, Metric
+from kdhpc.training.arm import ArmSetup
+
+if TYPE_CHECKING:
+    import numpy as np
+    import torch
+
+    from kdhpc.data.packing import Tree
+    from kdhpc.model.mesh import Mesh
+    from kdhpc.training.losses import Chunk
+
+COLUMNS = ("ce", "kl", "agreement")  # of each target's values
+KINDS = {"prose": "prose", "tool_calls": "tool calls"}
+FURTHEST_TURNS, CONTEXT_TOKENS, SHOWN_TOKENS = 5, 120, 400
+PALEST = 0.02  # the mark of a token with no KL, which still sets it apart from the context
+KL_NOTES = {
+    "exact": "KL is exact: it is taken over the whole vocabulary.",
+    "lower bound": "KL is a lower bound: it comes from sparse targets, with all other tokens as one more outcome. "
+    "The setting cache.last_hidden makes it exact.",
+    "over the stored entries": "KL is over the stored entries alone, as the imported cache has no mass for the other "
+    "tokens. It is neither the true KL nor a bound on it.",
+}
+
+
+class HeldOutLosses(Evaluation):
+    name = "chat"
+    metrics = {
+        "kl": Metric(False, "KL divergence from the teacher, in nats a token."),
+        "ce": Metric(False, "Cross-entropy of the recorded answers, in nats a token."),
+        "agreement": Metric(True, "The share of tokens at which student and teacher have the same first choice."),
+    }
+
+    def is_wanted(self, job: Job) -> bool:
+        """Where every arm has a live teacher, a cache would be made for this alone."""
+        return bool(job.cache.path) or not all(arm.teacher for arm in job.arms.values())
+
+    def needs(self, job: Job) -> Needs:
+        return Needs(cache=bool(job.teacher or job.cache.path))
+
+    def key(self, setup: ArmSetup, reads: list[Any]) -> Any:
+        return [reads[0], setup.contents.last_hidden, setup.contents.top_k, setup.contents.min_p]
+
+    def accepts(self, model: Model) -> bool:
+        """A user's task may have saved a model that has no head for the next token."""
+        if not super().accepts(model):
+            return False
+        if not (model.settings.arm and model.setup.arm.task):
+            return True
+        classes = read_json(model.folder / "config.json").get("architectures") or ()
+        return any(name.endswith(("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")) for name in classes)
+
+    def run(self, model: Model, mesh: "Mesh") -> Scores:
+        import torch
+
+        from kdhpc.cache.reader import Cache
+        from kdhpc.data.corpus import EVAL
+        from kdhpc.model.self_check import load_verified
+        from kdhpc.training.budget import EVALUATION_PACK
+        from kdhpc.training.dataset import Lessons
+        from kdhpc.training.losses import measure_targets
+
+        setup = model.setup
+        cache = Cache(setup.cache) if setup.cache else None
+        exact = bool(cache and setup.contents.last_hidden and cache.has_head)
+        sparse = bool(cache and cache.has_top_k and not exact)
+        needs = setup.contents.model_copy(update={"layers": (), "last_hidden": exact})
+        lessons = Lessons(setup.corpus, setup.cache, needs, [1.0] if sparse else [], None)
+        student = load_verified(model.folder, model.settings, getattr(torch, model.dtype), mesh)
+        teacher_head = lessons.teacher_head(mesh.device)
+        rows = lessons.corpus.supervised_rows(EVAL).tolist()
+        mine = lessons.share(rows, mesh, student.sizes.cost)
+        measure, results, turns = partial(_per_target, exact, exact or sparse), {}, []
+        for group in lessons.groups(mine, student, EVALUATION_PACK):
+            pack, targets = lessons.work(group, student).inputs
+            of_states = partial(measure_targets, measure, targets.to(mesh.device), teacher_head)
+            values = student.with_head(student(pack).last, of_states)
+            for lesson, own in zip(group, values.cpu().split(pack.target_counts), strict=True):
+                results[lesson.row] = _by_kind(lesson.tree, own.numpy())
+                if exact or sparse:
+                    turns.append(_furthest_turn(lesson.row, lesson.tree, own[:, COLUMNS.index("kl")].numpy()))
+        results = {row: metrics for found in mesh.gather(results) for row, metrics in found.items()}
+        turns = sorted((turn for found in mesh.gather(turns) for turn in found), key=lambda turn: -turn["mean_kl"])
+        kl = "exact" if exact else "lower bound" if cache and cache.normalised else "over the stored entries"
+        scores = Scores(extras={"kl": kl, "furthest": turns[:FURTHEST_TURNS]})
+        for row in rows:
+            scores.add(str(lessons.corpus.record(row)["group"]), results[row])
+        return scores
+
+    def summary(self, scores: dict[str, Scores]) -> dict[str, Any]:
+        return {"kl": next((one.extras["kl"] for one in scores.values() if "kl" in one.sums), None)}
+
+    def sections(self, scores: dict[str, Scores], best: Model | None) -> list[Section]:
+        kl = self.summary(scores)["kl"]
+        sections = [Section("", [Text(KL_NOTES[kl])] if kl else []), _kinds_section(scores)]
+        if best:  # its student carries the corpus's tokenizer
+            turns, tokenizer = scores[best.row].extras["furthest"], best.folder / "tokenizer.json"
+            sections.append(_furthest_section(best.row, turns, best.setup.corpus, tokenizer))
+        return sections
+
+
+def _per_target(exact: bool, taught: bool, chunk: "Chunk") -> "torch.Tensor":
+    """[targets, COLUMNS]. Only the first is there unless the cache holds a distribution, and so has `taught` it."""
+    import torch
+
+    from kdhpc.training.losses import cross_entropy, divergence
+
+    columns = [divergence("forward_kl", *chunk.outcomes(1.0, exact)), chunk.agrees()] if taught else []
+    return torch.stack([cross_entropy(chunk), *columns], 1)
+
+
+def _by_kind(tree: "Tree", values: "np.ndarray") -> dict[str, tuple[float, float]]:
+    from kdhpc.data.packing import PROSE, TOOL_CALL
+
+    kinds = tree.kinds[tree.targets]
+    parts = {"": values, "/prose": values[kinds == PROSE], "/tool_calls": values[kinds == TOOL_CALL]}
+    return {
+        name + suffix: (part[:, column].sum(dtype=float), len(part))
+        for suffix, part in parts.items()
+        for column, name in enumerate(COLUMNS[: values.shape[1]])
+    }
+
+
+def _furthest_turn(row: int, tree: "Tree", kl: "np.ndarray") -> dict[str, Any]:
+    import numpy as np
+
+    of_node, turns = np.zeros(len(tree)), []
+    of_node[tree.targets] = kl
+    for nodes, mask in tree.paths():
+        for start, stop in np.flatnonzero(np.diff(mask, prepend=False, append=False)).reshape(-1, 2):
+            turns.append((of_node[nodes[start:stop]].mean(), nodes[:start][-CONTEXT_TOKENS:], nodes[start:stop]))
+    mean, context, turn = max(turns, key=lambda found: found[0])
+    return {
+        "row": row,
+        "mean_kl": float(mean),
+        "context": tree.tokens[context].tolist(),
+        "tokens": tree.tokens[turn[:SHOWN_TOKENS]].tolist(),
+        "kl": of_node[turn[:SHOWN_TOKENS]].round(4).tolist(),
+    }
+
+
+def _kinds_section(scores: dict[str, Scores]) -> Section:
+    means = {row: one.means() for row, one in scores.items()}
+    labels = {f"{name}/{kind}": f"{name}, {words}" for name in COLUMNS for kind, words in KINDS.items()}
+    parts = [part for part in labels if any(part in found for found in means.values())]
+    blocks: list[Block] = []
+    if any(part.endswith("/tool_calls") for part in parts):
+        rows = [[row, *map(found.get, parts)] for row, found in means.items() if found]
+        blocks.append(Table(["arm", *map(labels.__getitem__, parts)], rows))
+    elif parts:
+        blocks.append(Text("The held-out answers are all prose: they make no tool call."))
+    return Section("Tool calls and prose", blocks)
+
+
+def _furthest_section(arm: str, turns: Sequence[Mapping[str, Any]], corpus: Path, tokenizer: Path) -> Section:
+    """`turns` hold the end of a context, the tokens that follow, and the KL at each of those."""
+    from tokenizers import Tokenizer
+    from tokenizers.decoders import DecodeStream
+
+    from kdhpc.data.corpus import Corpus
+
+    decoder = Tokenizer.from_file(str(tokenizer)) if tokenizer.exists() else None
+
+    def pieces(tokens: Sequence[int]) -> list[str]:
+        """A character that takes several tokens goes to the last of them."""
+        stream = DecodeStream(skip_special_tokens=False)
+        return [(stream.step(decoder, token) or "") if decoder else f"{token} " for token in tokens]
+
+    largest = max((value for turn in turns for value in turn["kl"]), default=0)
+    legend = (
+        f"The held-out turns where {arm} is furthest from the teacher, each after the end of its context, in grey. "
+        f"The deeper the colour, the larger a token's KL, up to {figure(largest)}."
+    )
+    blocks: list[Block] = [Text(legend)]
+    for turn in turns:
+        record, texts = Corpus(corpus).record(turn["row"]), pieces([*turn["context"], *turn["tokens"]])
+        spans, pending = [("".join(texts[: len(turn["context"])]), 0.0)], 0.0
+        for text, value in zip(texts[len(turn["context"]) :], turn["kl"], strict=True):
+            pending = max(pending, value)
+            if text:
+                spans.append((text, max(PALEST, (pending / (largest or 1)) ** 0.5)))
+                pending = 0.0
+        title = f"{record.get('source') or record.get('id')}: mean KL {figure(turn['mean_kl'])}"
+        blocks.append(Transcript(title, spans))
+    return Section("Furthest from the teacher", blocks if turns else [])
