@@ -14,7 +14,6 @@ from benchmarks.harness import Bench, in_fresh_process, kdhpc
 from kdhpc.cache.plan import plan_parts
 from kdhpc.data.corpus import Corpus
 from kdhpc.pipeline.run import Run
-from kdhpc.pipeline.state import read_states
 from kdhpc.planning.selftest.workloads import QWEN3_8B, QWEN3_600M, shape
 from kdhpc.training.metrics import read_lines
 
@@ -160,7 +159,7 @@ class Rate:
 def teach_rate(job_file: Path) -> Rate:
     """From the first pack to the last part on disk."""
     seconds, run = kdhpc("teach", job_file, "--ranks", 1), Run.open(job_file)
-    state = read_states(run, run.stage("teach"))[0]
+    state = run.stage("teach").states()[0]
     kdhpc("finalize", job_file)
     steady = state.done / state.rate
     setup = run.outputs.cache_setup()

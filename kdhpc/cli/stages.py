@@ -1,83 +1,24 @@
-"""`run`, and each stage as a command of its own."""
+"""The command `run`, and each stage as a command of its own.
+
+A stage's command starts its ranks on this machine, unless srun or torchrun has started it as one of them. Each command
+imports what it needs when it is called, so that `--help` is quick.
+"""
 
 import os
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from kdhpc.cli.common import JobFile, Overrides, Rehearse
+from kdhpc.cli.common import JobFile, Overrides, Rehearse, print_report
 from kdhpc.errors import KdhpcError
 
 if TYPE_CHECKING:
     from kdhpc.pipeline.run import Run
-    from kdhpc.pipeline.stage import Stage
 
 ARM_HELP = "Train only this arm and those that it starts or learns from. It may be given several times."
 RankCount = Annotated[
     int | None, typer.Option("--ranks", min=1, help="Processes to start.", show_default="one for each GPU")
 ]
-
-
-def _open(job: JobFile, overrides: Overrides) -> "Run":
-    from kdhpc.pipeline.run import Run
-
-    return Run.open(job, overrides or ())
-
-
-def _ready(run: "Run", ranks: int | None) -> int:
-    """Checks the job. Returns the number of ranks to start."""
-    from kdhpc.devices import gpu_count
-    from kdhpc.pipeline.checks import check
-
-    gpus = gpu_count()
-    if ranks and 0 < gpus < ranks:
-        raise KdhpcError(f"--ranks {ranks} needs a GPU for each, and this machine offers {gpus}.")
-    if not run.is_frozen:  # else that was done when it was queued
-        check(run.outputs)
-    return ranks or gpus or 1
-
-
-def _link(run: "Run", stage: "Stage") -> None:
-    """A stage that starts work towards a model takes over the names under `output`. Any other moves only its own."""
-    if run.is_frozen:  # that was done when it was queued, and a later job file may own the names by now
-        return
-    if stage.kind != "prepare" and not stage.is_done():
-        run.link_results([stage.arm] if stage.arm else None)
-    else:
-        run.move_links(stage.links())
-
-
-def _one_stage(
-    run: "Run", kind: str, ranks: int | None = None, arm: str | None = None, place: tuple[int, int] = (0, 1)
-) -> None:
-    from kdhpc.launch.local import Foreground
-    from kdhpc.launch.rank import adopt_launcher
-    from kdhpc.pipeline import upgrade
-    from kdhpc.pipeline.execute import execute
-    from kdhpc.stopping import leave
-
-    stage, count = run.stage(kind, arm), _ready(run, ranks)
-    if kind not in ("evaluate", "report"):
-        _link(run, stage)
-    only_looks = kind in ("prepare", "evaluate", "report")
-    if adopt_launcher():
-        if os.environ["RANK"] == "0":
-            run.freeze(only_looks)  # the record that `clean` goes by
-        run.fetch()
-        leave(execute(run, stage, *place))
-    with Foreground(run, count, only_looks) as foreground:
-        if kind != "prepare" and upgrade.is_pending(run.outputs):
-            foreground.finish(run.stage("prepare"))
-        foreground.finish(stage, *place)
-
-
-def ensure_prepared(run: "Run") -> None:
-    """For a look at the corpus, which leaves the names under `output` where they are."""
-    from kdhpc.launch.local import Foreground
-
-    if run.job.data and not run.is_done(run.stage("prepare")):
-        with Foreground(run, _ready(run, None), only_looks=True) as foreground:
-            foreground.finish(run.stage("prepare"))
 
 
 def run(
@@ -88,7 +29,6 @@ def run(
     rehearse: Rehearse = False,
 ) -> None:
     """Run every unfinished stage on this machine."""
-    from kdhpc.cli.common import print_report
     from kdhpc.launch.local import Foreground
     from kdhpc.launch.rank import adopt_launcher
     from kdhpc.planning.rehearsal import rehearsal
@@ -96,7 +36,8 @@ def run(
     if adopt_launcher():
         raise KdhpcError("`kdhpc run` starts its own ranks. Put srun or torchrun around one stage, or use `submit`.")
     opened = rehearsal(_open(job, overrides)) if rehearse else _open(job, overrides)
-    stages, count = opened.stages_for(arm) if arm else opened.stages(), _ready(opened, ranks)
+    stages = opened.stages_for(arm) if arm else opened.stages()
+    count = _check_and_count_ranks(opened, ranks)
     if not opened.is_frozen:
         opened.link_results([stage.arm for stage in stages if stage.arm])
     with Foreground(opened, count) as foreground:
@@ -126,7 +67,7 @@ def teach(
         task, tasks = array_place()
     if task is None or tasks is None or task >= tasks:
         raise KdhpcError("Give --task I and --tasks N together, with I from 0 to N - 1.")
-    _one_stage(_open(job, overrides), "teach", ranks, place=(task, tasks))
+    _one_stage(_open(job, overrides), "teach", ranks, task=task, tasks=tasks)
 
 
 def finalize(job: JobFile, overrides: Overrides = None) -> None:
@@ -144,6 +85,37 @@ def train(
     _one_stage(_open(job, overrides), "train", ranks, arm)
 
 
+def evaluate(job: JobFile, overrides: Overrides = None, ranks: RankCount = None) -> None:
+    """Measure the finished arms and the untrained student on held-out data."""
+    _one_stage(_open_results(job, overrides), "evaluate", ranks)
+
+
+def report(job: JobFile, overrides: Overrides = None) -> None:
+    """Compare the arms, as far as they have got."""
+    opened = _open_results(job, overrides)
+    _one_stage(opened, "report")
+    # The report under `output` must be about the arms there. One about others stays in the store.
+    links = [pair for stage in opened.stages() if stage.arm for pair in stage.links().items()]
+    if not opened.is_frozen and all(not link.is_symlink() or link.resolve() == to.resolve() for link, to in links):
+        opened.move_links(opened.stage("report").links())
+    print_report(opened.report_link)
+
+
+def ensure_prepared(run: "Run") -> None:
+    """For a look at the corpus, which leaves the names under `output` where they are."""
+    from kdhpc.launch.local import Foreground
+
+    if run.job.data and not (stage := run.stage("prepare")).is_done():
+        with Foreground(run, _check_and_count_ranks(run, None), only_looks=True) as foreground:
+            foreground.finish(stage)
+
+
+def _open(job: JobFile, overrides: Overrides) -> "Run":
+    from kdhpc.pipeline.run import Run
+
+    return Run.open(job, overrides or ())
+
+
 def _open_results(job: JobFile, overrides: Overrides) -> "Run":
     """For a command that reads trained arms. It names the finished results if these settings were never started."""
     from kdhpc.pipeline import results, upgrade
@@ -158,19 +130,41 @@ def _open_results(job: JobFile, overrides: Overrides) -> "Run":
     return opened
 
 
-def evaluate(job: JobFile, overrides: Overrides = None, ranks: RankCount = None) -> None:
-    """Measure the finished arms and the untrained student on held-out data."""
-    _one_stage(_open_results(job, overrides), "evaluate", ranks)
+def _check_and_count_ranks(run: "Run", ranks: int | None) -> int:
+    from kdhpc.devices import gpu_count
+    from kdhpc.pipeline.checks import check
+
+    gpus = gpu_count()
+    if ranks and 0 < gpus < ranks:
+        raise KdhpcError(f"--ranks {ranks} needs a GPU for each, and this machine offers {gpus}.")
+    if not run.is_frozen:  # else that was done when it was queued
+        check(run)
+    return ranks or gpus or 1
 
 
-def report(job: JobFile, overrides: Overrides = None) -> None:
-    """Compare the arms, as far as they have got."""
-    from kdhpc.cli.common import print_report
+def _one_stage(
+    run: "Run", kind: str, ranks: int | None = None, arm: str | None = None, task: int = 0, tasks: int = 1
+) -> None:
+    from kdhpc.launch.local import Foreground
+    from kdhpc.launch.rank import adopt_launcher
+    from kdhpc.pipeline import upgrade
+    from kdhpc.pipeline.execute import execute
+    from kdhpc.stopping import leave
 
-    opened = _open_results(job, overrides)
-    _one_stage(opened, "report")
-    # The report under `output` must be about the arms there. One about others stays in the store.
-    links = [(opened.links.arm(name), opened.arm(name).path) for name in opened.job.arms]
-    if not opened.is_frozen and all(not link.is_symlink() or link.resolve() == to.resolve() for link, to in links):
-        opened.move_links(opened.stage("report").links())
-    print_report(opened.report_link)
+    stage, count = run.stage(kind, arm), _check_and_count_ranks(run, ranks)
+    only_looks = stage.summarizes or kind == "prepare"
+    # A frozen run moved its links when it was queued, and a later job file may own them by now.
+    if not (run.is_frozen or stage.summarizes):
+        if only_looks or stage.is_done():
+            run.move_links(stage.links())
+        else:  # it starts work towards a model, and so takes over all the names under `output`
+            run.link_results([arm] if arm else None)
+    if adopt_launcher():
+        if os.environ["RANK"] == "0":
+            run.freeze(only_looks)  # the record that `clean` goes by
+        run.fetch()
+        leave(execute(run, stage, task, tasks))
+    with Foreground(run, count, only_looks) as foreground:
+        if kind != "prepare" and upgrade.is_pending(run.outputs):
+            foreground.finish(run.stage("prepare"))
+        foreground.finish(stage, task, tasks)

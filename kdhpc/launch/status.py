@@ -30,7 +30,7 @@ from kdhpc.launch.slurm import (
 )
 from kdhpc.pipeline.run import Run
 from kdhpc.pipeline.stage import Stage
-from kdhpc.pipeline.state import states_in
+from kdhpc.progress import states_in
 from kdhpc.progress import StageState
 from kdhpc.spec.site import Site, cluster_of_shell
 

@@ -1,4 +1,8 @@
-"""Runs one stage in this process, as one of its ranks, and turns its end into a state file and an exit code."""
+"""Runs one stage in this process, as one of its ranks.
+
+Every launcher ends here. Whatever happens to the stage becomes a line in its log, a state file for `status` and an exit
+code, by which a job script knows whether to requeue.
+"""
 
 import contextlib
 import errno
@@ -11,7 +15,7 @@ from kdhpc.errors import KdhpcError
 from kdhpc.pipeline import upgrade
 from kdhpc.pipeline.run import Run
 from kdhpc.pipeline.stage import CORPUS, Stage
-from kdhpc.pipeline.state import begin_attempt, state_file
+from kdhpc.progress import begin_attempt, state_file
 from kdhpc.stopping import EXIT_INTERRUPTED, Interrupted, watch_for_stop
 from kdhpc.training.arm import Busy
 
@@ -24,7 +28,7 @@ def execute(run: Run, stage: Stage, task: int = 0, tasks: int = 1) -> int:
     """The exit code. A rank that fails returns at once, without waiting for the others."""
     watch_for_stop()
     progress.log_as_rank()
-    rank, stage = rank_and_world_size()[0], run.stage(stage.name)
+    rank, _ = rank_and_world_size()
     try:
         if rank != 0:
             return _attempt(stage, task, tasks, rank)
@@ -47,11 +51,7 @@ def _attempt(stage: Stage, task: int, tasks: int, rank: int) -> int:
         if stage.launch == "rank_per_gpu":
             _on_ranks(stage, task, tasks)
         elif rank == 0:
-            stage.get_ready()
-            with stage.unchanged_inputs():
-                stage.run(None, task, tasks)
-        if rank == 0:
-            stage.is_collected()  # checks the new files here, which spares a login node the reading
+            _on_host(stage, task, tasks)
     except Interrupted as reason:
         code, state, message = EXIT_INTERRUPTED, "interrupted", str(reason)
     except KdhpcError as error:
@@ -68,9 +68,11 @@ def _attempt(stage: Stage, task: int, tasks: int, rank: int) -> int:
     return code
 
 
-def _code_of(error: Exception) -> int:
-    """safetensors and kdhpc's own errors pass on the system's words, and not its number."""
-    return EXIT_NO_SPACE if any(os.strerror(number) in str(error) for number in NO_SPACE) else 1
+def _on_host(stage: Stage, task: int, tasks: int) -> None:
+    stage.get_ready()
+    with stage.unchanged_inputs():
+        stage.run(None, task, tasks)
+    stage.is_collected()  # checks the new files here, which spares a login node the reading
 
 
 def _on_ranks(stage: Stage, task: int, tasks: int) -> None:
@@ -83,6 +85,8 @@ def _on_ranks(stage: Stage, task: int, tasks: int) -> None:
         mesh.barrier()
         with stage.unchanged_inputs(beat):
             stage.run(mesh, task, tasks)
+        if mesh.is_first:
+            stage.is_collected()  # as on the host
 
 
 def _distrust_corpora(stage: Stage) -> None:
@@ -93,3 +97,8 @@ def _distrust_corpora(stage: Stage) -> None:
             stage.integrity.forget(corpus)
         if stage.job.teacher or stage.job.cache.path:
             stage.integrity.forget(outputs.cache / "corpus")
+
+
+def _code_of(error: Exception) -> int:
+    """safetensors and kdhpc's own errors pass on the system's words, and not its number."""
+    return EXIT_NO_SPACE if any(os.strerror(number) in str(error) for number in NO_SPACE) else 1

@@ -1,4 +1,9 @@
-"""The short names under `output`, which are links into the store, and the job's own paths that pass through them."""
+"""The short names under `output`, which are links into the store.
+
+A run points them at its own keys, and never replaces a file or link that kdhpc did not make. A job may name an arm's
+last result, by its link, as the student of the same arm. So before such a link moves, a note in the store says where
+it led, and the job's path goes on meaning that result.
+"""
 
 import contextlib
 import os
@@ -43,11 +48,10 @@ def is_ours(output: Path, link: Path) -> bool:
 
 
 class Links:
+    """Moves one job's links, and resolves those of its paths that pass through them."""
+
     def __init__(self, output: Path, store: Path, job: Job, job_file: str) -> None:
         self.output, self.store, self.job, self.job_file = output, store, job, job_file
-
-    def arm(self, name: str) -> Path:
-        return arm_link(self.output, name)
 
     def target(self, link: Path) -> Path | None:
         return target_of(link)
@@ -55,7 +59,7 @@ class Links:
     def resolve(self, path: str) -> Path:
         """Where one of the job's paths leads. If the job itself has since moved a link on it, where it led before."""
         if (named := self._as_named(path)) and named.name in self.job.arms:
-            link = self.arm(named.name)
+            link = arm_link(self.output, named.name)
             with contextlib.suppress(FileNotFoundError):
                 before = self.store / read_json(self._note(link, target_of(link)))
                 return (before / _absolute(path).relative_to(named)).resolve()
@@ -108,7 +112,7 @@ class Links:
     def _link_on(self, path: str) -> Path | None:
         """The link under `arms` that a path passes through."""
         named = self._as_named(path)
-        return self.arm(named.name) if named and named.is_symlink() else None
+        return arm_link(self.output, named.name) if named and named.is_symlink() else None
 
     def _as_named(self, path: str) -> Path | None:
         whole = _absolute(path)

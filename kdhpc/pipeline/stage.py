@@ -19,7 +19,7 @@ from kdhpc.files import before_publishing, key_of
 from kdhpc.pipeline import upgrade
 from kdhpc.pipeline.integrity import Integrity
 from kdhpc.pipeline.outputs import Outputs
-from kdhpc.pipeline.state import attempts_in, states_in
+from kdhpc.progress import attempts_in, states_in
 from kdhpc.progress import StageState
 from kdhpc.spec.sections import DataSettings, ModelSettings
 from kdhpc.spec.site import Resources, Site, StageKind

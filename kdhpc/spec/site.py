@@ -1,4 +1,9 @@
-"""The site file: one cluster, and nothing about an experiment."""
+"""The site file: one cluster, and nothing about an experiment.
+
+What a job asks SLURM for is made of layers, each of which overrides those before it: the top of the file, `stages.cpu`
+for a stage without a GPU, the stage's own section, and an arm's profile. Options that would break the ranks, the
+graph or requeueing are refused when the file is read.
+"""
 
 import math
 import os
@@ -268,14 +273,9 @@ class Site(Resources):
             advice = did_you_mean(profile, self.profiles) if self.profiles else "Add it under `profiles`."
             raise KdhpcError(f"An arm asks for the resources '{profile}', which the site file lacks. {advice}")
         on_cpu = _is_on_host(kind)
-        layers = [
-            self,
-            self.stages.get("cpu") if on_cpu else None,
-            self.stages.get(kind),
-            self.profiles.get(profile or ""),
-        ]
+        for_cpu = self.stages.get("cpu") if on_cpu else None
         settings: dict[str, Any] = {}
-        for layer in filter(None, layers):
+        for layer in filter(None, [self, for_cpu, self.stages.get(kind), self.profiles.get(profile or "")]):
             settings = merged(settings, layer.model_dump(include=set(Resources.model_fields), exclude_unset=True))
         return Resources.model_validate(settings | (ONE_PROCESS if on_cpu else {}))
 

@@ -8,7 +8,7 @@ import pytest
 
 from kdhpc.files import write_json
 from kdhpc.pipeline.run import Run
-from kdhpc.pipeline.state import state_file
+from kdhpc.progress import state_file
 from kdhpc.progress import StageState
 
 

@@ -8,7 +8,7 @@ import pytest
 from kdhpc.files import temporary_beside, write_json
 from kdhpc.launch.jobs import record_text, write_record
 from kdhpc.pipeline.run import Run
-from kdhpc.pipeline.state import state_file
+from kdhpc.progress import state_file
 from kdhpc.planning import clean
 from kdhpc.progress import StageState
 from tests import tiny

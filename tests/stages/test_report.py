@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from kdhpc.pipeline.run import Run
-from kdhpc.pipeline.state import state_file
+from kdhpc.progress import state_file
 from tests.finished import MARKUP, finished_job
 from tests.reporting.pages import Page
 
