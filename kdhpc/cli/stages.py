@@ -138,7 +138,7 @@ def _check_and_count_ranks(run: "Run", ranks: int | None) -> int:
     if ranks and 0 < gpus < ranks:
         raise KdhpcError(f"--ranks {ranks} needs a GPU for each, and this machine offers {gpus}.")
     if not run.is_frozen:  # else that was done when it was queued
-        check(run)
+        check(run.outputs)
     return ranks or gpus or 1
 
 

@@ -31,8 +31,7 @@ from kdhpc.patches.transformers import use_thread_lock_for_progress_bars
 from kdhpc.pipeline.execute import EXIT_BUSY, EXIT_NO_SPACE, execute
 from kdhpc.pipeline.run import Run
 from kdhpc.pipeline.stage import Stage
-from kdhpc.progress import states_in
-from kdhpc.progress import SECONDS_BETWEEN_LINES, StageState, log_as_rank, log_error
+from kdhpc.progress import SECONDS_BETWEEN_LINES, StageState, log_as_rank, log_error, states_in
 from kdhpc.stopping import (
     EXIT_INTERRUPTED,
     SECONDS_TO_REPORT,

@@ -30,8 +30,7 @@ from kdhpc.launch.slurm import (
 )
 from kdhpc.pipeline.run import Run
 from kdhpc.pipeline.stage import Stage
-from kdhpc.progress import states_in
-from kdhpc.progress import StageState
+from kdhpc.progress import StageState, states_in
 from kdhpc.spec.site import Site, cluster_of_shell
 
 AT_WORK = ("running", "suspended")

@@ -91,12 +91,9 @@ def _on_ranks(stage: Stage, task: int, tasks: int) -> None:
 
 def _distrust_corpora(stage: Stage) -> None:
     """A stage that failed may have met damage that no file's size or time shows, so the next check reads them."""
-    outputs = stage.outputs
     with contextlib.suppress(OSError):
-        for corpus in outputs.corpora:
+        for corpus in [*stage.outputs.corpora, stage.outputs.cache / "corpus"]:
             stage.integrity.forget(corpus)
-        if stage.job.teacher or stage.job.cache.path:
-            stage.integrity.forget(outputs.cache / "corpus")
 
 
 def _code_of(error: Exception) -> int:

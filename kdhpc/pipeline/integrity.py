@@ -18,7 +18,7 @@ from kdhpc.model.config import weight_files
 from kdhpc.pipeline.inputs import Inputs, remembered
 from kdhpc.pipeline.scorings import Scoring
 from kdhpc.progress import log
-from kdhpc.training.arm import CARD, ArmFolder, facts_of
+from kdhpc.training.arm import CARD, ArmFolder, facts_of, model_card
 
 
 class Integrity:
@@ -56,11 +56,9 @@ class Integrity:
             manifest = read_scores_manifest(scoring.destination)
         except KdhpcError as error:
             return str(error)
-        if (
-            scoring.model.settings.arm
-            and manifest.get("weights") != ArmFolder(scoring.model.folder.parent).weights_key()
-        ):
-            return f"{scoring.model.folder} has been saved again since it was scored."
+        model = scoring.model
+        if model.settings.arm and manifest.get("weights") != ArmFolder(model.folder.parent).weights_key():
+            return f"{model.folder} has been saved again since it was scored."
         return None
 
     def forget(self, *paths: Path) -> None:
@@ -150,8 +148,6 @@ def repair_arm(arm: ArmFolder, corpus: Path) -> None:
 
 
 def _link_student(source: Path, destination: Path, step: int, manifest: dict[str, Any], corpus: Path) -> None:
-    from kdhpc.training.arm import model_card
-
     with new_folder(destination) as folder:
         shutil.copytree(source, folder, copy_function=os.link, dirs_exist_ok=True, ignore=shutil.ignore_patterns(CARD))
         card = model_card(step, facts_of(manifest), folder, read_json(corpus / MANIFEST).get("template_args") or {})

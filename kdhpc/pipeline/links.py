@@ -85,8 +85,10 @@ class Links:
     def _starting_points(self, moving: Collection[Path]) -> dict[Path, Path]:
         """For each of these links whose arm goes on from its own last result, where that result is."""
         behind, starts = self._models_behind(), {}
-        paths = set().union(*behind.values(), [self.job.teacher.model] if self.job.teacher else [])
-        for path in sorted(filter(None, paths)):
+        paths = {path for own in behind.values() for path in own}
+        if self.job.teacher and self.job.teacher.model:
+            paths.add(self.job.teacher.model)
+        for path in sorted(paths):
             if (link := self._link_on(path)) and link in moving:
                 if path not in behind[link.name]:
                     raise KdhpcError(
@@ -99,13 +101,13 @@ class Links:
     def _leads_to(self, link: Path, target: Path) -> bool:
         return link.is_symlink() and link.resolve() == target.resolve()
 
-    def _models_behind(self) -> dict[str, set[str | None]]:
+    def _models_behind(self) -> dict[str, set[str]]:
         """For each arm, the paths of all the models that it descends or learns from."""
-        behind: dict[str, set[str | None]] = {}
+        behind: dict[str, set[str]] = {}
         for name in self.job.arms_in_order():
-            teacher = self.job.teacher_of(name)
-            behind[name] = {self.job.arms[name].student.model, teacher.model if teacher else None}
-            for other in filter(None, [self.job.parent_of(name), teacher.arm if teacher else None]):
+            models = self.job.arms[name].student, self.job.teacher_of(name)
+            behind[name] = {model.model for model in models if model and model.model}
+            for other in self.job.waits_for(name):
                 behind[name] |= behind[other]
         return behind
 

@@ -1,6 +1,7 @@
-"""The runs that an output folder has seen, read from the frozen job files in its store.
+"""What an output folder holds under any settings: the runs that it has seen, and their finished models.
 
-The finished models in an output folder, under any settings.
+Each run leaves its frozen job file in the store, which lists the folders that it uses. Those records, the arms'
+manifests and the reports are all that is read, so results can be listed when the data and the models are gone.
 """
 
 import contextlib
@@ -18,15 +19,18 @@ from kdhpc.files import KEY, MANIFEST, read_json
 from kdhpc.pipeline import upgrade
 from kdhpc.pipeline.links import REPORTS, STORED
 from kdhpc.pipeline.run import Run
-from kdhpc.spec.arm import Arm
+from kdhpc.spec.arm import Arm, task_sections
 from kdhpc.spec.sections import LossTerm, StudentSettings, TrainSettings
 from kdhpc.spec.settings import FROZEN, Settings, read_settings
-from kdhpc.tasks.on_policy.settings import OnPolicySettings
 from kdhpc.training.arm import ArmFolder
+
+MOST_NAMED = 5  # results of other settings, in one message
 
 
 @dataclass(frozen=True)
 class Record:
+    """One run, as its frozen job file describes it."""
+
     job_file: Path  # where it is now, if it can be found
     settings: dict[str, Any]  # with the overrides
     keys: list[str]  # of its stages
@@ -64,16 +68,10 @@ def _find_job_file(cwd: Path, job_file: str, named_output: str, output: Path) ->
     return then.resolve()
 
 
-MOST_NAMED = 5
-SECTIONS: dict[str, type[Settings]] = {
-    "student": StudentSettings,
-    "train": TrainSettings,
-    "on_policy": OnPolicySettings,
-}
-
-
 @dataclass(frozen=True)
 class Result:
+    """One finished arm."""
+
     arm: str
     finished: str  # in ISO 8601
     model: Path
@@ -143,11 +141,10 @@ def _without_defaults(settings: dict[str, Any]) -> dict[str, Any]:
     for name, term in loss.items():
         if term["kind"] == name:
             del term["kind"]
-    sections = {"loss": loss} | {
-        name: differing(settings[name], schema) for name, schema in SECTIONS.items() if settings.get(name)
-    }
+    schemas = {"student": StudentSettings, "train": TrainSettings, **task_sections()}
+    sections = {name: differing(settings[name], schema) for name, schema in schemas.items() if settings.get(name)}
     rest = {name: value for name, value in differing(settings, Arm).items() if name not in ("seeds", "sweep")}
-    return rest | sections
+    return rest | {"loss": loss} | sections
 
 
 def _scores(run: Run, folder: Path, records: list[Record]) -> tuple[Path | None, dict[str, float | None]]:
@@ -171,7 +168,7 @@ def was_started(run: Run) -> bool:
 
 def elsewhere(run: Run) -> str:
     """If no arm has finished with the job's settings, words that name the results of other settings. Else empty."""
-    if any(run.is_done(stage) or (run.arm(stage.arm).path / MANIFEST).exists() for stage in run.stages() if stage.arm):
+    if any(stage.is_done() or (run.arm(stage.arm).path / MANIFEST).exists() for stage in run.stages() if stage.arm):
         return ""
     manifests = {arm: arm.read_manifest() for arm in _finished_arms(run)}
     if not manifests:

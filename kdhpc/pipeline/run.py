@@ -1,4 +1,9 @@
-"""A job file opened for work: its stages, which of them are done, and its settings frozen for other processes."""
+"""A job file opened for work: its stages, and what follows from all of them together.
+
+Opening one checks the settings and builds the graph, and reads no other file. What the run fetches, what a container
+must see, which folders `clean` keeps and where the links point is gathered from the stages. A run is handed to other
+processes as a frozen job file, which pins every digest and hub revision so that all of them agree on the keys.
+"""
 
 import os
 import time
@@ -17,7 +22,7 @@ from kdhpc.pipeline.integrity import Integrity
 from kdhpc.pipeline.links import REPORTS, Links, stored_name
 from kdhpc.pipeline.outputs import VERSIONS, Outputs
 from kdhpc.pipeline.scorings import Scoring, scorings_of
-from kdhpc.pipeline.stage import REPORT, Stage, connect
+from kdhpc.pipeline.stage import DATA, REPORT, Stage, connect
 from kdhpc.plugins import built_in
 from kdhpc.spec.job import Job
 from kdhpc.spec.sections import DataSettings, ModelSettings
@@ -46,6 +51,8 @@ class Run:
         # With those that the job does not need, whose folders and links are still looked after.
         self._all_stages = [stage for kind in built_in("stages", Stage) for stage in kind.instances(self.outputs)]
         self._graph = connect(self._all_stages)
+        data_makers = [stage for stage in self.stages() if DATA in stage.makes()]
+        self.outputs.data_keys = lambda: [stage.key() for stage in data_makers]
 
     @classmethod
     def open(cls, job_file: Path, overrides: Sequence[str] = ()) -> "Run":
@@ -57,6 +64,37 @@ class Run:
             versions = {kind: min(now, frozen.get("versions", {}).get(kind, 1)) for kind, now in VERSIONS.items()}
             return cls(settings, frozen["job_file"], frozen["pins"], versions)
         return cls(settings, str(job_file))
+
+    def stages(self) -> list[Stage]:
+        """In an order that can be run from first to last."""
+        return list(self._graph.values())
+
+    def stage(self, name: str, arm: str | None = None) -> Stage:
+        if stage := self._graph.get(name if arm is None else f"{name}-{arm}"):
+            return stage
+        if arm is not None:
+            raise KdhpcError(f"{self.job_file} has no arm '{arm}'. {did_you_mean(arm, self.job.arms)}")
+        raise KdhpcError(f"{self.job_file} needs no `{name}` stage.")
+
+    def maker_of(self, product: str) -> Stage:
+        return next(stage for stage in self._all_stages if product in stage.makes())
+
+    def stages_for(self, names: Sequence[str]) -> list[Stage]:
+        """Those that some arms need, with the summaries. An entry with seeds or a sweep names all its arms."""
+        arms, chosen = self.job.arms, set()
+        for name in names:
+            variants = [one for one, arm in arms.items() if (arm.seeds or arm.sweep) and one.startswith(f"{name}-")]
+            if name not in arms and not variants:
+                raise KdhpcError(f"The job has no arm '{name}'. {did_you_mean(name, arms)}")
+            chosen.update([name] if name in arms else variants)
+        wanted = {stage.name for stage in self.stages() if stage.summarizes or stage.arm in chosen}
+        for stage in reversed(self.stages()):
+            if stage.name in wanted:
+                wanted.update(stage.needs)
+        return [stage for stage in self.stages() if stage.name in wanted]
+
+    def arm(self, name: str) -> ArmFolder:
+        return ArmFolder(self.outputs.arm_folder(name))
 
     @cached_property
     def earlier(self) -> list["Run"]:
@@ -77,6 +115,26 @@ class Run:
 
     def _data(self) -> list[DataSettings]:
         return [data for stage in self.stages() for data in stage.sources().data]
+
+    def paths_used(self) -> list[Path]:
+        """Files and folders, also as the job names them, so that a container can follow every link on the way."""
+        from kdhpc.data.sources import converters
+
+        paths = [self.cwd, self.output, Path(self.job.output).expanduser().absolute()]
+        for model in self.models():
+            folder = self.inputs.model_folder(model)
+            paths += [folder, *(file for file in folder.iterdir() if file.is_symlink())]
+            if (named := Path(str(model.model)).expanduser()).is_dir():
+                paths.append(named.absolute())
+        for data in self._data():
+            paths += [file.absolute() for file in self.inputs.data_files(data)]
+        if self.job.cache.path:
+            paths += [Path(self.job.cache.path).expanduser().absolute(), self.outputs.cache]
+        for file in {file for stage in self.stages() for file in stage.sources().files}:
+            paths += [Path(file).expanduser().absolute(), self.inputs.place(file)]
+        plugins = {*self.plugins(), *(plugin for data in self._data() for plugin in converters(data))}
+        paths += [file.parent for plugin in plugins for file in self.inputs.modules(plugin).values()]
+        return sorted(set(paths))
 
     def fetch(self) -> None:
         for model in self.models():
@@ -127,55 +185,6 @@ class Run:
     def scorings(self) -> list[Scoring]:
         return scorings_of(self.outputs)
 
-    def stages(self) -> list[Stage]:
-        """In an order that can be run from first to last."""
-        return list(self._graph.values())
-
-    def stage(self, name: str, arm: str | None = None) -> Stage:
-        if stage := self._graph.get(name if arm is None else f"{name}-{arm}"):
-            return stage
-        if arm is not None:
-            raise KdhpcError(f"{self.job_file} has no arm '{arm}'. {did_you_mean(arm, self.job.arms)}")
-        raise KdhpcError(f"{self.job_file} needs no `{name}` stage.")
-
-    def maker_of(self, product: str) -> Stage:
-        return next(stage for stage in self._all_stages if product in stage.makes())
-
-    def stages_for(self, names: Sequence[str]) -> list[Stage]:
-        """Those that some arms need, with the summaries. An entry with seeds or a sweep names all its arms."""
-        arms, chosen = self.job.arms, set()
-        for name in names:
-            variants = [one for one, arm in arms.items() if (arm.seeds or arm.sweep) and one.startswith(f"{name}-")]
-            if name not in arms and not variants:
-                raise KdhpcError(f"The job has no arm '{name}'. {did_you_mean(name, arms)}")
-            chosen.update([name] if name in arms else variants)
-        wanted = {stage.name for stage in self.stages() if stage.summarizes or stage.arm in chosen}
-        for stage in reversed(self.stages()):
-            if stage.name in wanted:
-                wanted.update(stage.needs)
-        return [stage for stage in self.stages() if stage.name in wanted]
-
-    def arm(self, name: str) -> ArmFolder:
-        return ArmFolder(self.outputs.arm_folder(name))
-
-    def paths_used(self) -> list[Path]:
-        """Files and folders, also as the job names them, so that a container can follow every link on the way."""
-        from kdhpc.data.sources import converters
-
-        paths = [self.cwd, self.output, Path(self.job.output).expanduser().absolute()]
-        for model in self.models():
-            folder = self.inputs.model_folder(model)
-            paths += [folder, *(file for file in folder.iterdir() if file.is_symlink())]
-            if (named := Path(str(model.model)).expanduser()).is_dir():
-                paths.append(named.absolute())
-        for data in self._data():
-            paths += [file.absolute() for file in self.inputs.data_files(data)]
-        if self.job.cache.path:
-            paths += [Path(self.job.cache.path).expanduser().absolute(), self.outputs.cache]
-        plugins = {*self.plugins(), *(plugin for data in self._data() for plugin in converters(data))}
-        paths += [file.parent for plugin in plugins for file in self.inputs.modules(plugin).values()]
-        return sorted(set(paths))
-
     def link_results(self, arms: Collection[str] | None = None) -> None:
         """For a command that starts work: points the names under `output` at the current keys, finished or not, so
         that none is stale. If it trains only some `arms`, the others' names stay with their finished results."""
@@ -193,14 +202,8 @@ class Run:
     def is_done(self, stage: Stage) -> bool:
         return self.stage(stage.name).is_done()
 
-    def unfinished_tasks(self, tasks: int) -> list[int]:
-        return next(stage for stage in self.stages() if stage.is_array).pending(tasks)
-
     def progress_mark(self, stage: Stage, task: int = 0, tasks: int = 1) -> int:
         return stage.progress(task, tasks)
-
-    def log_file(self, stage: Stage, task: int = 0) -> Path:
-        return stage.log_file(task)
 
     def state_folder(self, stage: Stage) -> Path:
         return stage.state_folder()

@@ -7,7 +7,7 @@ Building the graph reads no file. Keys, and all that is named by them, do.
 """
 
 import sys
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
@@ -19,8 +19,9 @@ from kdhpc.files import before_publishing, key_of
 from kdhpc.pipeline import upgrade
 from kdhpc.pipeline.integrity import Integrity
 from kdhpc.pipeline.outputs import Outputs
-from kdhpc.progress import attempts_in, states_in
-from kdhpc.progress import StageState
+from kdhpc.progress import StageState, attempts_in, states_in
+from kdhpc.spec.arm import Needs
+from kdhpc.spec.job import Job
 from kdhpc.spec.sections import DataSettings, ModelSettings
 from kdhpc.spec.site import Resources, Site, StageKind
 
@@ -41,9 +42,25 @@ class Sources:
     students: Sequence[ModelSettings] = ()  # the files that are saved again beside trained weights
     tokenizers: Sequence[ModelSettings] = ()
     data: Sequence[DataSettings] = ()
+    files: Sequence[str] = ()
     plugins: Sequence[str] = ()  # code that the stage's own process imports
     tools: Sequence[str] = ()  # code that runs in other processes, which may start again at any time
     secrets: Sequence[str] = ()  # names of environment variables
+
+    @classmethod
+    def of(cls, job: Job, all_needs: Iterable[Needs]) -> Self:
+        """Those that some arms or evaluations name."""
+        all_needs = list(all_needs)
+        teachers = [needs.teacher for needs in all_needs]
+        if any(needs.teacher_files for needs in all_needs):
+            teachers.append(job.teacher)
+        return cls(
+            models=[teacher for teacher in teachers if teacher],
+            files=[file for needs in all_needs for file in needs.files],
+            plugins=[plugin for needs in all_needs for plugin in needs.plugins],
+            tools=[tool for needs in all_needs for tool in needs.tools],
+            secrets=[name for needs in all_needs for name in needs.secrets],
+        )
 
 
 class ArrayProgress(NamedTuple):
@@ -62,7 +79,7 @@ class Stage(StageKind):
 
     is_array: ClassVar[bool] = False  # its work is shared among array tasks
     summarizes: ClassVar[bool] = False  # it works with whichever arms have finished, and is outdated by the next one
-    always_runs: ClassVar[bool] = False  # it is quick, and is run again whenever a stage that it needs is
+    always_runs: ClassVar[bool] = False  # it is quick, and is run again whenever a stage before it is
     checks_needs_itself: ClassVar[bool] = False  # it looks at its needs' files, so their jobs must only have ended
 
     outputs: Outputs = field(compare=False, repr=False)
@@ -111,6 +128,10 @@ class Stage(StageKind):
     def key(self) -> str:
         """Stages with equal keys do the same work."""
         return key_of(self.kind, [folder.name for folder in self.folders()], None)
+
+    def made_of(self, data: DataSettings) -> DataSettings:
+        """For a stage that makes DATA: the rows that take the place of `data`. The corpus's key covers its own."""
+        return data
 
     def links(self) -> dict[Path, Path]:
         """Its short names under `output`, with their targets."""
@@ -243,6 +264,8 @@ class Stage(StageKind):
         for student in sources.students:
             if not student.arm:
                 now.side_files(student)
+        for file in sources.files:
+            now.file(file)
         for plugin in [*sources.plugins, *sources.tools]:
             now.imports(plugin)
         changed = [label for label, pin in now.pins.items() if self.inputs.pins.get(label, pin) != pin]

@@ -38,7 +38,7 @@ class Prepare(Stage):
         return [CORPUS]
 
     def sources(self) -> Sources:
-        named = [self.job.data, *(arm.data for arm in self.job.arms.values())]
+        named = [self.job.data, *(needs.data for needs in self.job.all_needs)]
         return Sources(data=list({data.model_dump_json(): data for data in named if data}.values()))
 
     def sources_left(self) -> Sources:
@@ -80,8 +80,11 @@ class Prepare(Stage):
         if folder.exists():
             log(f"{fault} It is prepared again.")
             discard(folder)
+        data = self.inputs.data(data)
+        for name in self.needs:
+            data = self.graph[name].made_of(data)
         prepare(
-            self.inputs.data(data),
+            data,
             self.inputs.model_folder(outputs.untrained(model)),
             folder,
             corpus_format=self.job.corpus_format,

@@ -110,10 +110,10 @@ class Finalize(Stage):
         return [CACHE]
 
     def folders(self) -> list[Path]:
-        return [self.outputs.cache] if self.job.teacher or self.job.cache.path else []
+        return [self.outputs.cache]
 
     def links(self) -> dict[Path, Path]:
-        return {self.output / "cache": self.outputs.cache} if self.folders() else {}
+        return {self.output / "cache": self.outputs.cache}
 
     def is_done(self) -> bool:
         from kdhpc.cache import format as cache

@@ -6,6 +6,7 @@ finished arm whose files are damaged is repaired first, from a sound copy or els
 
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -38,23 +39,18 @@ class Train(Stage):
 
     def reads(self) -> list[str]:
         """An arm that reads no targets does not wait for the teacher."""
-        arm = self.job.arms[self.arm]
-        earlier = [self.job.parent_of(self.arm), arm.teacher.arm if arm.teacher else None]
-        return [CACHE if arm.reads_cache else CORPUS, *(model_of(name) for name in earlier if name)]
+        needs = self.job.arms[self.arm].needs
+        teachers = Sources.of(self.job, [needs]).models
+        earlier = [self.job.parent_of(self.arm), *(teacher.arm for teacher in teachers), *needs.arms]
+        return [CACHE if needs.cache else CORPUS, *(model_of(name) for name in earlier if name)]
 
     def makes(self) -> list[str]:
         return [model_of(self.arm)]
 
     def sources(self) -> Sources:
         arm = self.job.arms[self.arm]
-        tools = arm.on_policy.plugins if arm.on_policy else []
-        return Sources(
-            models=[model for model in (arm.student, arm.teacher) if model],
-            students=[arm.student],
-            plugins=[plugin for plugin in arm.plugins if plugin not in tools],
-            tools=tools,
-            secrets=arm.on_policy.secrets if arm.on_policy else [],
-        )
+        needed, students = Sources.of(self.job, [arm.needs]), [arm.student] if arm.student else []
+        return replace(needed, models=[*students, *needed.models], students=students)
 
     def folders(self) -> list[Path]:
         return [self._folder.path]

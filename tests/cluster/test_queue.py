@@ -14,8 +14,7 @@ from kdhpc.launch import submit as submitting
 from kdhpc.launch.jobs import read_submissions
 from kdhpc.launch.slurm import SECONDS_BETWEEN_QUESTIONS
 from kdhpc.pipeline.run import Run
-from kdhpc.progress import state_file
-from kdhpc.progress import StageState
+from kdhpc.progress import StageState, state_file
 from tests.cluster.sandbox import CHECKOUT, administer, job_field, queue, slurm, states, wait_for, write_site
 
 USUAL_PAUSE = SECONDS_BETWEEN_QUESTIONS

@@ -8,8 +8,7 @@ import pytest
 
 from kdhpc.files import write_json
 from kdhpc.pipeline.run import Run
-from kdhpc.progress import state_file
-from kdhpc.progress import StageState
+from kdhpc.progress import StageState, state_file
 
 
 @pytest.fixture

@@ -8,9 +8,8 @@ import pytest
 from kdhpc.files import temporary_beside, write_json
 from kdhpc.launch.jobs import record_text, write_record
 from kdhpc.pipeline.run import Run
-from kdhpc.progress import state_file
 from kdhpc.planning import clean
-from kdhpc.progress import StageState
+from kdhpc.progress import StageState, state_file
 from tests import tiny
 from tests.finished import ARMS, change, finished_job, rows
 
