@@ -1,4 +1,7 @@
-"""`kdhpc inspect`: what is supervised."""
+"""`kdhpc inspect` shows which tokens of a conversation are supervised, and what became of the data's rows.
+
+It prepares the corpus if that is missing. Libraries are imported inside the functions, so that `--help` stays quick.
+"""
 
 import contextlib
 import json
@@ -113,6 +116,7 @@ def _summary_lines(corpus: "Corpus") -> list[str]:
         lines["listed in"] = str(corpus.folder / LISTING) if counts["dropped"] or counts["cut"] else ""
     lines["length"] = ", ".join(f"{name} {length:,}" for name, length in figures["lengths"].items())
     lines["supervised"] = f"{figures['supervised_share']:.1%} of {figures['tokens']:,} tokens"
-    lines["common prefixes"] = f"save {'at least ' * bool(figures['branching'])}{figures['shared_share']:.1%} of them"
+    saves = "save at least" if figures["branching"] else "save"
+    lines["common prefixes"] = f"{saves} {figures['shared_share']:.1%} of them"
     lines["branching"] = f"{figures['branching']:,} conversations" if figures["branching"] else ""
     return [*(f"{name:16} {line}" for name, line in lines.items() if line), *note_lines(counts)]

@@ -1,6 +1,8 @@
-"""The corpus on disk: token trees end to end, read by memory map.
+"""Writes and reads the corpus: token trees end to end, with a fixed-size record for each row.
 
-Figures that describe a corpus.
+A reader maps the files into memory, so opening is quick and any row costs the same. It checks each file, and each tree
+against its digest, as it uses them. docs/templates.md describes the files. The last functions give the figures and
+notes that `inspect`, `plan` and the report show.
 """
 
 import itertools
@@ -17,12 +19,21 @@ import xxhash
 
 from kdhpc.data.packing import Tree, common_prefix
 from kdhpc.errors import KdhpcError, printable
-from kdhpc.files import MANIFEST, file_digest, key_of, provenance, read_json, read_manifest, write_json
+from kdhpc.files import (
+    MANIFEST,
+    checksum_holds,
+    file_digest,
+    provenance,
+    read_json,
+    read_manifest,
+    with_checksum,
+    write_json,
+)
 
 FORMAT, FORMAT_VERSION = "kdhpc corpus", 1
 TRAIN, EVAL = 0, 1
 COVERED_BY_ROW_DIGESTS = ("tokens.bin", "kinds.bin", "branches.bin")
-REMEDY = "Run the job that made it again, which prepares it afresh and keeps the teacher's work."
+REMEDY = "Run the job that made it again, which prepares it afresh. Cached targets are kept."
 ROW = np.dtype(
     [
         ("digest", "S32"),  # Tree.digest, in hexadecimal
@@ -39,62 +50,15 @@ ROW = np.dtype(
     ]
 )
 
+QUANTILES = {"shortest": 0, "median": 0.5, "90%": 0.9, "99%": 0.99, "longest": 1}
+BLOCK = 256
+
 
 class Entry(NamedTuple):
     tree: Tree
     split: int
     # `id`, `group`, `source`, `columns`, and whatever else a task needs. Bytes are stored apart, and each value once.
     record: dict[str, Any]
-
-
-def write_entries(folder: Path, entries: Iterable[Entry]) -> None:
-    """Streams entries into `folder`, which `write_manifest` then finishes."""
-    with ExitStack() as stack:
-        names = ("rows.bin", "tokens.bin", "kinds.bin", "branches.bin", "records.jsonl")
-        rows, tokens, kinds, branches, records = (stack.enter_context((folder / name).open("wb")) for name in names)
-        blobs, places = stack.enter_context((folder / "blobs.bin").open("wb")), {}
-
-        def placed(blob: bytes) -> list[int]:
-            if (key := xxhash.xxh3_128_digest(blob)) not in places:
-                places[key] = [blobs.tell(), blobs.write(blob)]
-            return places[key]
-
-        for tree, split, record in entries:
-            record = {key: placed(v) if isinstance(v, bytes) else v for key, v in record.items() if v != b""}
-            starts, line = tree.branch_starts, json.dumps(record, default=str).encode() + b"\n"
-            offsets = (kinds.tell(), branches.tell() // 8, records.tell(), len(line))
-            rows.write(np.array((tree.digest().hex(), split, *_sizes(tree, starts), *offsets), ROW).tobytes())
-            tokens.write(tree.tokens.astype("<i4").tobytes())
-            kinds.write(tree.kinds.astype("u1").tobytes())
-            branches.write(np.stack([starts, tree.depth[starts]], 1).astype("<i4").tobytes())
-            records.write(line)
-
-
-def _sizes(tree: Tree, starts: np.ndarray) -> tuple[int, ...]:
-    return len(tree), len(tree.targets), len(starts), int(tree.depth.max()) + 1, int(tree.depth.sum(dtype=np.int64))
-
-
-def write_manifest(folder: Path, **facts: Any) -> None:
-    """Finishes a folder, with the size and digest of each file that is in it by now."""
-    files = {
-        path.relative_to(folder).as_posix(): {"bytes": path.stat().st_size, "digest": file_digest(path)}
-        for path in sorted(folder.rglob("*"))
-        if path.is_file() and path != folder / MANIFEST
-    }
-    manifest = {"format": FORMAT, "format_version": FORMAT_VERSION, **facts, "files": files, "made": provenance()}
-    manifest = json.loads(json.dumps(manifest))  # as a reader will see it
-    write_json(folder / MANIFEST, manifest | {"checksum": key_of(manifest)})
-
-
-def corpus_fault(folder: Path, digest: Callable[[Path], str] | None = file_digest) -> str | None:
-    """What is damaged in a corpus, or None if it is sound. Without `digest`, only the files' sizes are checked."""
-    try:
-        Corpus(folder).verify(digest)
-    except KdhpcError as error:
-        return str(error).removesuffix(f" {REMEDY}")
-    except (OSError, ValueError, LookupError, TypeError, pyzstd.ZstdError) as error:  # one without checksums
-        return f"The corpus in {folder} is damaged: {error}"
-    return None
 
 
 class Corpus:
@@ -104,8 +68,7 @@ class Corpus:
         self.folder = folder.resolve()
         self.manifest = read_manifest(folder, FORMAT, FORMAT_VERSION)
         self._maps: dict[str, np.ndarray] = {}
-        covered = {key: value for key, value in self.manifest.items() if key != "checksum"}
-        if self.manifest.keys() & {"files", "checksum"} and self.manifest.get("checksum") != key_of(covered):
+        if self.manifest.keys() & {"files", "checksum"} and not checksum_holds(self.manifest):
             raise self._damaged(MANIFEST, "it does not match its checksum")
 
     def __reduce__(self) -> tuple[type, tuple[Path]]:
@@ -222,8 +185,53 @@ class Corpus:
         return self._map("blobs.bin", "u1")[start : start + size].tobytes() if size else b""
 
 
-QUANTILES = {"shortest": 0, "median": 0.5, "90%": 0.9, "99%": 0.99, "longest": 1}
-BLOCK = 256
+def corpus_fault(folder: Path, digest: Callable[[Path], str] | None = file_digest) -> str | None:
+    """What is damaged in a corpus, or None if it is sound. Without `digest`, only the files' sizes are checked."""
+    try:
+        Corpus(folder).verify(digest)
+    except KdhpcError as error:
+        return str(error).removesuffix(f" {REMEDY}")
+    except (OSError, ValueError, LookupError, TypeError, pyzstd.ZstdError) as error:  # in a corpus without checksums
+        return f"The corpus in {folder} is damaged: {error}"
+    return None
+
+
+def write_entries(folder: Path, entries: Iterable[Entry]) -> None:
+    """Streams entries into `folder`, which `write_manifest` then finishes."""
+    with ExitStack() as stack:
+        names = ("rows.bin", "tokens.bin", "kinds.bin", "branches.bin", "records.jsonl")
+        rows, tokens, kinds, branches, records = (stack.enter_context((folder / name).open("wb")) for name in names)
+        blobs, places = stack.enter_context((folder / "blobs.bin").open("wb")), {}
+
+        def placed(blob: bytes) -> list[int]:
+            if (key := xxhash.xxh3_128_digest(blob)) not in places:
+                places[key] = [blobs.tell(), blobs.write(blob)]
+            return places[key]
+
+        for tree, split, record in entries:
+            record = {key: placed(v) if isinstance(v, bytes) else v for key, v in record.items() if v != b""}
+            starts, line = tree.branch_starts, json.dumps(record, default=str).encode() + b"\n"
+            offsets = (kinds.tell(), branches.tell() // 8, records.tell(), len(line))
+            rows.write(np.array((tree.digest().hex(), split, *_sizes(tree, starts), *offsets), ROW).tobytes())
+            tokens.write(tree.tokens.astype("<i4").tobytes())
+            kinds.write(tree.kinds.astype("u1").tobytes())
+            branches.write(np.stack([starts, tree.depth[starts]], 1).astype("<i4").tobytes())
+            records.write(line)
+
+
+def _sizes(tree: Tree, starts: np.ndarray) -> tuple[int, ...]:
+    return len(tree), len(tree.targets), len(starts), int(tree.depth.max()) + 1, int(tree.depth.sum(dtype=np.int64))
+
+
+def write_manifest(folder: Path, **facts: Any) -> None:
+    """Finishes a folder, with the size and digest of each file that is in it by now."""
+    files = {
+        path.relative_to(folder).as_posix(): {"bytes": path.stat().st_size, "digest": file_digest(path)}
+        for path in sorted(folder.rglob("*"))
+        if path.is_file() and path != folder / MANIFEST
+    }
+    manifest = {"format": FORMAT, "format_version": FORMAT_VERSION, **facts, "files": files, "made": provenance()}
+    write_json(folder / MANIFEST, with_checksum(manifest))
 
 
 def summarise(corpus: Corpus) -> dict[str, Any]:

@@ -1,8 +1,8 @@
-"""Other tools' formats, each as a small adapter into OpenAI's chat layout.
+"""Turns other tools' formats into OpenAI's chat layout, with one small adapter for each.
 
 An adapter takes what it reads out of a row or a message and leaves the rest in, so that unknown keys are named later.
 To add a format, add its test and its adapter to `ROW_FORMATS` or `MESSAGE_FORMATS`, at the end of this file. Content
-parts are in `parts.PARTS`, and tool schemas in `tools`.
+parts are in `content.PARTS`, and tool schemas in `tools.py`.
 """
 
 import re
@@ -10,8 +10,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from kdhpc.data.logs import LOG, PROGRAMS_MESSAGE, ROW_COLUMNS, log_row
-from kdhpc.data.messages import REASONING_KEYS, ROLES, is_cut_off, role_of
+from kdhpc.data.logs import LOG, ROW_COLUMNS, SYNTHETIC_MESSAGE, log_row
+from kdhpc.data.messages import REASONING_KEYS, ROLES, as_cut_off, is_cut_off, role_of
 from kdhpc.data.rows import (
     IS_CONTEXT,
     BadRow,
@@ -23,12 +23,12 @@ from kdhpc.data.rows import (
     column,
     decoded,
     left_out,
+    listed,
     note_keys,
     parse_json,
     shown,
     without,
 )
-from kdhpc.data.tools import listed
 
 ENVELOPES = ("body", "request", "params", "modelInput", "input", "kwargs", "responses_create_params")
 REQUEST_COLUMNS = {"messages", "contents", "input", "prompt"}
@@ -45,6 +45,11 @@ JSON_COLUMNS = {  # with the paths that tell an API's request or response from a
     **dict.fromkeys(("prompt", "input", "chosen", "rejected", "completion"), ()),
     "response": ("choices.0.message", "body.choices.0.message", "candidates.0.content"),
 }
+TRAJECTORY_COLUMNS = (LOG, "steps", "history", "trajectory")
+RESPONSE_KEYS = {*RESPONSE_COLUMNS, "choices", "candidates", "error"}
+# A row with none of these columns, or with plain text in `TEXT_COLUMNS` alone, is spared the tests of the formats.
+FORMAT_COLUMNS = {*ENVELOPES, *RESPONSE_KEYS, *JSON_COLUMNS, *TRAJECTORY_COLUMNS, "instructions", "url"}
+TEXT_COLUMNS = {*JSON_COLUMNS, "output"}
 RENDERED = re.compile(r"<\|\w+\|>|(<s>)?\[INST]|(<bos>)?<start_of_turn>")  # how a rendered prompt begins
 FAILED = "its request failed or has no result"
 CHAT_KEYS = {"role", "content", "name", "reasoning_content", "tool_calls", "tool_call_id"}
@@ -59,7 +64,7 @@ class Format(NamedTuple):
 
 def adapted_row(row: Row, notes: Notes) -> Row:
     """Formats nest, as a Responses request does in a batch file, so each gets what the one before it has made."""
-    if any(key not in TEXT_COLUMNS or not _is_plain_text(row[key]) for key in row.keys() & TELLTALE_COLUMNS):
+    if any(key not in TEXT_COLUMNS or not _is_plain_text(row[key]) for key in row.keys() & FORMAT_COLUMNS):
         row = _with_json_parsed(row)
         for matches, adapt in ROW_FORMATS.values():
             if matches(row):
@@ -116,11 +121,7 @@ def response_messages(value: Any, notes: Notes) -> list[Message] | None:
     if answer is None:
         return None
     note_keys(notes, "a response's key", value, value.keys() - {key, *RESPONSE_DETAILS})
-    return _cut_off(answer) if is_cut_off(value) else answer
-
-
-def _cut_off(answer: list[Message]) -> list[Message]:
-    return [item | {"finish_reason": "length"} for item in answer]
+    return as_cut_off(answer) if is_cut_off(value) else answer
 
 
 # Rows
@@ -210,7 +211,7 @@ def _response(row: Row, notes: Notes) -> Row:
                     "a batch result lacks its request. Put the batch's input and output files in one folder or glob"
                 )
             items = [{"role": "user", "content": row[asked]}] if asked == "prompt" else listed(row[asked], "messages")
-            messages = _continued(items, _cut_off(answer) if is_cut_off(row) else answer)
+            messages = _continued(items, as_cut_off(answer) if is_cut_off(row) else answer)
             return without(row, key, asked) | {"id": row.get("custom_id") or row.get("id"), "messages": messages}
     return row
 
@@ -236,9 +237,7 @@ def _atif(row: Row, notes: Notes) -> Row:
 
 def _is_nested_run(row: Row) -> bool:
     run = row.get("trajectory")
-    return (
-        isinstance(run, dict) and "messages" not in row and not run.keys().isdisjoint(("steps", "messages", "history"))
-    )
+    return isinstance(run, dict) and "messages" not in row and bool(run.keys() & {"steps", "messages", "history"})
 
 
 def _nested_run(row: Row, notes: Notes) -> Row:
@@ -349,7 +348,7 @@ def _swe_agent_message(item: Message, notes: Notes) -> list[Message]:
     if item.get("tool_call_ids"):
         message["tool_call_id"] = column(item, "tool_call_ids.0")
     if item["role"] == "assistant" and text.startswith("Exit due to ") and not item.get("tool_calls"):
-        notes.add(PROGRAMS_MESSAGE)
+        notes.add(SYNTHETIC_MESSAGE)
         return []
     return [message | {IS_CONTEXT: True} if as_flag(item.get("is_demo")) else message]
 
@@ -371,21 +370,6 @@ def _pi_result(item: Message, notes: Notes) -> list[Message]:
     rest = without(item, "toolCallId", "toolName", "details")
     return [rest | {"role": "tool", "tool_call_id": item.get("toolCallId"), "name": item.get("toolName")}]
 
-
-RESPONSE_KEYS = {*RESPONSE_COLUMNS, "choices", "candidates", "error"}
-# A row with none of these columns, or with plain text in `TEXT_COLUMNS` alone, is spared the tests of the formats.
-TELLTALE_COLUMNS = {
-    *ENVELOPES,
-    *RESPONSE_KEYS,
-    *JSON_COLUMNS,
-    LOG,
-    "steps",
-    "history",
-    "trajectory",
-    "instructions",
-    "url",
-}
-TEXT_COLUMNS = {*JSON_COLUMNS, "output"}
 
 ROW_FORMATS = {
     "session log": Format(lambda row: LOG in row, log_row),

@@ -1,18 +1,15 @@
-"""Session logs, which have a line for each message: those of Claude Code, Codex and pi, and plain messages.
+"""Reads session logs, which have a line for each message: those of Claude Code, Codex and pi, and plain messages.
 
-The input and output files of OpenAI's and Anthropic's batch APIs, joined by `custom_id`.
+`with_logs_joined` runs as a file is read, and only gathers the lines of each conversation into one row. `log_row` runs
+in a worker process. It follows the branch that the session ended on, and turns its lines into messages.
 """
 
-import json
-import tempfile
 from collections.abc import Iterator
-from contextlib import suppress
 from itertools import chain
-from pathlib import Path
 from typing import Any
 
 from kdhpc.data.messages import MASK_KEYS, ROLES
-from kdhpc.data.readers import RawRow, read_rows
+from kdhpc.data.readers import RawRow
 from kdhpc.data.rows import (
     MAX_ROW_CHARACTERS,
     BadRow,
@@ -26,11 +23,10 @@ from kdhpc.data.rows import (
     note_keys,
     without,
 )
-from kdhpc.errors import KdhpcError
 
 LOG = "session_log"  # the column that holds a conversation's lines
 LINES_LOOKED_AT = 50
-PROGRAMS_MESSAGE = "a message that the agent's program wrote in the model's place is left out"
+SYNTHETIC_MESSAGE = "a message that the agent's program wrote in the model's place is left out"
 SESSIONS = ("session", "conversation", "conv", "thread", "chat", "dialogue", "dialog", "trajectory", "episode")
 SESSION_KEYS = tuple(f"{name}{ending}" for name in SESSIONS for ending in ("Id", "_id"))
 SPEAKERS = ("system", "user", "human", "assistant", "ai")  # as the `type` of a line that is a message
@@ -55,20 +51,12 @@ def with_logs_joined(rows: Iterator[RawRow]) -> Iterator[RawRow]:
     head: list[RawRow] = []
     for raw in rows:
         head.append(raw)
-        line = _parsed(raw)
+        line = raw.parse_or_empty()
         if _is_log_line(line):
-            yield from _conversations(chain(head, rows))
-            return
+            return _conversations(chain(head, rows))
         if not line.keys().isdisjoint(ROW_COLUMNS) or not line or len(head) == LINES_LOOKED_AT:
             break
-    yield from chain(head, rows)
-
-
-def _parsed(raw: RawRow) -> Row:
-    try:
-        return raw.parse()
-    except BadRow:
-        return {}
+    return chain(head, rows)
 
 
 def _is_log_line(line: Row) -> bool:
@@ -97,7 +85,7 @@ def _conversations(rows: Iterator[RawRow]) -> Iterator[RawRow]:
             line = raw.parse()
         except BadRow as error:
             line, fault = {}, fault or BadRow(f"in line {raw.place.rpartition(':')[2]}, {error}")
-        new = next((as_name(line[key]) for key in SESSION_KEYS if line.get(key) is not None), session)
+        new = session if (named := _session([line])) is None else as_name(named)
         is_other = bool(session) and new != session and as_name(line.get("parentUuid")) not in ids
         if lines and (is_other or _starts_anew(line, lines[0])):
             yield RawRow(place, fault or {LOG: lines}, size, position)
@@ -110,6 +98,10 @@ def _conversations(rows: Iterator[RawRow]) -> Iterator[RawRow]:
             lines.append(line)
             ids.add(as_name(line.get("uuid", "")))
     yield RawRow(place, fault or {LOG: lines}, size, position)
+
+
+def _session(lines: list[Row]) -> Any:
+    return next((line[key] for line in lines for key in SESSION_KEYS if line.get(key) is not None), None)
 
 
 def _starts_anew(line: Row, first: Row) -> bool:
@@ -139,14 +131,13 @@ def log_row(row: Row, notes: Notes) -> Row:
         messages.append(message)
     if not messages:
         raise Dropped("the log holds no message")
-    session = next((line[key] for line in lines for key in SESSION_KEYS if line.get(key) is not None), None)
-    return {"id": session} | without(row, LOG) | {"messages": messages}
+    return {"id": _session(lines)} | without(row, LOG) | {"messages": messages}
 
 
 def _message(line: Row, notes: Notes) -> Message | None:
     kind = line.get("type")
     if line.get("isApiErrorMessage") or column(line, "message.model") == "<synthetic>":
-        notes.add(PROGRAMS_MESSAGE)
+        notes.add(SYNTHETIC_MESSAGE)
         return None
     body = line.get("payload") if kind == "response_item" else line.get("message")
     if isinstance(body, dict):
@@ -217,74 +208,3 @@ def _last_branch(lines: list[Row], notes: Notes) -> list[Row]:
 def _part_values(line: Row, key: str) -> list[Any]:
     parts = line["message"].get("content") if isinstance(line.get("message"), dict) else None
     return [str(part[key]) for part in parts if isinstance(part, dict) and key in part] if type(parts) is list else []
-
-
-REQUEST_KEYS, RESULT_KEYS = {"body", "params"}, {"response", "result", "error"}
-
-
-def batch_files(files: list[Path]) -> tuple[list[Path], list[Path]]:
-    """The files of requests and those of results, if there are both."""
-    requests: list[Path] = []
-    results: list[Path] = []
-    for file in files:
-        columns = set(_first_row(file) if len(files) > 1 and ".jsonl" in file.name.lower() else ())
-        if "custom_id" in columns and bool(columns & REQUEST_KEYS) != bool(columns & RESULT_KEYS):
-            (requests if columns & REQUEST_KEYS else results).append(file)
-    return (requests, results) if requests and results else ([], [])
-
-
-def _first_row(file: Path) -> Row:
-    with suppress(KdhpcError):  # reported when the file's turn comes
-        for raw in read_rows(file):
-            return raw.parse()
-    return {}
-
-
-class Results:
-    """Results come in any order, so they wait in a temporary file for their requests."""
-
-    def __init__(self, files: list[Path]) -> None:
-        self._spool = tempfile.TemporaryFile()  # noqa: SIM115
-        self._waiting: dict[str, tuple[int, str]] = {}  # by id: its offset in the spool, and its place
-        self._asked: dict[str, str] = {}
-        self._bad: list[RawRow] = []
-        for raw in (raw for file in files for raw in read_rows(file)):
-            try:
-                row = raw.parse()
-            except BadRow as error:
-                self._bad.append(RawRow(raw.place, error, 0, 0))
-                continue
-            id = as_name(row.get("custom_id"))
-            if id in self._waiting:
-                raise _used_twice(id, self._waiting[id][1], raw.place)
-            self._waiting[id] = self._spool.tell(), raw.place
-            self._spool.write(json.dumps(row).encode() + b"\n")
-
-    def joined(self, request: RawRow) -> RawRow:
-        try:
-            row = request.parse()
-        except BadRow:
-            return request
-        id = as_name(row.get("custom_id"))
-        if id in self._asked:
-            raise _used_twice(id, self._asked[id], request.place)
-        self._asked[id] = request.place
-        if id not in self._waiting:
-            return request._replace(value=row | {"error": "no result"})
-        self._spool.seek(self._waiting.pop(id)[0])
-        line = self._spool.readline()
-        return request._replace(value=row | json.loads(line), size=request.size + len(line))
-
-    def unmatched(self) -> Iterator[RawRow]:
-        yield from self._bad
-        for id, (_, place) in self._waiting.items():
-            yield RawRow(place, BadRow(f"no request has the `custom_id` '{id[:80]}'"), 0, 0)
-
-    def close(self) -> None:
-        self._spool.close()
-
-
-def _used_twice(id: str, first: str, second: str) -> KdhpcError:
-    return KdhpcError(
-        f"{first} and {second} have the same `custom_id`, '{id[:80]}'. Make each batch a source of its own."
-    )

@@ -1,30 +1,34 @@
-"""Messages, from the forms that APIs and data sets use to one form.
+"""Brings messages from the forms that APIs and data sets use into one canonical form.
 
 A canonical message has `role` and a string `content`. An assistant's may add `reasoning_content`, `tool_calls` and
-`weight: 0`; a tool's adds `tool_call_id` and `name`.
+`weight: 0`; a tool's adds `tool_call_id` and `name`. Each message is read alone first. The list is then normalised, so
+that one conversation gives the same tokens however it was written.
 """
 
+import itertools
 import re
 from collections.abc import Mapping
 from typing import Any
 
-from kdhpc.data.content import MEDIA, Content, as_text, holds_results, normalised, read_content, tool_result
+from kdhpc.data.content import MEDIA, Content, as_text, holds_results, read_content, tool_result
 from kdhpc.data.rows import (
     INVERSE_MASKS,
     IS_CONTEXT,
     MASKS,
     BadRow,
+    Dropped,
     Message,
     Notes,
     as_flag,
     column,
     left_out,
+    listed,
     not_read,
     note_keys,
     shown,
     unread,
 )
-from kdhpc.data.tools import canonical_call, listed
+from kdhpc.data.tools import canonical_call, linked_results, without_tool_tags
 
 ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -55,6 +59,11 @@ CUT_OFF = {
     *("content_filter", "content_filtered", "guardrail_intervened", "safety", "recitation", "prohibited_content"),
 }
 
+EMPTY_ANSWER = "an empty answer is no target"
+ONLY_REASONING = "reasoning that leads to no answer or call is no target"
+# A server whose template opens the block leaves only its end in the answer. Code and prose about tags also hold one.
+LONE_THINK_END = re.compile(r"""(?<![ `'"(#])(?<![*+]\?)</think>(?!`(?!``)|['"),])""")
+
 
 def canonical_messages(
     items: list[Message], tools: str, fields: Mapping[Any, str | None], notes: Notes | None = None
@@ -65,7 +74,7 @@ def canonical_messages(
             reader.append(item)
         except BadRow as error:
             raise BadRow(f"message {number}: {error}") from None
-    return normalised(reader.messages, tools, reader.notes)
+    return _normalised(reader.messages, tools, reader.notes)
 
 
 def role_of(item: Message, fields: Mapping[Any, str | None]) -> str | None:
@@ -79,27 +88,13 @@ def is_cut_off(item: Message) -> bool:
     return item.get("status") == "incomplete" or any(str(reason).lower() in CUT_OFF for reason in reasons if reason)
 
 
-def _mask_means_train(items: list[Message], fields: Mapping[Any, str | None]) -> bool | None:
-    """`mask: true` marks the targets in some data sets and the context in others. A user's message tells which."""
-    flags = {as_flag(item["mask"]) for item in items if "mask" in item and role_of(item, fields) == "user"} - {None}
-    return not flags.pop() if len(flags) == 1 else None
-
-
-def _take_text(rest: Message, keys: tuple[str, ...]) -> str:
-    return next((rest.pop(key) for key in keys if isinstance(rest.get(key), str) and rest[key]), "")
-
-
-def _written_calls(value: Any, notes: Notes) -> Content:
-    """ShareGPT's `function_call`. LLaMA-Factory lets a block of reasoning open it, and tags surround the JSON."""
-    if not isinstance(value, str) or not (text := value.strip()).startswith("<"):
-        return Content(notes, calls=listed(value, "the call"))
-    thought, end, text = text.partition("</think>") if text.startswith("<think>") else ("", "", text)
-    blocks = text.strip().removeprefix("<tool_call>").removesuffix("</tool_call>")
-    calls = [call for block in re.split(r"</tool_call>\s*<tool_call>", blocks) for call in listed(block, "the call")]
-    return Content(notes, thought + end, calls=calls)
+def as_cut_off(answer: list[Message]) -> list[Message]:
+    return [item | {"finish_reason": "length"} for item in answer]
 
 
 class _Reader:
+    """Takes the keys that it reads out of a copy of each message, so that the rest can be named."""
+
     def __init__(self, tools: str, fields: Mapping[Any, str | None], notes: Notes, mask_trains: bool | None) -> None:
         self.messages: list[Message] = []
         self.notes = notes
@@ -228,9 +223,7 @@ class _Reader:
         if content.reasoning:
             message["reasoning_content"] = content.reasoning
         for call in content.calls:
-            function = canonical_call(call, self._tools)
-            id = call.get("id") or call.get("call_id")
-            message.setdefault("tool_calls", []).append({"id": id, "type": "function", "function": function})
+            message.setdefault("tool_calls", []).append(canonical_call(call, self._tools))
             for part in (call, call.get("function")):
                 if isinstance(part, dict) and not part.keys() <= CALL_KEYS:
                     note_keys(self.notes, "a call's key", part, part.keys() - CALL_KEYS)
@@ -260,3 +253,107 @@ class _Reader:
             if kind == "text" and "call" in key:
                 field, path = "tool_calls", key
             self.notes.add(not_read("message key", key, field, path))
+
+
+def _mask_means_train(items: list[Message], fields: Mapping[Any, str | None]) -> bool | None:
+    """`mask: true` marks the targets in some data sets and the context in others. A user's message tells which."""
+    flags = {as_flag(item["mask"]) for item in items if "mask" in item and role_of(item, fields) == "user"} - {None}
+    return not flags.pop() if len(flags) == 1 else None
+
+
+def _take_text(rest: Message, keys: tuple[str, ...]) -> str:
+    return next((rest.pop(key) for key in keys if isinstance(rest.get(key), str) and rest[key]), "")
+
+
+def _written_calls(value: Any, notes: Notes) -> Content:
+    """ShareGPT's `function_call`. LLaMA-Factory lets a block of reasoning open it, and tags surround the JSON."""
+    if not isinstance(value, str) or not (text := value.strip()).startswith("<"):
+        return Content(notes, calls=listed(value, "the call"))
+    thought, end, text = text.partition("</think>") if text.startswith("<think>") else ("", "", text)
+    blocks = text.strip().removeprefix("<tool_call>").removesuffix("</tool_call>")
+    calls = [call for block in re.split(r"</tool_call>\s*<tool_call>", blocks) for call in listed(block, "the call")]
+    return Content(notes, thought + end, calls=calls)
+
+
+# The conversation as a whole
+
+
+def _normalised(messages: list[Message], tools: str, notes: Notes) -> list[Message]:
+    """Tags become reasoning, calls and results, and each turn becomes one message."""
+    uses_tools, has_details, previous = bool(tools), False, None
+    for message in messages:
+        role = message["role"]
+        if role == "assistant" and "think>" in message["content"]:
+            _split_reasoning(message)
+        uses_tools |= role == "tool" or message["content"].startswith("<tool_response>")
+        has_details |= role == "assistant" and (previous == role or len(message) > 2)
+        previous = role
+    if uses_tools:
+        messages = without_tool_tags(messages, tools)
+    if not (uses_tools or has_details):  # most rows, read faster
+        return _without_empty_answers(messages, notes)
+    return linked_results(_without_empty_answers(_merged(messages), notes), notes)
+
+
+def _split_reasoning(message: Message) -> None:
+    text = message["content"]
+    if text.lstrip().startswith("<think>"):
+        reasoning, _, answer = text.lstrip().removeprefix("<think>").partition("</think>")
+    elif (end := LONE_THINK_END.search(text)) and _is_prose(text[: end.start()]):
+        reasoning, answer = text[: end.start()], text[end.end() :]
+    else:
+        return
+    reasoning = _after_tag(reasoning)
+    reasoning = reasoning.rstrip("\r\n" if reasoning.endswith("\n") else " ")
+    message["content"] = _after_tag(answer)
+    if reasoning.strip() and reasoning.strip() != message.get("reasoning_content", "").strip():
+        message["reasoning_content"] = _joined([message.get("reasoning_content", ""), reasoning])
+
+
+def _is_prose(before: str) -> bool:
+    """Whether the text before a closing tag has opened neither a block of its own nor one of code."""
+    return "<think>" not in before and before.count("```") % 2 == 0
+
+
+def _after_tag(text: str) -> str:
+    """Without the line breaks, or else the spaces, that set it off from the tag before it."""
+    return text.lstrip("\r\n" if text.startswith(("\r", "\n")) else " ")
+
+
+def _merged(messages: list[Message]) -> list[Message]:
+    """Consecutive assistant messages as one turn. A turn has one mask, so those whose masks differ stay apart."""
+    for following, message in itertools.pairwise(reversed(messages)):
+        is_bare = message["role"] == "assistant" and not message["content"] and "tool_calls" not in message
+        if is_bare and "weight" in following:  # reasoning goes with the answer that it leads to
+            message["weight"] = 0
+    result: list[Message] = []
+    for (role, is_context), group in itertools.groupby(messages, lambda m: (m["role"], "weight" in m)):
+        if role != "assistant":
+            result += group
+            continue
+        pieces = list(group)
+        turn: Message = {"role": role, "content": _joined([piece["content"] for piece in pieces])}
+        if reasoning := _joined([piece.get("reasoning_content", "") for piece in pieces]):
+            turn["reasoning_content"] = reasoning
+        if calls := [call for piece in pieces for call in piece.get("tool_calls", ())]:
+            turn["tool_calls"] = calls
+        result.append(turn | {"weight": 0} if is_context else turn)
+    return result
+
+
+def _joined(texts: list[str]) -> str:
+    return texts[0] if len(texts) == 1 else "\n\n".join(text for text in texts if text.strip())
+
+
+def _without_empty_answers(messages: list[Message], notes: Notes) -> list[Message]:
+    """An empty answer would teach a student to stop at once. The last is removed, and others become context."""
+    for index in reversed(range(len(messages))):
+        message = messages[index]
+        if message["role"] == "assistant" and "tool_calls" not in message and not message["content"].strip():
+            notes.add(ONLY_REASONING if "reasoning_content" in message else EMPTY_ANSWER)
+            message["weight"] = 0
+            if index == len(messages) - 1:
+                messages.pop()
+    if not messages:
+        raise Dropped("empty")
+    return messages

@@ -1,8 +1,7 @@
-"""CSV and TSV files to rows.
+"""Reads one file as a stream of rows: JSON Lines, JSON arrays, CSV, TSV, Parquet and Arrow.
 
-Files to rows, as a stream. JSON stays text here, so that the workers parse it.
-
-Parquet and Arrow files to rows.
+Each row keeps its file and line. JSON stays text here, so that the worker processes parse it. Memory holds one row and
+one block of the file, and a row beyond the size limit is refused without being read whole.
 """
 
 import ast
@@ -39,88 +38,6 @@ USUAL_COLUMNS = {name for names in COLUMNS.values() for name in names}
 MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|from|content)["']\s*:""")
 NOT_UTF_8 = re.compile("[\udc80-\udcff]")
 
-
-def spreadsheet_rows(text: IO[str], path: Path, separators: str) -> Iterator[tuple[int, TextRow | BadRow]]:
-    """Each row with its first line. The header tells which of `separators` the file uses."""
-    csv.field_size_limit(MAX_ROW_CHARACTERS)
-    lines = _text_lines(text, path)
-    head = list(itertools.islice(lines, TITLE_LINES))
-    skipped = _title_lines(head)
-    first = "".join(head[skipped : skipped + 1])
-    separator = max(separators, key=first.count)
-    is_padded = first.count(f"{separator} ") == first.count(separator) > 0
-    table = itertools.chain(head[skipped:], lines)
-    reader = csv.reader(table, delimiter=separator, skipinitialspace=is_padded, strict=True)
-    header: list[str] = []
-    line = skipped + 1
-    try:
-        for cells in reader:
-            if any(map(str.strip, cells)):
-                if header:
-                    yield line, _row(header, cells)
-                else:
-                    header = _header(cells, f"{path}:{line}")
-            line = skipped + reader.line_num + 1
-    except csv.Error as error:
-        raise KdhpcError(
-            f"{path}:{line}: {error}. A cell that holds a quote must be in quotes itself, with its own doubled, as "
-            "in a spreadsheet's CSV export."
-        ) from None
-
-
-def _title_lines(head: list[str]) -> int:
-    """How many lines stand above the header: blanks, comments, and a title above two or more usual column names."""
-    lines = [
-        (number, re.findall(r"[^,;\t\n]+", line))
-        for number, line in enumerate(head)
-        if line.strip() and not re.match("# |sep=", line)  # the second tells Excel the separator
-    ]
-    for index, (number, cells) in enumerate(lines):
-        if sum(cell.strip(' "').lower() in USUAL_COLUMNS for cell in cells) > (index > 0):
-            if all(len(above) < len(cells) for _, above in lines[:index]):
-                return number
-            break
-    return lines[0][0] if lines else 0
-
-
-def _text_lines(text: IO[str], path: Path) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: text.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
-        if len(line) > MAX_ROW_CHARACTERS:
-            raise KdhpcError(f"{path}:{number}: {TOO_LARGE}.")
-        if not line.isascii() and NOT_UTF_8.search(line):
-            raise KdhpcError(f"{path}:{number} is not UTF-8. Save the file as UTF-8, in Excel as 'CSV UTF-8'.")
-        yield line
-
-
-def _header(cells: list[str], place: str) -> list[str]:
-    names = [cell.strip() or f"column {number}" for number, cell in enumerate(cells, 1)]
-    if not cells[0].strip() and "index" not in names:  # as pandas writes its index
-        names[0] = "index"
-    if len(set(names)) < len(names):
-        twice = next(name for name in names if names.count(name) > 1)
-        raise KdhpcError(f"{place}: the header has two columns named '{twice[:80]}'.")
-    return names
-
-
-def _row(header: list[str], cells: list[str]) -> TextRow | BadRow:
-    if any(map(str.strip, cells[len(header) :])):
-        return BadRow(
-            f"the row has {len(cells):,} cells, and the header has {len(header):,}. The first line must name the "
-            "columns, and a cell that holds the separator must be in quotes"
-        )
-    return TextRow(itertools.zip_longest(header, map(_value, cells[: len(header)])))
-
-
-def _value(cell: str) -> Any:
-    """A list of messages stands in a cell as JSON or, from pandas, as Python prints it."""
-    if MESSAGES.match(cell):
-        with suppress(BadRow, ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-            items = ast.literal_eval(cell) if cell.startswith("[{'") else parse_json(cell, "a cell")
-            if all("role" in item or "from" in item for item in items):
-                return items
-    return cell or None
-
-
 BLOCK = 1 << 20
 KINDS = "JSON, JSON Lines, CSV, TSV, Parquet and Arrow"
 LIST_OF_MESSAGES = re.compile(r'\s*\[ *\{ *"(role"|from"|content"|lc"|type": *"(system|human)")')
@@ -152,11 +69,18 @@ class RawRow(NamedTuple):
             raise BadRow(f"a row must be a JSON object, and this is {shown(row)}")
         return row
 
+    def parse_or_empty(self) -> Row:
+        """For a look ahead. A bad row is reported when its turn comes."""
+        try:
+            return self.parse()
+        except BadRow:
+            return {}
+
 
 def read_rows(path: Path) -> Iterator[RawRow]:
     try:
         if path.suffix.lower() in (".parquet", ".arrow"):
-            yield from table_rows(path)
+            yield from _table_rows(path)
         elif path.suffix.lower() in (".xlsx", ".xls", ".ods", ".zip", ".bz2", ".xz", ".tar"):
             raise KdhpcError(f"{path}: kdhpc reads {KINDS} files. Text files may be compressed as .gz or .zst.")
         else:
@@ -176,17 +100,17 @@ def _text_rows(path: Path) -> Iterator[RawRow]:
         head = data.peek(1024)
         encoding = json.detect_encoding(head)
         text = io.TextIOWrapper(data, encoding, errors="surrogateescape")
-        for line, value in _values(text, path, head.decode(encoding, errors="ignore")):
+        for line, value in _text_values(text, path, head.decode(encoding, errors="ignore")):
             yield RawRow(f"{path}:{line}", value, _size(value), file.tell())
 
 
-def _values(text: IO[str], path: Path, head: str) -> Iterable[tuple[int, str | Row | BadRow]]:
+def _text_values(text: IO[str], path: Path, head: str) -> Iterable[tuple[int, str | Row | BadRow]]:
     name = re.sub(r"\.(gz|zstd?)$", "", path.name.lower())
     if name.endswith((".csv", ".tsv")):
-        return spreadsheet_rows(text, path, ",;\t" if name.endswith(".csv") else "\t,;")
+        return _spreadsheet_rows(text, path, ",;\t" if name.endswith(".csv") else "\t,;")
     if name.endswith((".jsonl", ".ndjson")) and LIST_OF_MESSAGES.match(head):
-        return _lines(text)
-    return _Values(text, path) if re.match(r"\s*(\[|\{\s*\n)", head) else _lines(text)
+        return _json_lines(text)
+    return _JsonValues(text, path) if re.match(r"\s*(\[|\{\s*\n)", head) else _json_lines(text)
 
 
 def _size(value: str | Row | BadRow) -> int:
@@ -195,8 +119,16 @@ def _size(value: str | Row | BadRow) -> int:
     return len(value) if isinstance(value, str) else 0
 
 
-def _lines(text: IO[str]) -> Iterator[tuple[int, str | BadRow]]:
-    for number, line in enumerate(iter(lambda: text.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
+def _numbered_lines(text: IO[str]) -> Iterator[tuple[int, str]]:
+    """Of a line beyond the limit of a row, only the start is read."""
+    return enumerate(iter(lambda: text.readline(MAX_ROW_CHARACTERS + 1), ""), 1)
+
+
+# JSON
+
+
+def _json_lines(text: IO[str]) -> Iterator[tuple[int, str | BadRow]]:
+    for number, line in _numbered_lines(text):
         if len(line) > MAX_ROW_CHARACTERS:
             yield number, BadRow(TOO_LARGE)
             while line and not line.endswith("\n"):
@@ -205,8 +137,11 @@ def _lines(text: IO[str]) -> Iterator[tuple[int, str | BadRow]]:
             yield number, line
 
 
-class _Values:
-    """The elements of one JSON array, or indented objects one after another, without holding the file."""
+class _JsonValues:
+    """The elements of one JSON array, or indented objects one after another, without holding the file.
+
+    `json` finds the end of each. ijson cannot: it gives no lines, refuses NaN, and alters a lone surrogate unseen.
+    """
 
     def __init__(self, text: IO[str], path: Path) -> None:
         self._text, self._path = text, path
@@ -263,15 +198,102 @@ class _Values:
                 return self._buffer[self._at : self._at + 1]
 
     def _take(self, character: str) -> bool:
-        found = self._peek() == character
-        self._at += found
+        if found := self._peek() == character:
+            self._at += 1
         return found
 
     def _error(self, cause: str) -> KdhpcError:
         return KdhpcError(f"{self._path}:{self._line}: {cause}.")
 
 
-def table_rows(path: Path) -> Iterator[RawRow]:
+# CSV and TSV
+
+
+def _spreadsheet_rows(text: IO[str], path: Path, separators: str) -> Iterator[tuple[int, TextRow | BadRow]]:
+    """Each row with its first line. The header tells which of `separators` the file uses."""
+    csv.field_size_limit(MAX_ROW_CHARACTERS)
+    lines = _text_lines(text, path)
+    head = list(itertools.islice(lines, TITLE_LINES))
+    skipped = _title_lines(head)
+    first = "".join(head[skipped : skipped + 1])
+    separator = max(separators, key=first.count)
+    is_padded = first.count(f"{separator} ") == first.count(separator) > 0
+    table = itertools.chain(head[skipped:], lines)
+    reader = csv.reader(table, delimiter=separator, skipinitialspace=is_padded, strict=True)
+    header: list[str] = []
+    line = skipped + 1
+    try:
+        for cells in reader:
+            if any(map(str.strip, cells)):
+                if header:
+                    yield line, _row(header, cells)
+                else:
+                    header = _header(cells, f"{path}:{line}")
+            line = skipped + reader.line_num + 1
+    except csv.Error as error:
+        raise KdhpcError(
+            f"{path}:{line}: {error}. A cell that holds a quote must be in quotes itself, with its own doubled, as "
+            "in a spreadsheet's CSV export."
+        ) from None
+
+
+def _title_lines(head: list[str]) -> int:
+    """How many lines stand above the header: blanks, comments, and a title above two or more usual column names."""
+    lines = [
+        (number, re.findall(r"[^,;\t\n]+", line))
+        for number, line in enumerate(head)
+        if line.strip() and not re.match("# |sep=", line)  # the second tells Excel the separator
+    ]
+    for index, (number, cells) in enumerate(lines):
+        if sum(cell.strip(' "').lower() in USUAL_COLUMNS for cell in cells) >= (2 if index else 1):
+            if all(len(above) < len(cells) for _, above in lines[:index]):
+                return number
+            break
+    return lines[0][0] if lines else 0
+
+
+def _text_lines(text: IO[str], path: Path) -> Iterator[str]:
+    for number, line in _numbered_lines(text):
+        if len(line) > MAX_ROW_CHARACTERS:
+            raise KdhpcError(f"{path}:{number}: {TOO_LARGE}.")
+        if not line.isascii() and NOT_UTF_8.search(line):
+            raise KdhpcError(f"{path}:{number} is not UTF-8. Save the file as UTF-8, in Excel as 'CSV UTF-8'.")
+        yield line
+
+
+def _header(cells: list[str], place: str) -> list[str]:
+    names = [cell.strip() or f"column {number}" for number, cell in enumerate(cells, 1)]
+    if not cells[0].strip() and "index" not in names:  # as pandas writes its index
+        names[0] = "index"
+    if len(set(names)) < len(names):
+        twice = next(name for name in names if names.count(name) > 1)
+        raise KdhpcError(f"{place}: the header has two columns named '{twice[:80]}'.")
+    return names
+
+
+def _row(header: list[str], cells: list[str]) -> TextRow | BadRow:
+    if any(map(str.strip, cells[len(header) :])):
+        return BadRow(
+            f"the row has {len(cells):,} cells, and the header has {len(header):,}. The first line must name the "
+            "columns, and a cell that holds the separator must be in quotes"
+        )
+    return TextRow(itertools.zip_longest(header, map(_cell_value, cells[: len(header)])))
+
+
+def _cell_value(cell: str) -> Any:
+    """A list of messages stands in a cell as JSON or, from pandas, as Python prints it."""
+    if MESSAGES.match(cell):
+        with suppress(BadRow, ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            items = ast.literal_eval(cell) if cell.startswith("[{'") else parse_json(cell, "a cell")
+            if all("role" in item or "from" in item for item in items):
+                return items
+    return cell or None
+
+
+# Parquet and Arrow
+
+
+def _table_rows(path: Path) -> Iterator[RawRow]:
     import pyarrow
 
     number = 0

@@ -1,4 +1,8 @@
-"""What the first rows of a data source suggest for a job's settings: how rows are grouped, and which succeeded."""
+"""Suggests `data.group_by` and `data.where` for `kdhpc init`, from the first thousand rows of a source.
+
+A column is suggested by its name and by how its values fall over the rows' prompts. Later rows are read only to see
+whether a task's id comes again.
+"""
 
 import contextlib
 import math
@@ -7,12 +11,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from kdhpc.data.layouts import Conversation, read_layout
 from kdhpc.data.readers import RawRow
-from kdhpc.data.rows import BadRow, Dropped, Fields, as_name, snake_case
-from kdhpc.data.rows import column as value_of
+from kdhpc.data.rows import BadRow, Dropped, Fields, as_name, column, snake_case
 from kdhpc.data.sources import rows_of
 from kdhpc.files import key_of
 from kdhpc.spec.sections import Source
@@ -26,14 +29,12 @@ NAMES_AN_ATTEMPT = re.compile(r"(^|_)(model|agent|run|trial|sample|seed|rollout|
 NAMES_AN_OUTCOME = re.compile(r"(^|_)(reward|score|rating|resolved|solved|success(ful)?|correct(ness)?|passed)$")
 
 
-@dataclass(frozen=True)
-class Grouping:
+class GroupColumn(NamedTuple):
     column: str
     groups: int
 
 
-@dataclass(frozen=True)
-class ScoreColumn:
+class ScoreColumn(NamedTuple):
     column: str
     counts: Counter[Any]  # rows, by value
 
@@ -59,34 +60,34 @@ class DataProfile:
     def is_whole(self) -> bool:
         return self.rows < PROFILED_ROWS
 
-    def grouping(self) -> Grouping | None:
+    def grouping(self) -> GroupColumn | None:
         """The column that plainly says which rows belong together: a task's before other ids, and the coarsest."""
-        plain = [column for column in self.columns if self._groups_rows(column)]
-        groupings = [Grouping(column, len(set(map(as_name, self.columns[column])))) for column in plain]
+        plain = [name for name in self.columns if self._groups_rows(name)]
+        groupings = [GroupColumn(name, len(set(map(as_name, self.columns[name])))) for name in plain]
         return min(groupings, key=lambda one: (not _names_a_task(one.column), one.groups), default=None)
 
     def outcomes(self) -> list[ScoreColumn]:
         """Columns that score the rows, unless they say that all succeeded."""
         found = []
-        for column, values in self.columns.items():
-            if NAMES_AN_OUTCOME.search(_words(column)) and all(math.isfinite(_score(one)) for one in values):
+        for name, values in self.columns.items():
+            if NAMES_AN_OUTCOME.search(_words(name)) and all(math.isfinite(_score(one)) for one in values):
                 counts = Counter(values)
                 if len(counts) > 1 or not _score(values[0]):
-                    found.append(ScoreColumn(column, counts))
+                    found.append(ScoreColumn(name, counts))
         return found
 
-    def _groups_rows(self, column: str) -> bool:
+    def _groups_rows(self, name: str) -> bool:
         """Grouping by a column takes the place of grouping by the prompt, so it must serve at least as well."""
-        names, name = list(map(as_name, self.columns[column])), _words(column)
-        groups = len(set(names))
-        if len(names) < len(self.prompts) or (groups == len(names) and column not in self.repeated_later):
+        values, words = list(map(as_name, self.columns[name])), _words(name)
+        groups = len(set(values))
+        if len(values) < len(self.prompts) or (groups == len(values) and name not in self.repeated_later):
             return False
-        pairs = {(prompt, value) for prompt, value in zip(self.prompts, names, strict=True) if prompt}
+        pairs = {(prompt, value) for prompt, value in zip(self.prompts, values, strict=True) if prompt}
         prompts = len({prompt for prompt, _ in pairs})
-        if _names_a_task(column) and NAMES_AN_ID.search(name):
-            only_divides_prompts = len(pairs) == groups > prompts >= FEWEST_GROUPS and groups < len(names)
+        if _names_a_task(name) and NAMES_AN_ID.search(words):
+            only_divides_prompts = len(pairs) == groups > prompts >= FEWEST_GROUPS and groups < len(values)
             return groups > 1 and not only_divides_prompts
-        is_named = (_names_a_task(column) or NAMES_AN_ID.search(name)) and not NAMES_AN_ATTEMPT.search(name)
+        is_named = (_names_a_task(name) or NAMES_AN_ID.search(words)) and not NAMES_AN_ATTEMPT.search(words)
         joins_prompts = not pairs or groups < len(pairs) <= 1.1 * prompts  # a few may be equal by chance
         return bool(is_named) and groups >= FEWEST_GROUPS and joins_prompts
 
@@ -113,8 +114,8 @@ def profile_data(source: Source) -> DataProfile:
         readable.append((prompt, values))
     for prompt, values in readable or unreadable:  # all rows may only lack `data.fields`
         found.prompts.append(prompt)
-        for column, value in values.items():
-            found.columns[column].append(value)
+        for name, value in values.items():
+            found.columns[name].append(value)
     tasks = {name: set(map(as_name, values)) for name, values in found.columns.items() if _names_a_task(name)}
     unrepeated = {name: seen for name, seen in tasks.items() if len(seen) == len(found.prompts)}
     if unrepeated and not found.grouping():
@@ -131,7 +132,7 @@ def _repeated_in(rows: Iterator[RawRow], seen: Mapping[str, set[str]]) -> list[s
             break
         with contextlib.suppress(BadRow):
             row = raw.parse()
-            if repeated := [name for name, values in seen.items() if as_name(value_of(row, name)) in values]:
+            if repeated := [name for name, values in seen.items() if as_name(column(row, name)) in values]:
                 return repeated
     return []
 
@@ -139,12 +140,12 @@ def _repeated_in(rows: Iterator[RawRow], seen: Mapping[str, set[str]]) -> list[s
 def _short_values(row: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     """Those of its columns, and of the objects in them, such as `metadata.task_id`."""
     inner = {f"{key}.{name}": value for key, one in row.items() if isinstance(one, dict) for name, value in one.items()}
-    for column, value in (inner | dict(row)).items():
+    for name, value in (inner | dict(row)).items():
         if isinstance(value, str):
             if 0 < len(value) <= 200:
-                yield column, value
+                yield name, value
         elif isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
-            yield column, value
+            yield name, value
 
 
 def _score(value: Any) -> float:
@@ -155,9 +156,9 @@ def _score(value: Any) -> float:
         return math.nan
 
 
-def _names_a_task(column: str) -> bool:
-    return bool(NAMES_A_TASK.search(_words(column)))
+def _names_a_task(name: str) -> bool:
+    return bool(NAMES_A_TASK.search(_words(name)))
 
 
-def _words(column: str) -> str:
-    return snake_case(column).replace(".", "_")
+def _words(name: str) -> str:
+    return snake_case(name).replace(".", "_")

@@ -1,6 +1,8 @@
-"""A tokenizer with its chat template: canonical messages in, text and tokens out.
+"""Renders conversations with a chat template, and finds where each assistant turn lies in the text.
 
-Where in a template's text each assistant turn lies, in the context that it was generated in.
+A turn's context is what the template writes for the messages before it, with the generation prompt, and its text is
+what rendering the turn adds to that. Rendering each turn with all its history takes time in the square of their
+number. So a conversation is first rendered once, and that is used if the template is seen to only append to it.
 """
 
 import copy
@@ -20,7 +22,16 @@ from kdhpc.data.layouts import Conversation
 from kdhpc.data.rows import BadRow, Message
 from kdhpc.data.sources import BUILT_IN_TEMPLATES, template_file
 from kdhpc.data.template_probing import OFFER, STUB, TemplateProbe, TemplateRefusal, Tools
-from kdhpc.data.tokenizer import BREAK, Encoder, Escaper, any_of, load_tokenizer, optional_json, shared_length
+from kdhpc.data.tokenizer import (
+    BREAK,
+    Encoder,
+    Escaper,
+    any_of,
+    begin_token,
+    load_tokenizer,
+    optional_json,
+    shared_length,
+)
 from kdhpc.errors import KdhpcError
 from kdhpc.patches.transformers import chat_template_environment
 
@@ -28,61 +39,13 @@ DATE = datetime(2025, 1, 1)  # what templates print as today, so that a corpus c
 ASCII_BREAK = json.dumps(BREAK).strip('"')
 OWN_ARGUMENTS = ("messages", "tools", "add_generation_prompt")
 DICT_ATTRIBUTES = frozenset(dir(dict))
+NO_TEMPLATE = "The model has no chat template. Set `data.chat_template`, to `chatml-tools` or a file."
 REMOVED_FLAG = re.compile(r"""replace\(\s*['"](/\w+)['"]""")  # such as /no_think, which a template obeys and takes out
 
 
-def template_text(tokenizer: Any, name: str | None) -> str | None:
-    """The template that `data.chat_template` names, or else the tokenizer's."""
-    if name is None:
-        return tokenizer.chat_template and _one_template(tokenizer.chat_template)
-    try:
-        text = template_file(name).read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise KdhpcError(f"data.chat_template: {name} cannot be read: {error}") from None
-    if name in BUILT_IN_TEMPLATES:  # these serve any tokenizer, with its own first and last token
-        if "<|im_end|>" not in tokenizer.get_added_vocab() and tokenizer.eos_token:
-            text = text.replace("<|im_end|>", tokenizer.eos_token)
-        if tokenizer.encode("a")[0] == tokenizer.bos_token_id:
-            text = "{{- bos_token -}}\n" + text
-    return text
-
-
-def _one_template(templates: str | dict[str, str]) -> str:
-    """Joins named templates by the rule with which `transformers` picks one."""
-    if isinstance(templates, str):
-        return templates
-    if "default" not in templates and "tool_use" in templates:
-        return templates["tool_use"]
-    if "default" not in templates:
-        raise KdhpcError(f"The tokenizer has the chat templates {', '.join(templates)}. Set `data.chat_template`.")
-    if "tool_use" not in templates:
-        return templates["default"]
-    with_tools, without = (templates[name].removesuffix("\n") for name in ("tool_use", "default"))
-    return "{% if tools %}\n" + with_tools + "{%+ else %}\n" + without + "{%+ endif %}"
-
-
-def declared_stop_tokens(tokenizer: Any, folder: Path) -> list[int]:
-    ids = [tokenizer.eos_token_id]
-    declared = optional_json(folder / "generation_config.json") or optional_json(folder / "config.json")
-    ids += np.ravel(declared.get("eos_token_id", [])).tolist()
-    return [id for id in dict.fromkeys(ids) if id in tokenizer.added_tokens_decoder]
-
-
-def _compile(text: str) -> jinja2.Template:
-    """In transformers' sandbox, which finds `message.role` only after failing to find it as an attribute."""
-    environment = chat_template_environment()
-    sandboxed = environment.getattr
-
-    def look_up(value: Any, name: str) -> Any:
-        if type(value) is not dict or name in DICT_ATTRIBUTES:
-            return sandboxed(value, name)
-        return value[name] if name in value else environment.undefined(obj=value, name=name)
-
-    environment.getattr = look_up
-    return environment.from_string(text)
-
-
 class ChatTemplate:
+    """A tokenizer with its chat template. It takes canonical messages, and gives text or tokens."""
+
     def __init__(self, tokenizer: Any, text: str, arguments: dict[str, Any], stop_tokens: list[int]) -> None:
         if taken := [name for name in OWN_ARGUMENTS if name in arguments]:
             raise KdhpcError(f"data.template_args: kdhpc sets '{taken[0]}' itself.")
@@ -102,13 +65,13 @@ class ChatTemplate:
         self._escape_all = Escaper([*self.encoder.controls, *self.probe.stops])
         self._escape_frame = Escaper(self.probe.frame)
         self._tools = lru_cache(64)(lambda text: self._escape_all(json.loads(text)) if text else None)
-        self._probe_under = lru_cache(64)(self._probe)
+        self._probe_under = lru_cache(64)(self._probe_with)
 
     @classmethod
     def of_corpus(cls, corpus: Corpus, trust_remote_code: bool = False) -> "ChatTemplate":
         tokenizer, facts = load_tokenizer(corpus.folder / "tokenizer", trust_remote_code), corpus.manifest
         if not facts["template"]:
-            raise KdhpcError("The corpus has no chat template. Set `data.chat_template`.")
+            raise KdhpcError(NO_TEMPLATE)
         return cls(tokenizer, facts["template"], facts["template_args"], facts["stop_tokens"])
 
     def reads(self, argument: str) -> bool:
@@ -132,7 +95,7 @@ class ChatTemplate:
         variant._variables = self._variables | arguments
         return variant
 
-    def _probe(self, arguments: str) -> TemplateProbe:
+    def _probe_with(self, arguments: str) -> TemplateProbe:
         try:
             return TemplateProbe(self.source, self._with(json.loads(arguments)).render, self.encoder, self._declared)
         except KdhpcError as error:
@@ -174,7 +137,61 @@ class ChatTemplate:
         """What a model reads before it generates the next turn. Of a prompt beyond `most` tokens, only a part."""
         template = self.under(conversation.template_args)
         text = template.render(*template.adapt(conversation), prompt=True)
-        return np.frombuffer(self.encoder.beginning(text, most), np.int32)
+        return np.frombuffer(self.encoder.encode_prefix(text, most), np.int32)
+
+
+def template_text(tokenizer: Any, name: str | None) -> str | None:
+    """The template that `data.chat_template` names, or else the tokenizer's."""
+    if name is None:
+        return tokenizer.chat_template and _one_template(tokenizer.chat_template)
+    try:
+        text = template_file(name).read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise KdhpcError(f"data.chat_template: {name} cannot be read: {error}") from None
+    if name in BUILT_IN_TEMPLATES:  # these serve any tokenizer, with its own first and last token
+        if "<|im_end|>" not in tokenizer.get_added_vocab() and tokenizer.eos_token:
+            text = text.replace("<|im_end|>", tokenizer.eos_token)
+        if begin_token(tokenizer) is not None:
+            text = "{{- bos_token -}}\n" + text
+    return text
+
+
+def _one_template(templates: str | dict[str, str]) -> str:
+    """Joins named templates by the rule with which `transformers` picks one."""
+    if isinstance(templates, str):
+        return templates
+    if "default" not in templates and "tool_use" in templates:
+        return templates["tool_use"]
+    if "default" not in templates:
+        raise KdhpcError(f"The tokenizer has the chat templates {', '.join(templates)}. Set `data.chat_template`.")
+    if "tool_use" not in templates:
+        return templates["default"]
+    with_tools, without = (templates[name].removesuffix("\n") for name in ("tool_use", "default"))
+    return "{% if tools %}\n" + with_tools + "{%+ else %}\n" + without + "{%+ endif %}"
+
+
+def declared_stop_tokens(tokenizer: Any, folder: Path) -> list[int]:
+    ids = [tokenizer.eos_token_id]
+    declared = optional_json(folder / "generation_config.json") or optional_json(folder / "config.json")
+    ids += np.ravel(declared.get("eos_token_id", [])).tolist()
+    return [id for id in dict.fromkeys(ids) if id in tokenizer.added_tokens_decoder]
+
+
+def _compile(text: str) -> jinja2.Template:
+    """In transformers' sandbox, which finds `message.role` only after failing to find it as an attribute."""
+    environment = chat_template_environment()
+    sandboxed = environment.getattr
+
+    def look_up(value: Any, name: str) -> Any:
+        if type(value) is not dict or name in DICT_ATTRIBUTES:
+            return sandboxed(value, name)
+        return value[name] if name in value else environment.undefined(obj=value, name=name)
+
+    environment.getattr = look_up
+    return environment.from_string(text)
+
+
+# Where each turn lies
 
 
 class Turn(NamedTuple):
@@ -195,7 +212,7 @@ class Rendering(NamedTuple):
 
 
 def renderings(template: ChatTemplate, messages: list[Message], tools: Tools) -> Iterator[Rendering]:
-    """Of escaped messages. An opening turn has no context to be generated in, and is not supervised."""
+    """The supervised turns of escaped messages. An opening turn has no context, and is not supervised."""
     supervised = [i for i, m in enumerate(messages) if i and m["role"] == "assistant" and "weight" not in m]
     shaped = list(map(template.probe.shaped, messages))
     if len(supervised) > 2 and (whole := _rendered_once(template, messages[: supervised[-1] + 1], shaped, tools)):
@@ -215,7 +232,7 @@ def renderings(template: ChatTemplate, messages: list[Message], tools: Tools) ->
 def rendered_alone(
     template: ChatTemplate, messages: list[Message], shaped: list[Message], tools: Tools, index: int
 ) -> tuple[str, Turn]:
-    """The definition of a turn. Its cost grows with the square of the number of turns."""
+    """One turn after all its history. This defines the turn; for all turns it takes quadratic time."""
     history, message = shaped[:index], messages[index]
     context = template.render(history, tools, prompt=True)
     text, start = _continued(template, history, shaped[index], tools, context)
@@ -259,7 +276,7 @@ def _continued(
 def _rendered_once(
     template: ChatTemplate, messages: list[Message], shaped: list[Message], tools: Tools
 ) -> Rendering | None:
-    """The same from one rendering; None unless the template is seen to only append to this conversation.
+    """All turns from one rendering; None unless the template is seen to only append to this conversation.
 
     The first and last contexts are rendered in full. In between, each turn and the messages before it are rendered as
     the newest of a short conversation, which shows whether any of them reads differently once it is history.
@@ -289,7 +306,7 @@ def _rendered_once(
                     return None
                 turns.append(Turn(index, start, end, _call_start(template, messages[index], text, start, end)))
             previous = index
-    except BadRow:  # the definition decides whether the row is bad
+    except BadRow:  # `rendered_alone` decides whether the row is bad
         return None
     return Rendering(text[:end], turns)
 
@@ -322,9 +339,8 @@ def _end_of_history(template: ChatTemplate, history: list[Message], tools: Tools
 
 def _stop_after(template: ChatTemplate, text: str, start: int) -> int:
     """The end of the first stop token that reaches past `start`; 0 if there is none."""
-    return next(
-        (stop.end() for stop in template.stop_pattern.finditer(text, max(0, start - 64)) if stop.end() > start), 0
-    )
+    stops = template.stop_pattern.finditer(text, max(0, start - 64))
+    return next((stop.end() for stop in stops if stop.end() > start), 0)
 
 
 def _call_start(template: ChatTemplate, message: Message, text: str, start: int, end: int) -> int:

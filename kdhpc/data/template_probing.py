@@ -1,9 +1,7 @@
-"""How a chat template takes an assistant's reasoning, and how to write it into a turn where the template does not.
+"""Finds out what a chat template does, by rendering a few dozen small conversations and looking for their words.
 
-A template reads reasoning from a key of the message or from a typed part of its content; or it knows nothing of it,
-and passes a block in the content through; or it strips such a block even from the newest turn, as DeepSeek R1's does.
-
-What a chat template does, found by rendering small conversations. No model family is known by name.
+No model family is known by name, so a new or edited template needs no code. Probing runs once for each template, and
+again for each set of switches, such as `enable_thinking`, that rows bring.
 """
 
 import itertools
@@ -16,91 +14,15 @@ from kdhpc.data.layouts import Conversation
 from kdhpc.data.messages import REASONING_KEYS
 from kdhpc.data.rows import BadRow, Message
 from kdhpc.data.tokenizer import Encoder, any_of
-from kdhpc.data.tools import call_id
+from kdhpc.data.tools import NO_CALL, call_id
 from kdhpc.errors import KdhpcError
 
-KEYS, PART, INLINE, STRIPPED = "keys", "part", "inline", "stripped"
+KEYS, PART, INLINE, STRIPPED = "keys", "part", "inline", "stripped"  # the forms in which a template takes reasoning
 THOUGHT = "THOUGHT"
 NEAR = 100  # characters around the start of a turn, in which an empty block is looked for
 OTHER_KEY = re.compile(r"\b\w*(?:reason|think|thought|analysis|plan|cot)\w*")
 DUMPED_PART = re.compile(r"""type['"]: ['"]thinking""")  # by a template that prints whatever it is given
 CLOSING_TAG = re.compile(r"</[\w:]*(?:think|thought|reason)\w*>|\[/THINK]")
-
-
-class Reasoning:
-    def __init__(self, source: str, render: Callable[[Message], str], turns: list[Message], encoder: Encoder) -> None:
-        """`render` gives the template's text for one turn after a question. `turns` are an answer and a call."""
-        self._encoder, tags = encoder, CLOSING_TAG.findall(source)
-        closing = "</think>" if "</think>" in tags or not tags else tags[0]
-        self._tags = closing.replace("/", ""), closing
-        self._block = f"{self._tags[0]}\n", f"\n{closing}\n\n"
-        self._keys: tuple[str, ...] = REASONING_KEYS
-        self._form = STRIPPED
-
-        single_keys = [(key,) for key in dict.fromkeys([*REASONING_KEYS, *OTHER_KEY.findall(source)])]
-        forms = [*((KEYS, keys) for keys in (REASONING_KEYS, *single_keys)), (PART, ())]
-        for form, keys in forms:
-            self._form, self._keys = form, keys
-            for turn in turns:
-                written = render(self.shaped(turn | {"reasoning_content": THOUGHT}))
-                if written.count(THOUGHT) == 1 and not DUMPED_PART.search(written):
-                    if not tags:
-                        self._learn_block(written, render(turn))
-                    return
-        self._form, self._keys = INLINE, ()
-        written = render(self.shaped(turns[0] | {"reasoning_content": THOUGHT})).rpartition("QUESTION")[2]
-        if any(written.count(words) != 1 for words in (THOUGHT, *self._tags)):
-            self._form, self._keys = STRIPPED, REASONING_KEYS
-
-    def _learn_block(self, written: str, plain: str) -> None:
-        """For a template with markers of its own, which it may write beside calls alone, as Gemma 4's does."""
-        head, _, tail = written.partition(THOUGHT)
-        shared = self._encoder.shared_start(head, plain)
-        if shared < len(head) and tail.endswith(plain[shared:]) and (closing := tail.removesuffix(plain[shared:])):
-            self._block = head[shared:], closing
-            self._tags = self._block[0].strip(), closing.strip()
-
-    def shaped(self, message: Message, inline: bool = True) -> Message:
-        """A canonical message with its reasoning where the template looks for it.
-
-        Without `inline`, the content is no place for it: the template drops that, or writes it after the calls.
-        """
-        thought, content = message["reasoning_content"], message["content"]
-        shaped = {key: value for key, value in message.items() if key != "reasoning_content"}
-        if self._form == PART:
-            parts = [{"type": "thinking", "thinking": thought}, {"type": "text", "text": content}]
-            return shaped | {"content": parts if content else parts[:1]}
-        if self._form == INLINE and inline:
-            block = thought.join(self._block)
-            return shaped | {"content": block + content if content else block.rstrip()}
-        return message | dict.fromkeys(self._keys, thought)
-
-    def written_into(self, text: str, start: int, prompt: str, thought: str) -> str:
-        """`text`, with `thought` opening the turn that begins at `start`, after the generation prompt `prompt`.
-
-        It takes the place of an empty block, or half of one, that the template has written there.
-        """
-        (opening, closing), (before, after) = self._tags, self._block
-        near = max(0, start - NEAR)
-        empty = re.compile(rf"(?:{re.escape(opening)}(\s*))?({re.escape(closing)}\s*)|{re.escape(opening)}\s*")
-        blocks = (block for block in empty.finditer(text, near, start + NEAR) if block.end() >= start)
-        if block := next((block for block in blocks if not text[start : block.start()].strip()), None):
-            first, last = block.span()
-            if block[2]:  # with the template's own spacing
-                space = (block[1] or "")[:1]
-                before, after = opening + space, space + block[2]
-        else:  # the turn may have parted from the prompt within a token or a tag
-            first = near + self._encoder.shared_start(text[near : start + NEAR], prompt[near : start + NEAR])
-            tag = prompt.find(opening, max(0, start - len(opening) + 1))
-            first = last = min(start, first, tag if tag >= 0 else start)
-
-        unwritten = prompt[first:]
-        if unwritten.rstrip().endswith(opening):
-            before = before if before.startswith(unwritten) else unwritten
-        elif closing not in unwritten:  # a prompt that closes the block is left, and the turn branches off it
-            before = unwritten + before
-        return f"{text[:first]}{before}{thought}{after}{text[last:]}"
-
 
 Tools = list[dict[str, Any]] | None
 
@@ -116,6 +38,13 @@ RESULT: Message = {"role": "tool", "content": "OUTCOME", "tool_call_id": call_id
 PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "Key."}}, "required": ["key"]}
 TOOLS = [{"type": "function", "function": {"name": "probe_1", "description": "PURPOSE", "parameters": PARAMETERS}}]
 
+MESSAGE_HAS: dict[str, Callable[[Message], bool]] = {
+    CALLS: lambda message: "tool_calls" in message,
+    RESULTS: lambda message: message["role"] == "tool",
+    PARALLEL_CALLS: lambda message: len(message.get("tool_calls", ())) > 1,
+    LONE_RESULTS: lambda message: message.get("tool_call_id") == NO_CALL,
+}
+
 
 class TemplateRefusal(BadRow):
     """The template raised an error."""
@@ -126,6 +55,8 @@ class TemplateRefusal(BadRow):
 
 
 class TemplateProbe:
+    """What a template writes and drops, in which form it takes calls and reasoning, and how it ends a turn."""
+
     def __init__(self, source: str, render: Callable[..., str], encoder: Encoder, declared_stops: list[str]) -> None:
         self._render, self._encoder = render, encoder
         self._plain_tools = TOOLS if self._try([STUB], TOOLS) and not self._try([STUB], None) else None
@@ -139,11 +70,11 @@ class TemplateProbe:
         self.generation_prompt = prompt.removeprefix(self._asked) if prompt.startswith(self._asked) else ""
 
         self.call_tools, self._arguments_as_text = self._call_form()
-        called = self._one_turn(self._calling(1))
+        call = self._calling(1)
+        called = self._one_turn(call)
         self.call_opener = self._opener(called, self._try([STUB, ANSWER | {"content": ""}], self.call_tools))
         self.dropped, self._raises = self._dropped(called)
 
-        call = self._calling(1)
         self.text_before_calls = "ANSWER" in self._one_turn(call | ANSWER).partition("VALUE1")[0]
         self.reasoning = Reasoning(source, self._one_turn, [ANSWER, call], encoder)
         thinking = call | {"reasoning_content": THOUGHT}
@@ -156,7 +87,7 @@ class TemplateProbe:
             ends.append(self._learn_stop(called.rpartition("VALUE1")[2]))
         self.next_openers = {
             "user": self._next_opener(ANSWER, "ANSWER", STUB, self._plain_tools),
-            "tool": self._next_opener(self._calling(1), "VALUE1", RESULT, self.call_tools),
+            "tool": self._next_opener(call, "VALUE1", RESULT, self.call_tools),
         }
         if not ends[0]:
             ends = [opener.strip() for opener in self.next_openers.values() if opener.strip() in encoder.controls]
@@ -267,12 +198,84 @@ class TemplateProbe:
 
 
 def _has(conversation: Conversation, feature: str) -> bool:
-    return bool(conversation.tools) if feature == SCHEMAS else any(map(_MESSAGE_HAS[feature], conversation.messages))
+    return bool(conversation.tools) if feature == SCHEMAS else any(map(MESSAGE_HAS[feature], conversation.messages))
 
 
-_MESSAGE_HAS: dict[str, Callable[[Message], bool]] = {
-    CALLS: lambda message: "tool_calls" in message,
-    RESULTS: lambda message: message["role"] == "tool",
-    PARALLEL_CALLS: lambda message: len(message.get("tool_calls", ())) > 1,
-    LONE_RESULTS: lambda message: message.get("tool_call_id") == call_id(0),
-}
+class Reasoning:
+    """How a template takes an assistant's reasoning, and how to write it into a turn where the template does not.
+
+    A template reads reasoning from a key of the message or from a typed part of its content; or it knows nothing of it,
+    and passes a block in the content through; or it strips such a block even from the newest turn, like R1's.
+    """
+
+    def __init__(self, source: str, render: Callable[[Message], str], turns: list[Message], encoder: Encoder) -> None:
+        """`render` gives the template's text for one turn after a question. `turns` are an answer and a call."""
+        self._encoder, tags = encoder, CLOSING_TAG.findall(source)
+        closing = "</think>" if "</think>" in tags or not tags else tags[0]
+        self._tags = closing.replace("/", ""), closing
+        self._block = f"{self._tags[0]}\n", f"\n{closing}\n\n"
+        self._keys: tuple[str, ...]
+
+        single_keys = [(key,) for key in dict.fromkeys([*REASONING_KEYS, *OTHER_KEY.findall(source)])]
+        forms = [*((KEYS, keys) for keys in (REASONING_KEYS, *single_keys)), (PART, ())]
+        for form, keys in forms:
+            self._form, self._keys = form, keys
+            for turn in turns:
+                written = render(self.shaped(turn | {"reasoning_content": THOUGHT}))
+                if written.count(THOUGHT) == 1 and not DUMPED_PART.search(written):
+                    if not tags:
+                        self._learn_block(written, render(turn))
+                    return
+        self._form, self._keys = INLINE, ()
+        written = render(self.shaped(turns[0] | {"reasoning_content": THOUGHT})).rpartition("QUESTION")[2]
+        if any(written.count(words) != 1 for words in (THOUGHT, *self._tags)):
+            self._form, self._keys = STRIPPED, REASONING_KEYS
+
+    def _learn_block(self, written: str, plain: str) -> None:
+        """For a template with markers of its own, which it may write beside calls alone, as Gemma 4's does."""
+        head, _, tail = written.partition(THOUGHT)
+        shared = self._encoder.shared_start(head, plain)
+        if shared < len(head) and tail.endswith(plain[shared:]) and (closing := tail.removesuffix(plain[shared:])):
+            self._block = head[shared:], closing
+            self._tags = self._block[0].strip(), closing.strip()
+
+    def shaped(self, message: Message, inline: bool = True) -> Message:
+        """A canonical message with its reasoning where the template looks for it.
+
+        Without `inline`, the content is no place for it: the template drops that, or writes it after the calls.
+        """
+        thought, content = message["reasoning_content"], message["content"]
+        shaped = {key: value for key, value in message.items() if key != "reasoning_content"}
+        if self._form == PART:
+            parts = [{"type": "thinking", "thinking": thought}, {"type": "text", "text": content}]
+            return shaped | {"content": parts if content else parts[:1]}
+        if self._form == INLINE and inline:
+            block = thought.join(self._block)
+            return shaped | {"content": block + content if content else block.rstrip()}
+        return message | dict.fromkeys(self._keys, thought)
+
+    def written_into(self, text: str, start: int, prompt: str, thought: str) -> str:
+        """`text`, with `thought` opening the turn that begins at `start`, after the generation prompt `prompt`.
+
+        It takes the place of an empty block, or half of one, that the template has written there.
+        """
+        (opening, closing), (before, after) = self._tags, self._block
+        near = max(0, start - NEAR)
+        empty = re.compile(rf"(?:{re.escape(opening)}(\s*))?({re.escape(closing)}\s*)|{re.escape(opening)}\s*")
+        blocks = (block for block in empty.finditer(text, near, start + NEAR) if block.end() >= start)
+        if block := next((block for block in blocks if not text[start : block.start()].strip()), None):
+            first, last = block.span()
+            if block[2]:  # with the template's own spacing
+                space = (block[1] or "")[:1]
+                before, after = opening + space, space + block[2]
+        else:  # the turn may have parted from the prompt within a token or a tag
+            first = near + self._encoder.shared_start(text[near : start + NEAR], prompt[near : start + NEAR])
+            tag = prompt.find(opening, max(0, start - len(opening) + 1))
+            first = last = min(start, first, tag if tag >= 0 else start)
+
+        unwritten = prompt[first:]
+        if unwritten.rstrip().endswith(opening):
+            before = before if before.startswith(unwritten) else unwritten
+        elif closing not in unwritten:  # a prompt that closes the block is left, and the turn branches off it
+            before = unwritten + before
+        return f"{text[:first]}{before}{thought}{after}{text[last:]}"

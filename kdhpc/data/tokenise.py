@@ -1,13 +1,8 @@
-"""Checks for each row that every piece of its conversation is in the rendering, once, and in the right place.
+"""Turns a row of any layout into a token tree, and checks that the chat template has lost none of it.
 
-A turn's reasoning, answer and calls must lie in its own supervised text. All other pieces must lie in the context of
-the first supervised turn that follows them.
-
-Nearly all pieces are simply found there, in order, as they are or as JSON strings, and not again in the text between
-them. That costs one pass over the text. Any other piece is replaced by a marker and rendered again: the two
-renderings then differ by just what the template made of the piece, however it trims, escapes or moves it.
-
-A row of any layout to a token tree.
+A conversation is rendered, and the text is tokenised once. A turn whose own tokens differ from those that it has as
+history becomes a branch of the tree. Of a row far beyond `max_tokens`, only the beginning is tokenised. The check for
+lost text costs one more pass over the rendering.
 """
 
 import bisect
@@ -21,13 +16,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyzstd
-import xxhash
+from xxhash import xxh3_64_hexdigest
 
 from kdhpc.data.filtering import Converted, prompt_keys, tokens_key
 from kdhpc.data.layouts import Conversation, Tokenised, read_layout
 from kdhpc.data.packing import CONTEXT, PROSE, TOOL_CALL, Tree, common_prefix
 from kdhpc.data.rows import BadRow, Dropped, Fields, Message
 from kdhpc.data.template import (
+    NO_TEMPLATE,
     ChatTemplate,
     Rendering,
     Turn,
@@ -38,7 +34,7 @@ from kdhpc.data.template import (
     template_text,
 )
 from kdhpc.data.template_probing import CALLS, OFFER, TemplateRefusal, Tools
-from kdhpc.data.tokenizer import WIDTH, Encoder, load_tokenizer, shared_length
+from kdhpc.data.tokenizer import WIDTH, Encoder, begin_token, load_tokenizer, shared_length
 from kdhpc.errors import KdhpcError
 from kdhpc.files import key_of
 from kdhpc.progress import log
@@ -54,6 +50,175 @@ ESSENTIAL = {NAMES["assistant"]: "the answer", CALLS: "a tool call, or its argum
 
 _as_json = json.JSONEncoder(ensure_ascii=False, default=str).encode
 
+Paths = list[tuple[np.ndarray, np.ndarray]]  # tokens and kinds
+
+COMPARED_CHARACTERS = 1 << 18  # of a plain text, with held-out texts
+BRANCHED = "turns that do not continue the generation prompt branch at the last common token"
+
+
+class RowTokeniser:
+    """The function from a row to its tree, which the worker processes run."""
+
+    def __init__(self, settings: DataSettings, folder: Path, trust_remote_code: bool = False) -> None:
+        self.settings = settings
+        self.tokenizer = load_tokenizer(folder, trust_remote_code)
+        self.vocabulary_size = len(self.tokenizer)
+        self.stop_tokens = declared_stop_tokens(self.tokenizer, folder)
+        self.tokenizer.chat_template = text = template_text(self.tokenizer, settings.chat_template)
+        self.template = None
+        if text:
+            self.template = ChatTemplate(self.tokenizer, text, settings.template_args, self.stop_tokens)
+            self.stop_tokens = self.template.stop_tokens
+        self.encoder = self.template.encoder if self.template else Encoder(self.tokenizer, "")
+        self._begin_token = begin_token(self.tokenizer)
+
+    def __call__(self, fields: Fields) -> Converted:
+        content = read_layout(fields)
+        if isinstance(content, Conversation):
+            return self._conversation(content)
+        tokens, mask = self._document(content) if isinstance(content, str) else content
+        if ((tokens < 0) | (tokens >= self.vocabulary_size)).any():
+            raise BadRow(f"`input_ids` has ids outside the tokenizer's {self.vocabulary_size:,}")
+        if len(tokens) < 2:
+            raise Dropped("empty")
+        identity = key_of(content) if isinstance(content, str) else xxh3_64_hexdigest(tokens.tobytes() + mask.tobytes())
+        prompt = tokens_key(tokens[: mask.argmax()]) if mask.argmax() > 1 else identity
+        limit, kinds = self.settings.max_tokens, np.where(mask, PROSE, CONTEXT).astype(np.uint8)
+        cut = bool(mask[limit:].any())
+        text = content[:COMPARED_CHARACTERS] if isinstance(content, str) and self.settings.eval_path else ""
+        return Converted(self._fitted(_trimmed([(tokens, kinds)], limit), cut), identity, prompt, cut=cut, text=text)
+
+    def finish(self, statistics: dict[str, Any]) -> dict[str, Any]:
+        if not statistics["supervised_tokens"]:
+            log("Every row holds only a prompt. If the data has answers, name their column in `data.fields`.")
+        if self.template and not self.template.probe.ends_turns:
+            log("The chat template ends turns with no token of their own, so a student will not learn to stop.")
+        text, arguments = self.tokenizer.chat_template, self.settings.template_args
+        return {"template": text, "template_args": arguments, "stop_tokens": self.stop_tokens}
+
+    def _document(self, text: str) -> Tokenised:
+        """Plain text between the tokenizer's own first and last token, which it may spell out itself."""
+        ids = _array(self.encoder.encode_prefix(text, self.settings.max_tokens)).tolist() if text.strip() else []
+        if ids and self._begin_token not in (None, ids[0]):
+            ids.insert(0, self._begin_token)
+        ended = any(id in self.stop_tokens for id in (ids[-2:] if text[-1:].isspace() else ids[-1:]))
+        if ids and not ended and self.tokenizer.eos_token_id is not None:
+            ids.append(self.tokenizer.eos_token_id)
+        return Tokenised(np.array(ids, np.int32), np.ones(len(ids), bool))
+
+    def _conversation(self, conversation: Conversation) -> Converted:
+        if self.template is None:
+            raise KdhpcError(NO_TEMPLATE)
+        template, max_tokens = self.template.under(conversation.template_args), self.settings.max_tokens
+        template.probe.require_tool_use(conversation, lambda: template.render(*template.adapt(conversation)))
+        messages, tools = template.escaped(conversation)
+        coverage, cut, branched = Coverage(template, messages, tools), False, False
+        paths: Paths = []
+        for rendering in renderings(template, messages, tools):
+            coverage.add(rendering)
+            within, beyond = _paths(self.encoder, rendering, max_tokens)
+            paths, cut = paths + within, cut or beyond
+            branched = branched or any(turn.forced for turn in rendering.turns)
+        if not paths and not cut and messages[-1]["role"] in ("user", "tool"):
+            text = template.render(list(map(template.probe.shaped, messages)), tools, prompt=True)
+            coverage.add(Rendering(text, [Turn(len(messages), len(text), len(text), len(text))]))
+            tokens = _array(self.encoder.encode_prefix(text, max_tokens))
+            if len(tokens) >= max_tokens:
+                raise Dropped("the prompt fills max_tokens")
+            tree = _tree([(tokens, np.zeros(len(tokens), np.uint8))])
+        else:
+            tree = self._fitted(paths, cut)
+
+        notes = coverage.notes()
+        if branched:
+            notes.append(BRANCHED)
+        if messages[0]["role"] == "assistant" and "weight" not in messages[0]:
+            notes.append("an assistant message that opens the conversation has no context, and is no target")
+        arguments = {}
+        for name, value in conversation.template_args.items():
+            if template.reads(name):
+                arguments[name] = value
+            else:
+                notes.append(f"the chat template does not read the row's argument `{name[:60]}`")
+        stored = json.dumps(conversation.messages, default=str).encode()
+        record = {
+            "messages": pyzstd.compress(stored, 1),
+            "tools": conversation.tools.encode(),
+            "template_args": json.dumps(arguments, sort_keys=True, default=str).encode() if arguments else b"",
+        }
+        identity = xxh3_64_hexdigest(stored + record["tools"] + record["template_args"])
+        prompt, *as_tokens = prompt_keys(tree, conversation)
+        return Converted(tree, identity, prompt, record, notes, cut, coverage.trailing, as_tokens)
+
+    def _fitted(self, paths: Paths, cut: bool) -> Tree:
+        if not paths:
+            raise Dropped("no supervised tokens within max_tokens" if cut else "no supervised tokens")
+        tree = _tree(paths)
+        if np.count_nonzero(tree.kinds) < self.settings.min_supervised_tokens:
+            raise Dropped("below min_supervised_tokens")
+        return tree
+
+
+def _paths(encoder: Encoder, rendering: Rendering, max_tokens: int) -> tuple[Paths, bool]:
+    """The rendering's tokens, and a branch for each turn whose own tokens differ from those that it has as history.
+
+    Also whether any target lies beyond `max_tokens`.
+    """
+    text = rendering.text[: encoder.length_for(rendering.text, max_tokens)]
+    cuts = encoder.cuts(text)
+    pieces = encoder.pieces(text, cuts)
+    trunk, offsets = b"".join(pieces), [0, *itertools.accumulate(map(len, pieces))]
+    paths = [(_array(trunk), np.zeros(len(trunk) // WIDTH, np.uint8))]
+    for _, start, end, call_start, forced in rendering.turns:
+        # All before the context's last piece is the trunk's. Offsets and lengths count bytes.
+        piece = max(0, bisect.bisect_right(cuts, start, key=lambda cut: cut[1]) - 1)
+        since, offset = cuts[piece][0], offsets[piece]
+        if offset // WIDTH >= max_tokens or len(text) <= start < end:
+            return _trimmed(paths, max_tokens), True
+        head, tokens = _split(encoder, text[since:start], forced, text[start:end])
+        kinds = paths[0][1]
+        if not trunk.startswith(tokens, offset):
+            kinds = np.zeros((offset + len(tokens)) // WIDTH, np.uint8)
+            paths.append((_array(trunk[:offset] + tokens), kinds))
+        own = kinds[offset // WIDTH : (offset + len(tokens)) // WIDTH]
+        own[len(head) // WIDTH :] = PROSE
+        if call_start < min(end, len(text)):
+            prose = _split(encoder, text[since:start], forced, text[start:call_start])[1]
+            own[max(common_prefix(_array(prose), _array(tokens)), len(head) // WIDTH) :] = TOOL_CALL
+    return _trimmed(paths, max_tokens), any(kinds[max_tokens:].any() for _, kinds in paths)
+
+
+def _split(encoder: Encoder, context: str, forced: str, turn: str) -> tuple[bytes, bytes]:
+    """The tokens of the context, and those with the turn's after them. No token spans the two."""
+    head, tokens = encoder.encode(context + forced), encoder.encode(context + turn)
+    if forced:
+        return head[: WIDTH * common_prefix(_array(head), _array(tokens))], tokens
+    return head, tokens if tokens.startswith(head) else head + encoder.continuation(turn)
+
+
+def _trimmed(paths: Paths, max_tokens: int) -> Paths:
+    """Each path through its last target before `max_tokens`, if it has one. Nothing predicts a first token."""
+    trimmed = []
+    for tokens, kinds in paths:
+        if len(targets := np.flatnonzero(kinds[1:max_tokens])):
+            trimmed.append((tokens[: targets[-1] + 2].copy(), kinds[: targets[-1] + 2].copy()))
+    return trimmed
+
+
+def _tree(paths: Paths) -> Tree:
+    if len(paths) > 1:
+        return Tree.from_paths(paths)
+    tokens, kinds = paths[0]
+    kinds[0] = CONTEXT
+    return Tree(tokens, kinds, np.arange(len(tokens), dtype=np.int32))
+
+
+def _array(tokens: bytes) -> np.ndarray:
+    return np.frombuffer(tokens, np.int32)
+
+
+# What the template loses
+
 
 class Piece(NamedTuple):
     message: int
@@ -62,7 +227,13 @@ class Piece(NamedTuple):
 
 
 class Coverage:
-    """Takes the transcripts of one conversation in order. Its messages are escaped, and in canonical form."""
+    """Checks that every piece of a conversation is in its renderings, once, and in the right place.
+
+    A turn's reasoning, answer and calls must lie in its own supervised text. All other pieces must lie in the context
+    of the first supervised turn that follows them. Nearly all are simply found there, in order, as they are or as JSON
+    strings, and not again in the text between them. Any other piece is replaced by a marker and rendered again: the two
+    renderings then differ by just what the template made of the piece, however it trims, escapes or moves it.
+    """
 
     def __init__(self, template: ChatTemplate, messages: list[Message], tools: Tools) -> None:
         self._template, self._messages, self._tools = template, messages, tools
@@ -71,9 +242,9 @@ class Coverage:
         # For contexts, and for turns' own text: each text that was found with its piece, and what lies between those.
         self._found: tuple[list[tuple[str, int, int, int]], ...] = ([], [])
         self._between: tuple[set[str], ...] = (set(), set())
-        self._doubtful: list[Piece] = []
+        self._unconfirmed: list[Piece] = []
         self._lost: list[Piece] = []
-        self._ends: list[int] = []  # each transcript's last turn
+        self._ends: list[int] = []  # each rendering's last turn
 
     def add(self, rendering: Rendering) -> None:
         text, since, all_new = rendering.text, 0, self._next == 0
@@ -95,17 +266,17 @@ class Coverage:
         """What is left out or written twice. A lost answer, call or schema makes the row bad."""
         if self._unseen_tools:
             raise BadRow(f"the chat template drops the schema of the tool {self._unseen_tools[0]}. {OFFER}")
-        again = []
+        repeats = []
         for found, gaps in zip(self._found, self._between, strict=True):
             between = "\0".join(gaps)
             for text, index, part, turn in found:
                 if text in between and not NOT_LETTERS.fullmatch(text):
-                    again.append(Piece(index, part, turn))
-        if not (again or self._doubtful or self._lost):
+                    repeats.append(Piece(index, part, turn))
+        if not (repeats or self._unconfirmed or self._lost):
             return []
         lost = {self._kind(piece): piece for piece in reversed(self._lost)}
-        counts = self._counts([piece for piece in (*again, *self._doubtful) if self._kind(piece) not in lost])
-        for piece in [*self._doubtful, *(piece for piece in again if counts.get(piece) == 0)]:
+        counts = self._counts([piece for piece in (*repeats, *self._unconfirmed) if self._kind(piece) not in lost])
+        for piece in [*self._unconfirmed, *(piece for piece in repeats if counts.get(piece) == 0)]:
             if self._kind(piece) not in lost and not self._is_whole(piece):
                 lost[self._kind(piece)] = piece
         for kind, what in ESSENTIAL.items():
@@ -156,10 +327,10 @@ class Coverage:
         """A piece of which a whole word is missing needs no further rendering, unless its loss makes the row bad."""
         word = max(WORD.findall(" ".join(self._texts(piece))[:200]), key=len, default="")
         is_lost = self._kind(piece) not in ESSENTIAL and word.lower() not in text.lower()
-        (self._lost if is_lost else self._doubtful).append(piece)
+        (self._lost if is_lost else self._unconfirmed).append(piece)
 
     def _counts(self, pieces: list[Piece]) -> dict[Piece, int]:
-        """How often each piece is written: in the transcript that supervises it, or else in the last context."""
+        """How often each piece is written: in the rendering that supervises it, or else in the last context."""
         groups: dict[tuple[int, bool], dict[Piece, str]] = defaultdict(dict)
         for number, piece in enumerate(dict.fromkeys(pieces)):
             is_own = piece.message == piece.turn
@@ -257,176 +428,3 @@ def _holds(made: str, text: str) -> bool:
     letters: Iterable[str] = iter(made.lower())
     in_order = all(letter in letters for letter in "".join(WORD.findall(text)).lower())
     return in_order and len(NOT_LETTERS.sub("", made)) >= len(NOT_LETTERS.sub("", text))
-
-
-Paths = list[tuple[np.ndarray, np.ndarray]]  # tokens and kinds
-
-COMPARED_CHARACTERS = 1 << 18  # of a plain text, with held-out texts
-BRANCHED = "turns that do not continue the generation prompt branch at the last common token"
-
-
-class RowTokeniser:
-    """The function from a row to its tree, which the workers run."""
-
-    def __init__(self, settings: DataSettings, folder: Path, trust_remote_code: bool = False) -> None:
-        self.settings = settings
-        self.tokenizer = load_tokenizer(folder, trust_remote_code)
-        self.vocabulary_size = len(self.tokenizer)
-        self.stop_tokens = declared_stop_tokens(self.tokenizer, folder)
-        self.tokenizer.chat_template = text = template_text(self.tokenizer, settings.chat_template)
-        self.template = None
-        if text:
-            self.template = ChatTemplate(self.tokenizer, text, settings.template_args, self.stop_tokens)
-            self.stop_tokens = self.template.stop_tokens
-        self.encoder = self.template.encoder if self.template else Encoder(self.tokenizer, "")
-        self._first = [id for id in self.tokenizer.encode("a")[:1] if id == self.tokenizer.bos_token_id]
-
-    def __call__(self, fields: Fields) -> Converted:
-        content = read_layout(fields)
-        if isinstance(content, Conversation):
-            return self._conversation(content)
-        tokens, mask = self._document(content) if isinstance(content, str) else content
-        if ((tokens < 0) | (tokens >= self.vocabulary_size)).any():
-            raise BadRow(f"`input_ids` has ids outside the tokenizer's {self.vocabulary_size:,}")
-        if len(tokens) < 2:
-            raise Dropped("empty")
-        identity = key_of(content) if isinstance(content, str) else _digest(tokens.tobytes() + mask.tobytes())
-        prompt = tokens_key(tokens[: mask.argmax()]) if mask.argmax() > 1 else identity
-        limit, kinds = self.settings.max_tokens, np.where(mask, PROSE, CONTEXT).astype(np.uint8)
-        cut = bool(mask[limit:].any())
-        text = content[:COMPARED_CHARACTERS] if isinstance(content, str) and self.settings.eval_path else ""
-        return Converted(self._fitted(_trimmed([(tokens, kinds)], limit), cut), identity, prompt, cut=cut, text=text)
-
-    def finish(self, statistics: dict[str, Any]) -> dict[str, Any]:
-        if not statistics["supervised_tokens"]:
-            log("Every row holds only a prompt. If the data has answers, name their column in `data.fields`.")
-        if self.template and not self.template.probe.ends_turns:
-            log("The chat template ends turns with no token of their own, so a student will not learn to stop.")
-        text, arguments = self.tokenizer.chat_template, self.settings.template_args
-        return {"template": text, "template_args": arguments, "stop_tokens": self.stop_tokens}
-
-    def _document(self, text: str) -> Tokenised:
-        """Plain text between the tokenizer's own first and last token, which it may spell out itself."""
-        ids = _array(self.encoder.beginning(text, self.settings.max_tokens)).tolist() if text.strip() else []
-        if ids and ids[:1] != self._first:
-            ids = self._first + ids
-        ended = any(id in self.stop_tokens for id in ids[-1:] + ids[-2:-1] * text[-1:].isspace())
-        if ids and not ended and self.tokenizer.eos_token_id is not None:
-            ids.append(self.tokenizer.eos_token_id)
-        return Tokenised(np.array(ids, np.int32), np.ones(len(ids), bool))
-
-    def _conversation(self, conversation: Conversation) -> Converted:
-        if self.template is None:
-            raise KdhpcError(
-                "the tokenizer has no chat template. Set `data.chat_template`, to `chatml-tools` or a file."
-            )
-        template, max_tokens = self.template.under(conversation.template_args), self.settings.max_tokens
-        template.probe.require_tool_use(conversation, lambda: template.render(*template.adapt(conversation)))
-        messages, tools = template.escaped(conversation)
-        coverage, cut, branched = Coverage(template, messages, tools), False, False
-        paths: Paths = []
-        for rendering in renderings(template, messages, tools):
-            coverage.add(rendering)
-            within, beyond = _paths(self.encoder, rendering, max_tokens)
-            paths, cut = paths + within, cut or beyond
-            branched = branched or any(turn.forced for turn in rendering.turns)
-        if not paths and not cut and messages[-1]["role"] in ("user", "tool"):
-            text = template.render(list(map(template.probe.shaped, messages)), tools, prompt=True)
-            coverage.add(Rendering(text, [Turn(len(messages), len(text), len(text), len(text))]))
-            tokens = _array(self.encoder.beginning(text, max_tokens))
-            if len(tokens) >= max_tokens:
-                raise Dropped("the prompt fills max_tokens")
-            tree = _tree([(tokens, np.zeros(len(tokens), np.uint8))])
-        else:
-            tree = self._fitted(paths, cut)
-
-        notes = coverage.notes()
-        if branched:
-            notes.append(BRANCHED)
-        if messages[0]["role"] == "assistant" and "weight" not in messages[0]:
-            notes.append("an assistant message that opens the conversation has no context, and is no target")
-        arguments = {}
-        for name, value in conversation.template_args.items():
-            if template.reads(name):
-                arguments[name] = value
-            else:
-                notes.append(f"the chat template does not read the row's argument `{name[:60]}`")
-        stored = json.dumps(conversation.messages, default=str).encode()
-        record = {
-            "messages": pyzstd.compress(stored, 1),
-            "tools": conversation.tools.encode(),
-            "template_args": json.dumps(arguments, sort_keys=True, default=str).encode() if arguments else b"",
-        }
-        identity = _digest(stored + record["tools"] + record["template_args"])
-        prompt, *as_tokens = prompt_keys(tree, conversation)
-        return Converted(tree, identity, prompt, record, notes, cut, coverage.trailing, as_tokens)
-
-    def _fitted(self, paths: Paths, cut: bool) -> Tree:
-        if not paths:
-            raise Dropped("no supervised tokens within max_tokens" if cut else "no supervised tokens")
-        tree = _tree(paths)
-        if np.count_nonzero(tree.kinds) < self.settings.min_supervised_tokens:
-            raise Dropped("below min_supervised_tokens")
-        return tree
-
-
-def _trimmed(paths: Paths, max_tokens: int) -> Paths:
-    """Each path through its last target before `max_tokens`, if it has one. Nothing predicts a first token."""
-    trimmed = []
-    for tokens, kinds in paths:
-        if len(targets := np.flatnonzero(kinds[1:max_tokens])):
-            trimmed.append((tokens[: targets[-1] + 2].copy(), kinds[: targets[-1] + 2].copy()))
-    return trimmed
-
-
-def _tree(paths: Paths) -> Tree:
-    if len(paths) > 1:
-        return Tree.from_paths(paths)
-    tokens, kinds = paths[0]
-    kinds[0] = CONTEXT
-    return Tree(tokens, kinds, np.arange(len(tokens), dtype=np.int32))
-
-
-def _paths(encoder: Encoder, rendering: Rendering, max_tokens: int) -> tuple[Paths, bool]:
-    """The transcript's tokens, and a branch for each turn whose own tokens differ from those that it has as history.
-
-    Also whether any target lies beyond `max_tokens`.
-    """
-    text = rendering.text[: encoder.enough(rendering.text, max_tokens)]
-    cuts = encoder.cuts(text)
-    pieces = encoder.pieces(text, cuts)
-    trunk, offsets = b"".join(pieces), [0, *itertools.accumulate(map(len, pieces))]
-    paths = [(_array(trunk), np.zeros(len(trunk) // WIDTH, np.uint8))]
-    for _, start, end, call_start, forced in rendering.turns:
-        # All before the context's last piece is the trunk's. Offsets and lengths count bytes.
-        piece = max(0, bisect.bisect_right(cuts, start, key=lambda cut: cut[1]) - 1)
-        since, offset = cuts[piece][0], offsets[piece]
-        if offset // WIDTH >= max_tokens or len(text) <= start < end:
-            return _trimmed(paths, max_tokens), True
-        head, tokens = _split(encoder, text[since:start], forced, text[start:end])
-        kinds = paths[0][1]
-        if not trunk.startswith(tokens, offset):
-            kinds = np.zeros((offset + len(tokens)) // WIDTH, np.uint8)
-            paths.append((_array(trunk[:offset] + tokens), kinds))
-        own = kinds[offset // WIDTH : (offset + len(tokens)) // WIDTH]
-        own[len(head) // WIDTH :] = PROSE
-        if call_start < min(end, len(text)):
-            prose = _split(encoder, text[since:start], forced, text[start:call_start])[1]
-            own[max(common_prefix(_array(prose), _array(tokens)), len(head) // WIDTH) :] = TOOL_CALL
-    return _trimmed(paths, max_tokens), any(kinds[max_tokens:].any() for _, kinds in paths)
-
-
-def _split(encoder: Encoder, context: str, forced: str, turn: str) -> tuple[bytes, bytes]:
-    """The tokens of the context, and those with the turn's after them. No token spans the two."""
-    head, tokens = encoder.encode(context + forced), encoder.encode(context + turn)
-    if forced:
-        return head[: WIDTH * common_prefix(_array(head), _array(tokens))], tokens
-    return head, tokens if tokens.startswith(head) else head + encoder.continuation(turn)
-
-
-def _digest(data: bytes) -> str:
-    return xxhash.xxh3_64_hexdigest(data)
-
-
-def _array(tokens: bytes) -> np.ndarray:
-    return np.frombuffer(tokens, np.int32)

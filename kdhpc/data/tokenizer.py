@@ -1,6 +1,8 @@
-"""Text to tokens: each piece between control tokens once, and control tokens in users' text as text.
+"""Loads a tokenizer, turns text into tokens, and checks that two models have the same vocabulary.
 
-Whether two models mean the same by each token id.
+A text is cut before its control tokens, and the tokens of each piece are remembered, so a system prompt that all rows
+share is tokenised once. Where a user's text spells out a control token, `Escaper` puts a mark inside it, which hides it
+from the template and the tokenizer. The mark is taken out as the text is tokenised.
 """
 
 import itertools
@@ -23,6 +25,9 @@ WIDTH = 4  # tokens travel as the bytes of int32 arrays, which join and compare 
 CACHE_CHARACTERS = 4_000_000
 SPARE_TOKENS = 1024  # before the end of a shortened text, where its tokens may differ from the whole text's
 
+OTHER_TOKENIZER_FILES = ("vocab.json", "tokenizer.model", "vocab.txt", "tekken.json")
+REMEDY = "Choose a student that has the teacher's tokenizer."
+
 
 def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Any:
     from transformers import AutoTokenizer
@@ -36,38 +41,14 @@ def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Any:
     return tokenizer
 
 
-def any_of(words: Iterable[str]) -> re.Pattern[str]:
-    """Matches the longest of `words`. Grouping them by their start keeps thousands of them fast."""
-    groups = itertools.groupby(sorted(set(words), reverse=True), lambda word: word[:2])
-    branches = [f"{re.escape(start)}(?:{'|'.join(re.escape(word[2:]) for word in group)})" for start, group in groups]
-    return re.compile("|".join(branches) or "(?!)")
-
-
-def shared_length(first: str, second: str) -> int:
-    """The length of the common prefix, by halving: contexts are long."""
-    low, high = 0, min(len(first), len(second))
-    while low < high:
-        middle = (low + high + 1) // 2
-        low, high = (middle, high) if first[low:middle] == second[low:middle] else (low, middle - 1)
-    return low
-
-
-class Escaper:
-    """Marks the given tokens, wherever a value spells them out, so that they stay text."""
-
-    def __init__(self, tokens: Iterable[str]) -> None:
-        self._tokens = any_of([BREAK, *(token for token in tokens if len(token) > 1)])
-        self._first_characters = re.compile(f"(?={self._tokens.pattern}).", re.DOTALL)
-
-    def __call__(self, value: Any) -> Any:
-        if isinstance(value, str):
-            return self._first_characters.sub(rf"\g<0>{BREAK}", value) if self._tokens.search(value) else value
-        if isinstance(value, dict):
-            return {self(key): self(item) for key, item in value.items()}
-        return [self(item) for item in value] if isinstance(value, list) else value
+def begin_token(tokenizer: Any) -> int | None:
+    """The token that the tokenizer puts before each text, if any."""
+    return tokenizer.bos_token_id if tokenizer.encode("a")[:1] == [tokenizer.bos_token_id] else None
 
 
 class Encoder:
+    """Tokenises a text in pieces, which it remembers. `template` tells which added tokens are control tokens."""
+
     def __init__(self, tokenizer: Any, template: str) -> None:
         self._backend = tokenizer.backend_tokenizer
         self._backend.no_truncation()  # tokenizer.json may hold the settings of its last use
@@ -103,13 +84,13 @@ class Encoder:
             return unchanged and not token.lstrip and not token.single_word and not token.content[0].isspace()
 
         starts = {control[0] for control in self.controls}
-        rivals = {
+        overlapping = {
             token.content[at:]
             for token in self._added.values()
             for at, character in enumerate(token.content)
             if character in starts and (at or not is_literal(token))
         }
-        return [cut for cut in self.controls if not any(cut.startswith(r) or r.startswith(cut) for r in rivals)]
+        return [cut for cut in self.controls if not any(cut.startswith(r) or r.startswith(cut) for r in overlapping)]
 
     def cuts(self, text: str) -> list[tuple[int, int]]:
         """For each piece of `text`: where it starts, and where the control token that opens it ends."""
@@ -124,7 +105,7 @@ class Encoder:
         """The tokens of the whole `text`, with no start or end token added."""
         return b"".join(self.pieces(text, self.cuts(text)))
 
-    def enough(self, text: str, tokens: int) -> int:
+    def length_for(self, text: str, tokens: int) -> int:
         """A length of `text` that gives its first `tokens` tokens, and more. Tokenising takes 160 bytes a character."""
         length = 6 * (tokens + SPARE_TOKENS)
         while 2 * length < len(text):
@@ -133,9 +114,9 @@ class Encoder:
             length *= 2
         return len(text)
 
-    def beginning(self, text: str, tokens: int | None) -> bytes:
+    def encode_prefix(self, text: str, tokens: int | None) -> bytes:
         """The tokens of `text`; of a long one, more than `tokens`, of which that many are right."""
-        return self.encode(text if tokens is None else text[: self.enough(text, tokens)])
+        return self.encode(text if tokens is None else text[: self.length_for(text, tokens)])
 
     def shared_start(self, first: str, second: str) -> int:
         """The length of the common prefix, which does not end inside a control token."""
@@ -192,8 +173,38 @@ def _ids(backend: Any, text: str) -> list[int]:
     return backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
 
 
-OTHER_TOKENIZER_FILES = ("vocab.json", "tokenizer.model", "vocab.txt", "tekken.json")
-REMEDY = "Choose a student that has the teacher's tokenizer."
+class Escaper:
+    """Marks the given tokens, wherever a value spells them out, so that they stay text."""
+
+    def __init__(self, tokens: Iterable[str]) -> None:
+        self._tokens = any_of([BREAK, *(token for token in tokens if len(token) > 1)])
+        self._first_characters = re.compile(f"(?={self._tokens.pattern}).", re.DOTALL)
+
+    def __call__(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self._first_characters.sub(rf"\g<0>{BREAK}", value) if self._tokens.search(value) else value
+        if isinstance(value, dict):
+            return {self(key): self(item) for key, item in value.items()}
+        return [self(item) for item in value] if isinstance(value, list) else value
+
+
+def any_of(words: Iterable[str]) -> re.Pattern[str]:
+    """Matches the longest of `words`. Grouping them by their start keeps thousands of them fast."""
+    groups = itertools.groupby(sorted(set(words), reverse=True), lambda word: word[:2])
+    branches = [f"{re.escape(start)}(?:{'|'.join(re.escape(word[2:]) for word in group)})" for start, group in groups]
+    return re.compile("|".join(branches) or "(?!)")
+
+
+def shared_length(first: str, second: str) -> int:
+    """The length of the common prefix, by halving: contexts are long."""
+    low, high = 0, min(len(first), len(second))
+    while low < high:
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if first[low:middle] == second[low:middle] else (low, middle - 1)
+    return low
+
+
+# Vocabularies
 
 
 def require_same_vocabulary(teacher_tokenizer_folder: Path, student_folder: Path) -> None:
@@ -233,7 +244,6 @@ def _tokens(folder: Path) -> dict[int, str]:
     if not saved:
         if not any((folder / name).is_file() for name in OTHER_TOKENIZER_FILES):
             return {}
-
         return {id: token for token, id in load_tokenizer(folder).get_vocab().items()}
     vocabulary = saved["model"]["vocab"]
     if isinstance(vocabulary, dict):

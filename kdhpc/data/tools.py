@@ -1,6 +1,7 @@
-"""Tool schemas and tool calls, from the forms that APIs and data sets use to one form.
+"""Brings tool schemas, calls and results from the forms that APIs and data sets use into OpenAI's form.
 
-Which tool call each result answers.
+Calls and results that stand in Hermes's tags are taken out of the text. Calls are then numbered afresh, and each result
+finds its call by id, or else by the tool's name, or else by order. All of this takes one pass over the messages.
 """
 
 import itertools
@@ -10,8 +11,20 @@ from collections import defaultdict
 from functools import lru_cache
 from typing import Any
 
-from kdhpc.data.rows import BadRow, Message, Notes, as_name, column, decoded, shown, without
+from kdhpc.data.rows import (
+    BadRow,
+    Message,
+    Notes,
+    as_name,
+    column,
+    decoded,
+    listed,
+    parse_json,
+    shown,
+    without,
+)
 
+NO_CALL = "call00000"  # the id of a result that answers no call; calls are numbered from 1
 NULL_IS_A_VALUE = ("default", "const")
 SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema", "parametersJsonSchema", "parameters_json_schema")
 PYTHON_TYPES = {
@@ -19,15 +32,10 @@ PYTHON_TYPES = {
     **dict.fromkeys(("list", "tuple", "set"), "array"),
 }
 
-
-def listed(value: Any, what: str) -> list[dict[str, Any]]:
-    """A list of objects, from a list or a lone object, with or without JSON strings at either level."""
-    value = decoded(value, what)
-    items = [decoded(item, what) for item in (value if isinstance(value, list) else [value] if value else [])]
-    for item in items:
-        if not isinstance(item, dict):
-            raise BadRow(f"{what} must hold objects, and holds {shown(item)}")
-    return items
+CallWithId = tuple[str, Message]  # the id that the row gave a call, if any, and the call
+CALL_BLOCK = re.compile(r"\n?<tool_call>((?:(?!<tool_call>).)*?)</tool_call>", re.DOTALL)
+TAGGED_CALL_KEYS = {"name", "arguments", "id"}
+NAMED_RESULT = re.compile(r"""\s*\{\s*["']name["']:\s*["']([\w.-]+)["'],\s*["']content["']""")  # as Hermes writes one
 
 
 def canonical_tools(value: Any) -> str:
@@ -92,15 +100,8 @@ def _lower_case_types(schema: Any) -> Any:
     return list(map(_lower_case_types, schema)) if isinstance(schema, list) else schema
 
 
-@lru_cache(64)
-def _parameter_names(tools: str) -> dict[str, set[str]]:
-    functions = [tool["function"] for tool in json.loads(tools or "[]")]
-    properties = {f["name"]: f["parameters"].get("properties") for f in functions if type(f.get("parameters")) is dict}
-    return {name: set(found) for name, found in properties.items() if isinstance(found, dict)}
-
-
 def canonical_call(call: dict[str, Any], tools: str) -> dict[str, Any]:
-    """`{name, arguments}`, with the arguments as an object."""
+    """A call in OpenAI's form, with the arguments as an object."""
     function = _function(call, "tool call")
     name = function["name"]
     stored = next((function[key] for key in ("arguments", "input", "parameters", "args") if function.get(key)), None)
@@ -110,7 +111,15 @@ def canonical_call(call: dict[str, Any], tools: str) -> dict[str, Any]:
     known = _parameter_names(tools).get(name, arguments)
     if isinstance(stored, dict) and any(value is None and key not in known for key, value in arguments.items()):
         arguments = _without_nulls(arguments)  # Arrow has added the arguments of other calls
-    return {"name": name, "arguments": arguments}
+    id = call.get("id") or call.get("call_id")
+    return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+@lru_cache(64)
+def _parameter_names(tools: str) -> dict[str, set[str]]:
+    functions = [tool["function"] for tool in json.loads(tools or "[]")]
+    properties = {f["name"]: f["parameters"].get("properties") for f in functions if type(f.get("parameters")) is dict}
+    return {name: set(found) for name, found in properties.items() if isinstance(found, dict)}
 
 
 def _function(item: dict[str, Any], what: str) -> dict[str, Any]:
@@ -132,22 +141,67 @@ def _without_nulls(value: Any) -> Any:
     return [_without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
-Call = tuple[str, Message]  # with the id that the row gave it, if any
+# Calls and results in tags
 
 
-def call_id(number: int) -> str:
-    """Nine letters and digits, which is the strictest form that a template asks for."""
-    return f"call{number:05d}"
+def without_tool_tags(messages: list[Message], tools: str) -> list[Message]:
+    """Reads Hermes's tags, which a template would write around them a second time."""
+    result: list[Message] = []
+    for message in messages:
+        role, text = message["role"], message["content"]
+        if role == "assistant" and "<tool_call>" in text:
+            _split_calls(message, tools)
+        follows_call = bool(result) and ("tool_calls" in result[-1] or result[-1]["role"] == "tool")
+        if (role == "tool" or (role == "user" and follows_call)) and text.lstrip().startswith("<tool_response>"):
+            outputs = _tagged(text, "tool_response")[1]
+            known = message if role == "tool" and len(outputs) == 1 else {}
+            result += [_tagged_result(output, known) for output in outputs] or [message]
+        else:
+            result.append(message)
+    return result
 
 
-NO_CALL = call_id(0)
+def _tagged(text: str, tag: str) -> tuple[str, list[str]]:
+    """The text before a run of `<tag>` blocks that ends `text`, and what is in each. Otherwise `text` and nothing."""
+    before, *blocks = text.split(f"<{tag}>")
+    if not all(block.rstrip().endswith(f"</{tag}>") for block in blocks):
+        return text, []
+    return before, [block.rstrip().removesuffix(f"</{tag}>").removeprefix("\n").removesuffix("\n") for block in blocks]
+
+
+def _tagged_result(output: str, known: Message) -> Message:
+    named = NAMED_RESULT.match(output)
+    name = known.get("name") or (named[1] if named else "")
+    return {"role": "tool", "content": output, "tool_call_id": known.get("tool_call_id"), "name": name}
+
+
+def _split_calls(message: Message, tools: str) -> None:
+    names = [call["function"]["name"] for call in message.get("tool_calls", ())]
+    copies = CALL_BLOCK.findall(message["content"]) if names else []
+    if names and len(copies) == len(names) and all(map(str.__contains__, copies, names)):  # a server has parsed them
+        text = CALL_BLOCK.sub("", message["content"])
+        message["content"] = text if text.strip() else ""
+        return
+    before, blocks = _tagged(message["content"], "tool_call")
+    try:
+        calls = [parse_json(block, "a call") for block in blocks]
+        if not calls or not all(isinstance(call, dict) and call.keys() <= TAGGED_CALL_KEYS for call in calls):
+            return
+        calls = [canonical_call(call, tools) for call in calls]
+    except BadRow:  # another syntax, which stays the text that it is
+        return
+    message.setdefault("tool_calls", []).extend(calls)
+    message["content"] = before.removesuffix("\n") if before.strip() else ""
+
+
+# Which call each result answers
 
 
 def linked_results(messages: list[Message], notes: Notes) -> list[Message]:
     """Numbers the calls, since layouts omit or reuse ids. Results get their calls' ids, names and order."""
     linked: list[Message] = []
-    calls: list[Call] = []  # of the last turn
-    overdue: set[str] = set()  # the ids of earlier turns' calls that got no result
+    calls: list[CallWithId] = []  # of the last turn
+    unanswered: set[str] = set()  # the ids of earlier turns' calls that got no result
     numbers = itertools.count(1)
     for is_turn, group in itertools.groupby(messages, lambda message: message["role"] == "assistant"):
         run = list(group)
@@ -155,24 +209,29 @@ def linked_results(messages: list[Message], notes: Notes) -> list[Message]:
             calls = [(_id_text(call["id"]), call) for message in run for call in message.get("tool_calls", ())]
             for id, call in calls:
                 call["id"] = call_id(next(numbers))
-                overdue.discard(id)
+                unanswered.discard(id)
         elif results := [message for message in run if message["role"] == "tool"]:
-            waiting = _pair(results, calls, overdue, notes)
-            overdue.update(id for id, _ in waiting)
+            waiting = _pair(results, calls, unanswered, notes)
+            unanswered.update(id for id, _ in waiting)
             run = _in_order_of_calls(run, waiting, notes) if len(run) > 1 or waiting else run
         else:
-            overdue.update(id for id, _ in calls)
+            unanswered.update(id for id, _ in calls)
         linked += run
     return linked
+
+
+def call_id(number: int) -> str:
+    """Nine letters and digits, which is the strictest form that a template asks for."""
+    return f"call{number:05d}"
 
 
 def _id_text(id: Any) -> str:
     return "" if id is None else as_name(id)
 
 
-def _pair(results: list[Message], calls: list[Call], overdue: set[str], notes: Notes) -> list[Call]:
+def _pair(results: list[Message], calls: list[CallWithId], unanswered: set[str], notes: Notes) -> list[CallWithId]:
     """Gives each result its call: by id, or else by the tool's name, or else in order. Returns the calls left over."""
-    if len(results) == len(calls) == 1 and _id_text(results[0]["tool_call_id"]) not in overdue:  # most turns
+    if len(results) == len(calls) == 1 and _id_text(results[0]["tool_call_id"]) not in unanswered:  # most turns
         results[0].update(tool_call_id=calls[0][1]["id"], name=calls[0][1]["function"]["name"])
         return []
     waiting = dict(enumerate(calls))
@@ -180,17 +239,17 @@ def _pair(results: list[Message], calls: list[Call], overdue: set[str], notes: N
     unpaired = [(_id_text(result["tool_call_id"]), result) for result in results]
     for result in results:
         result["tool_call_id"] = NO_CALL
-    for clue in ("id", "name", "order"):
+    for criterion in ("id", "name", "order"):
         places = defaultdict(list)
         for place, (id, call) in reversed(waiting.items()):
-            places[{"id": id, "name": call["function"]["name"], "order": "any"}[clue]].append(place)
+            places[{"id": id, "name": call["function"]["name"], "order": "any"}[criterion]].append(place)
         rest, used = [], set()
         for id, result in unpaired:
-            if (key := {"id": id, "name": result["name"], "order": "any"}[clue]) and places[key]:
+            if (key := {"id": id, "name": result["name"], "order": "any"}[criterion]) and places[key]:
                 _, call = waiting.pop(places[key].pop())
                 result.update(tool_call_id=call["id"], name=call["function"]["name"])
                 used.add(key)
-            elif not id or (id not in own_ids and id not in overdue):  # or else it is known to answer another call
+            elif not id or (id not in own_ids and id not in unanswered):  # or else it is known to answer another call
                 rest.append((id, result))
         if any(places[key] for key in used):
             notes.add("a turn has fewer results than calls, and no id tells which is missing; they pair in order")
@@ -201,7 +260,7 @@ def _pair(results: list[Message], calls: list[Call], overdue: set[str], notes: N
     return list(waiting.values())
 
 
-def _in_order_of_calls(run: list[Message], waiting: list[Call], notes: Notes) -> list[Message]:
+def _in_order_of_calls(run: list[Message], waiting: list[CallWithId], notes: Notes) -> list[Message]:
     """The messages between two turns, with the results together. Most templates pair them by their order alone."""
     first = next(place for place, message in enumerate(run) if message["role"] == "tool")
     paired = [message for message in run if message.get("tool_call_id", NO_CALL) != NO_CALL]

@@ -11,7 +11,7 @@ import yaml
 
 from kdhpc.data.layouts import read_layout
 from kdhpc.data.rows import BadRow, Dropped, Fields
-from kdhpc.data.sources import rows_of
+from kdhpc.data.sources import rows_of, with_defaults
 from kdhpc.spec.sections import DataSettings, Source
 from tests.data import writers
 from tests.data.helpers import TOOLS, dialogue
@@ -29,7 +29,7 @@ def assistant(content, **more):
 def read(row, **settings):
     """The conversation in short, with targets in brackets and reasoning in braces, and the notes on it."""
     settings = DataSettings(path="unused", **settings)
-    fields = Fields.of(row, settings.path[0], settings)
+    fields = Fields.of(row, with_defaults(settings.path[0], settings), settings)
     words = []
     for m in read_layout(fields).messages:
         text = (f"{{{m['reasoning_content']}}}" if "reasoning_content" in m else "") + m["content"]

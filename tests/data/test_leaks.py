@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from kdhpc.data.corpus import EVAL, TRAIN, Corpus
-from kdhpc.data.filtering import Beginnings
+from kdhpc.data.filtering import PrefixSet
 from kdhpc.errors import KdhpcError
 from kdhpc.spec.sections import DataSettings
 from kdhpc.stages.prepare import prepare
@@ -88,11 +88,11 @@ def test_an_empty_train_split_is_not_filled_with_the_job_s_eval_rows(prepared, q
 
 def test_beginnings_agree_with_comparing_every_pair():
     for seed in range(30):
-        chance, beginnings, held = random.Random(seed), Beginnings(), []
+        chance, beginnings, held = random.Random(seed), PrefixSet(), []
         for _ in range(40):
             values = chance.choices([0, 1, 2**31 - 1], k=chance.randint(0, 7))
             expected = any(values[: len(other)] == other for other in held)
-            assert beginnings.begin(np.array(values, np.int32)) == expected
+            assert beginnings.has_prefix_of(np.array(values, np.int32)) == expected
             if len(values) > 2 and chance.random() < 0.3:
                 beginnings.add(np.array(values, np.int32))
                 held.append(values)

@@ -323,5 +323,5 @@ def test_only_the_start_of_a_long_row_is_tokenised_and_gives_the_same_tokens(qwe
     monkeypatch.setattr(encoder, "_ids", lambda backend, words: sizes.append(len(words)) or ids(backend, words))
     shortened = outcome()
     assert max(sizes) < len(long) / 8
-    monkeypatch.setattr(encoder.Encoder, "enough", lambda _, words, tokens: len(words))
+    monkeypatch.setattr(encoder.Encoder, "length_for", lambda _, words, tokens: len(words))
     assert shortened == outcome() and max(sizes) >= len(long)

@@ -12,8 +12,8 @@ import transformers
 from kdhpc import stopping
 from kdhpc.data import build, filtering
 from kdhpc.data import tokenizer as encoder
+from kdhpc.data.build import TASKS_AHEAD, ordered_map
 from kdhpc.data.corpus import EVAL, TRAIN
-from kdhpc.data.filtering import TASKS_AHEAD, ordered_map
 from kdhpc.errors import KdhpcError
 from kdhpc.spec.sections import DataSettings
 from kdhpc.stages.prepare import converter_for
@@ -54,7 +54,7 @@ def test_the_corpus_carries_its_tokenizer_template_tools_and_columns(prepared):
 
 
 def test_any_number_of_workers_gives_the_same_files(prepared, tmp_path, monkeypatch):
-    monkeypatch.setattr(filtering, "TASK_CHARACTERS", 2000)
+    monkeypatch.setattr(build, "TASK_CHARACTERS", 2000)
     data = tiny.write_jsonl(tmp_path / "data.jsonl", tiny.dialogues(80) + tiny.dialogues(9) + [{}])
     one, three = (prepared(data, workers=workers, skip_bad_rows=0.1, max_tokens=120) for workers in (1, 3))
     for file in [*one.folder.glob("*.bin"), *one.folder.glob("*.jsonl")]:

@@ -190,7 +190,7 @@ class Prompter:
         return DecisionPrompt(np.concatenate([self._opening, self._encode("\n".join(lines), most)]), slots)
 
     def _encode(self, text: str, most: int | None = None) -> np.ndarray:
-        return np.frombuffer(self._encoder.beginning(self._as_text(text), most), np.int32)
+        return np.frombuffer(self._encoder.encode_prefix(self._as_text(text), most), np.int32)
 
     @cached_property
     def _letters(self) -> dict[int, str]:
