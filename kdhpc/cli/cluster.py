@@ -41,7 +41,7 @@ def _checked(job: Path, site_file: Path, overrides: Overrides, rehearse: bool) -
     from kdhpc.pipeline import results, upgrade
     from kdhpc.pipeline.checks import check
     from kdhpc.pipeline.run import Run
-    from kdhpc.planning.estimate import require_feasible
+    from kdhpc.planning.plan import JobPlan
 
     site, job_overrides = open_site(site_file, overrides)
     run = Run.open(job, job_overrides)
@@ -52,7 +52,7 @@ def _checked(job: Path, site_file: Path, overrides: Overrides, rehearse: bool) -
 
         run, site = rehearsal(run), site.for_rehearsal()
     check(run.outputs)
-    require_feasible(run, site)
+    JobPlan(run, site).require_feasible()
     run.link_results()  # it may refuse, and a refused submission is not to be recorded as a run
     maker = JobMaker(run, site, run.freeze())
     if upgrade.is_pending(run.outputs):

@@ -1,9 +1,5 @@
-"""`plan`: the cost of a job, before it is queued.
-
-`doctor`: whether this node, or a site's nodes, can run kdhpc.
-
-`selftest`: whether the fast paths are right on this machine, and how fast.
-"""
+"""The commands that look ahead of a run: `plan` prints a job's cost, `doctor` checks a node or a site's nodes, and
+`selftest` checks and times the fast paths."""
 
 import json
 import os
@@ -19,99 +15,13 @@ import typer
 from kdhpc.cli.cluster import SITE_HELP, open_site
 from kdhpc.cli.common import JobFile, Overrides, print_table
 from kdhpc.errors import KdhpcError, printable
-from kdhpc.reporting.blocks import counted, duration, short
+from kdhpc.reporting.blocks import duration, short
 
 if TYPE_CHECKING:
-    from kdhpc.planning.estimate import Estimate
+    from kdhpc.planning.doctor import Finding
+    from kdhpc.planning.plan import JobPlan
 
-
-def _say(label: str, text: str) -> None:
-    wrapper = textwrap.TextWrapper(110, f"{label:9}", " " * 9, break_on_hyphens=False)
-    for line in printable(text).splitlines():
-        print(wrapper.fill(line), flush=True)
-        wrapper.initial_indent = wrapper.subsequent_indent
-
-
-def _print_data(estimate: "Estimate") -> None:
-    for work in estimate.workloads.values():
-        about, amount = ("", "{:,}".format) if work.prepared else ("about ", short)
-        _say(
-            "data",
-            f"{about}{amount(work.rows)} conversations, {amount(work.held_out)} of them held out: "
-            f"{amount(work.tokens)} tokens, {amount(work.targets)} supervised"
-            f"{'' if work.prepared else f' (from a sample of {len(work.sample)})'}.",
-        )
-        seen = "" if work.prepared else " seen"
-        _say("", f"The longest{seen} has {work.longest:,} tokens: {work.longest_source}")
-        if work.distinct.rows < work.rows:
-            _say("", f"Without repeats, as the teacher reads them: {about}{amount(work.distinct.rows)} conversations.")
-        for note in work.notes:
-            _say("note", note.removeprefix("Note: "))
-    savings: dict[str, set[int]] = {}
-    for one in estimate.stages:
-        if one.demand and one.demand.shared is not None:
-            savings.setdefault("training" if one.stage.arm else "teaching", set()).add(round(100 * one.demand.shared))
-    words = [
-        f"{' to '.join(map(str, sorted({min(shares), max(shares)})))}% of the tokens in {work}"
-        for work, shares in savings.items()
-    ]
-    _say("", f"Shared prefixes save {' and '.join(words)}.")
-
-
-def _print_disk(estimate: "Estimate") -> None:
-    from rich.filesize import decimal
-
-    if cache := estimate.cache:
-        size = f"{decimal(cache.size)} in {cache.files:,} files"
-        if cache.basis == "finished":
-            _say("cache", f"{size}, finished.")
-        elif cache.basis == "measured" or not cache.entries:
-            entries = f", at the {cache.entries:.0f} entries a supervised token of this teacher's earlier parts"
-            _say("cache", f"about {size}{entries if cache.entries else ''}.")
-        else:
-            spread = f"{decimal(cache.low)} with a very sure teacher, {decimal(cache.high)} with an unsure one"
-            _say("cache", f"about {size}, assuming {cache.entries:.0f} entries a supervised token: {spread}.")
-        if cache.copied:
-            _say("", f"{decimal(round(cache.size * cache.copied))} of it will be copied, to leave out removed rows.")
-    arms = f"The arms' checkpoints and students will take up to {decimal(estimate.arm_bytes)}. "
-    _say("disk", f"{arms * bool(estimate.arm_bytes)}{decimal(estimate.free_bytes)} are free; quotas are not seen.")
-
-
-def _print_stages(estimate: "Estimate") -> None:
-    from kdhpc.planning.demand import GIB
-
-    rows = []
-    for one in estimate.stages:
-        state = "to do" if one.left == 1 else f"{1 - one.left:.0%} done" if one.left else "done"
-        rows.append([one.stage.name, state, *[""] * 5])
-        if one.machine and one.demand and one.left:
-            gpus = f"{one.jobs} x {one.machine.ranks}" if one.jobs > 1 else str(one.machine.ranks)
-            memory = f"{one.demand.peak_bytes / GIB:,.1f} of {one.machine.memory / GIB:g}"
-            steps = f"{counted(one.demand.steps, 'step')}, " if one.demand.steps else ""
-            rows[-1][2:] = gpus, memory, f"{one.gpu_hours:,.2f}", duration(one.wall_seconds), steps + one.demand.layout
-    hours = sum(one.gpu_hours for one in estimate.stages)
-    rows.append(["all", "", "", "", f"{hours:,.2f}", duration(estimate.wall_seconds), ""])
-    print_table(["stage", "state", "GPUs", "GiB a GPU", "GPU-hours", "wall time", "how"], rows, range(2, 6))
-
-
-def _print_assumptions(estimate: "Estimate", tflops: float) -> None:
-    from kdhpc.planning import demand
-    from kdhpc.planning.demand import DECODE_SECONDS
-
-    words = [
-        f"{tflops:g} TFLOP/s a GPU (--tflops; an H100 by default), {demand.START_SECONDS} s to start a job, "
-        "and no wait for the queue or the network."
-    ]
-    if any(one.machine and not one.machine.is_known for one in estimate.stages):
-        where = "the site file has no gpu_memory_gb" if estimate.site else "one for each stage, without --site"
-        words.append(f"GPUs of {demand.ASSUMED_MEMORY_GIB} GiB: {where}.")
-    if offloaded := max((one.demand.host_bytes for one in estimate.stages if one.demand), default=0):
-        words.append(
-            f"{offloaded / demand.GIB:,.0f} GiB on the nodes to offload to, at {demand.HOST_LINK / 1e9:g} GB/s a GPU."
-        )
-    if any(arm.on_policy for arm in estimate.run.job.arms.values()):
-        words.append(f"Every sampled turn reaches its limit, at {DECODE_SECONDS * 1e3:g} ms a token or more.")
-    _say("assumed", " ".join(words))
+VERDICTS = {True: "ok", False: "FAILED", None: "skipped"}
 
 
 def plan(
@@ -125,30 +35,55 @@ def plan(
     from kdhpc.pipeline import results
     from kdhpc.pipeline.checks import check
     from kdhpc.pipeline.run import Run
-    from kdhpc.planning.estimate import Estimate
+    from kdhpc.planning.plan import JobPlan
 
     cluster, job_overrides = open_site(site, overrides) if site else (None, overrides or [])
-    run, tflops = Run.open(job, job_overrides), tflops or GPU_FLOPS / 1e12
+    run = Run.open(job, job_overrides)
     run.inputs.reads_weights = False
     check(run.outputs)
-    estimate = Estimate(run, cluster, tflops * 1e12)
-    _print_data(estimate)
-    _print_disk(estimate)
-    print()
-    _print_stages(estimate)
-    print()
-    _print_assumptions(estimate, tflops)
+    planned = JobPlan(run, cluster, tflops * 1e12 if tflops else GPU_FLOPS)
+    _print_plan(planned)
     for note in results.notes(run):
-        _say("note", note)
-    for problem in estimate.problems:
-        if not problem.is_sure:
-            _say("warning", problem.message)
-    if sure := [problem.message for problem in estimate.problems if problem.is_sure]:
-        raise KdhpcError("\n".join(sure))
+        _print_labelled("note", note)
+    planned.require_feasible()
 
 
-if TYPE_CHECKING:
-    from kdhpc.planning.doctor import Finding
+def _print_plan(planned: "JobPlan") -> None:
+    from rich.filesize import decimal
+
+    from kdhpc.planning.plan import ASSUMPTIONS
+
+    for data in planned.corpora.values():
+        about, amount = ("", "{:,}".format) if data.is_exact else (f"from a sample of {len(data.sample)}: ", short)
+        rows = f"{about}{amount(data.rows)} conversations, {amount(data.held_out)} of them held out"
+        _print_labelled("data", f"{rows}; {amount(data.tokens)} tokens, {amount(data.targets)} supervised.")
+        _print_labelled("", f"The longest seen has {data.longest:,} tokens: {data.longest_source}")
+        for note in data.notes:
+            _print_labelled("note", note.removeprefix("Note: "))
+    table = []
+    for one in planned.stages:
+        state = "to do" if one.left == 1 else f"{1 - one.left:.0%} done" if one.left else "done"
+        figures = ["", "", "", "", "", "not estimated" if one.left and one.stage.launch != "host" else ""]
+        if (found := one.estimate) and one.left:
+            gpus = f"{one.jobs} x {one.machine.ranks}" if one.jobs > 1 else str(one.machine.ranks)
+            memory = f"{found.peak_bytes / 2**30:,.1f} of {one.machine.memory / 2**30:g}"
+            disk = decimal(found.disk_bytes) if found.disk_bytes else ""
+            figures = [gpus, memory, disk, f"{one.gpu_hours:,.2f}", duration(one.wall_seconds), found.layout]
+        table.append([one.stage.name, state, *figures])
+    hours = f"{sum(one.gpu_hours for one in planned.stages):,.2f}"
+    table.append(["all", "", "", "", decimal(planned.disk_bytes), hours, duration(planned.wall_seconds), ""])
+    print()
+    print_table(["stage", "state", "GPUs", "GiB a GPU", "disk", "GPU-hours", "wall time", "how"], table, range(2, 7))
+    print()
+    _print_labelled("disk", f"{decimal(planned.free_bytes)} are free; quotas are not seen.")
+    _print_labelled("assumed", f"{planned.stages[0].machine.flops / 1e12:g} TFLOP/s a GPU (--tflops), {ASSUMPTIONS}")
+
+
+def _print_labelled(label: str, text: str) -> None:
+    wrapper = textwrap.TextWrapper(110, f"{label:8} ", " " * 9, break_on_hyphens=False)
+    for line in printable(text).splitlines():
+        print(wrapper.fill(line), flush=True)
+        wrapper.initial_indent = wrapper.subsequent_indent
 
 
 def _this_node(job: Path | None, overrides: list[str]) -> Iterator["Finding"]:
@@ -188,9 +123,6 @@ def doctor(
             failed.add(finding.check)
     if failed:
         raise KdhpcError(f"These checks failed: {', '.join(sorted(failed))}.")
-
-
-VERDICTS = {True: "ok", False: "FAILED", None: "skipped"}
 
 
 def _line(result: dict[str, Any]) -> str:

@@ -12,7 +12,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 from kdhpc.errors import KdhpcError
 from kdhpc.files import before_publishing, key_of
@@ -24,6 +24,9 @@ from kdhpc.spec.arm import Needs
 from kdhpc.spec.job import Job
 from kdhpc.spec.sections import DataSettings, ModelSettings
 from kdhpc.spec.site import Resources, Site, StageKind
+
+if TYPE_CHECKING:
+    from kdhpc.training.estimate import CorpusSize, Estimate, Machine
 
 # The products of the built-in stages, with `model_of`. TARGETS are the teacher's parts before they become a cache.
 DATA, CORPUS, TARGETS, CACHE, SCORES, REPORT = "data", "corpus", "targets", "cache", "scores", "report files"
@@ -164,6 +167,10 @@ class Stage(StageKind):
     def describe_work(self) -> str:
         """What the user should know of its cost before it is queued."""
         return ""
+
+    def estimate(self, corpora: dict[Path, "CorpusSize"], machine: "Machine") -> "Estimate | None":
+        """For `plan`, while it is unfinished, from the size of each corpus. With None, its row has no figures."""
+        return None
 
     # Its work. `execute` calls `lease`, `get_ready` and then `run` inside `unchanged_inputs`.
 

@@ -21,6 +21,7 @@ from kdhpc.training.arm import ArmFolder
 
 if TYPE_CHECKING:
     from kdhpc.model.mesh import Mesh
+    from kdhpc.training.estimate import CorpusSize, Estimate, Machine
 
 
 class Evaluate(Stage):
@@ -60,6 +61,21 @@ class Evaluate(Stage):
 
     def progress(self, task: int = 0, tasks: int = 1) -> int:
         return sum(folder.exists() for folder in self.folders())
+
+    def estimate(self, corpora: dict[Path, "CorpusSize"], machine: "Machine") -> "Estimate | None":
+        """It scores one model at a time. Results of arms without a student are left out."""
+        from kdhpc.training.estimate import Workload, estimate_scoring
+
+        found, sizes_of = [], self.outputs.sizes_of
+        for scoring in scorings_of(self.outputs):
+            model, setup, needs = scoring.model.settings, scoring.model.setup, scoring.needs
+            if not scoring.destination.exists() and (not model.arm or self.job.arms[model.arm].student):
+                arm = setup.arm.model_copy(update={"teacher": needs.teacher})
+                teacher = sizes_of(needs.teacher) if needs.teacher else None
+                work = Workload(arm, corpora[setup.corpus], sizes_of(model), teacher, needs.new_tokens)
+                found.append(estimate_scoring(work, machine))
+        largest = max(found, key=lambda one: one.peak_bytes, default=None)
+        return largest and replace(largest, seconds=sum(one.seconds for one in found))
 
     def get_ready(self) -> None:
         ensure_corpus(self)

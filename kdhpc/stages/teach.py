@@ -5,6 +5,7 @@ that are missing. `finalize` then checks that every part is there, and gathers c
 cache's modules are imported where they are used, since every command loads this one.
 """
 
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,6 +17,7 @@ from kdhpc.stages.prepare import Prepare, ensure_corpus
 
 if TYPE_CHECKING:
     from kdhpc.model.mesh import Mesh
+    from kdhpc.training.estimate import CorpusSize, Estimate, Machine
 
 
 class Teach(Stage):
@@ -84,6 +86,30 @@ class Teach(Stage):
         from kdhpc.cache.plan import describe_work
 
         return describe_work(self.outputs.cache_setup()) if self._can_be_planned() and not self.is_done() else ""
+
+    def estimate(self, corpora: dict[Path, "CorpusSize"], machine: "Machine") -> "Estimate | None":
+        """What it writes is the cache."""
+        import numpy as np
+
+        from kdhpc.cache.plan import cache_bytes, search_pool
+        from kdhpc.data.corpus import Corpus
+        from kdhpc.model.sizes import value_bytes
+        from kdhpc.training.estimate import estimate_teaching
+
+        setup, whole = self.outputs.cache_setup(), corpora[self.outputs.corpus]
+        sizes, data, dtype = self.outputs.sizes_of(setup.teacher), whole.without_repeats or whole, setup.teacher.dtype
+        head = sizes.vocabulary * sizes.hidden * value_bytes(dtype) if setup.contents.last_hidden else 0
+        kept = (None, 1) if self.job.corpus_format.next_tokens else (0, 0)
+        usual, least = (int(cache_bytes(data.tokens, data.targets, setup.contents, sizes, dtype, n)) for n in kept)
+        digests = np.array([tree.digest().hex() for tree in data.sample if tree.kinds.any()], "S32")
+        if data.is_exact:
+            digests = (corpus := Corpus(setup.corpus)).rows["digest"][corpus.supervised_rows()]
+        return replace(
+            estimate_teaching(setup.teacher, sizes, data, machine),
+            left=float((search_pool(setup, np.unique(digests))[0] < 0).mean()) if len(digests) else 1,
+            disk_bytes=head + usual + 5 * whole.tokens + 400 * whole.rows,  # it also holds the corpus
+            least_disk_bytes=head + (least if data.is_exact else least // 2),  # a sample may mislead
+        )
 
     def get_ready(self) -> None:
         ensure_corpus(self)

@@ -23,6 +23,7 @@ from kdhpc.training.arm import ArmFolder, lease
 
 if TYPE_CHECKING:
     from kdhpc.model.mesh import Mesh
+    from kdhpc.training.estimate import CorpusSize, Estimate, Machine
 
 
 class Train(Stage):
@@ -81,6 +82,16 @@ class Train(Stage):
 
     def progress(self, task: int = 0, tasks: int = 1) -> int:
         return max(self._folder.checkpoints(), default=0)
+
+    def estimate(self, corpora: dict[Path, "CorpusSize"], machine: "Machine") -> "Estimate | None":
+        from kdhpc.training.estimate import Workload, estimate_training
+
+        outputs, arm, teacher = self.outputs, self.outputs.arms[self.arm], self.job.teacher_of(self.arm)
+        student = outputs.sizes_of(outputs.student_of(self.arm)) if arm.student else None
+        data = corpora[outputs.corpus_for(self.arm)]
+        work = Workload(arm, data, student, outputs.sizes_of(teacher) if teacher else None, arm.needs.new_tokens)
+        found = arm.settings.estimate(work, machine) or (estimate_training(work, machine) if student else None)
+        return replace(found, left=1 - self.progress() / (found.steps + 1)) if found and found.steps else found
 
     def lease(self) -> AbstractContextManager[None]:
         upgrade.carry_over(self.outputs)  # the lease makes the arm's folder, unless an earlier one is kept in its place

@@ -9,7 +9,7 @@ import torch
 from kdhpc.cache.writer import teach
 from kdhpc.model.memory import peak_bytes
 from kdhpc.pipeline.run import Run
-from kdhpc.planning.estimate import Estimate
+from kdhpc.planning.plan import JobPlan
 from kdhpc.spec.site import Site
 from tests import tiny
 from tests.ranks import run_ranks
@@ -39,7 +39,7 @@ def test_the_memory_of_teaching_and_training_is_within_a_fifth(tmp_path, tiny_jo
     train = {"dtype": "bfloat16", "batch": 16, "lr": 1e-5}
     job = tiny_job(tmp_path, teacher=model | {"dtype": "bfloat16"}, student=model, train=train, arms=arms)
     site = Site(gpus=1, gpu_memory_gb=torch.cuda.get_device_properties(0).total_memory / 2**30)
-    planned = {one.stage.name: one.demand.peak_bytes for one in Estimate(Run.open(job), site).stages if one.demand}
+    planned = {one.stage.name: one.estimate.peak_bytes for one in JobPlan(Run.open(job), site).stages if one.estimate}
 
     kdhpc("prepare", job)
     measured = {"teach": run_ranks(peak_of_teaching, 1, job)[0]}

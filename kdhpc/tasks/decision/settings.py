@@ -1,12 +1,16 @@
 """The `think` and `decision` sections of an arm in a job with `task: decision`."""
 
-from typing import Annotated, Any, Literal
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, field_validator
 
 from kdhpc.spec.arm import Arm, CorpusFormat, TaskSettings
 from kdhpc.spec.sections import CacheSettings, DataSettings
 from kdhpc.spec.settings import Settings
+
+if TYPE_CHECKING:
+    from kdhpc.training.estimate import Estimate, Machine, Workload
 
 MOST_PASSES = 64
 PassCounts = Annotated[
@@ -77,3 +81,10 @@ class DecisionSettings(TaskSettings):
     def check_arm(self, arm: Arm) -> None:
         if not all(term.kind in ("ce", "forward_kl", "hidden") and not term.exact for term in arm.loss.values()):
             raise ValueError("a decision arm has the losses ce, forward_kl and hidden, off-policy.")
+
+    def estimate(self, workload: "Workload", machine: "Machine") -> "Estimate":
+        """Each pass of a masked model reads the whole question again. A causal one reads only its slots again."""
+        from kdhpc.training.estimate import estimate_training
+
+        think, is_masked = workload.arm.sections.get("think"), workload.student and workload.student.masked
+        return estimate_training(replace(workload, passes=max(think.passes) if think and is_masked else 1), machine)

@@ -2,12 +2,16 @@
 
 import re
 from collections.abc import Callable
-from typing import Any, Literal, Self
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
 from kdhpc.errors import did_you_mean
 from kdhpc.spec.arm import Arm, Needs, TaskSettings
+
+if TYPE_CHECKING:
+    from kdhpc.training.estimate import Estimate, Machine, Workload
 
 BUILT_IN_TOOLS = ("calculator", "convert_unit", "time_zone", "weather", "exchange_rate", "translate")
 
@@ -78,6 +82,13 @@ class OnPolicySettings(TaskSettings):
             raise ValueError("an on-policy arm cannot have the loss 'hidden'.")
         if arm.data and self.expected not in (None, *arm.data.keep):
             raise ValueError(f"on_policy.expected: add the column '{self.expected}' to data.keep.")
+
+    def estimate(self, workload: "Workload", machine: "Machine") -> "Estimate":
+        """As if every step sampled, and every turn reached its limit."""
+        from kdhpc.training.estimate import estimate_training
+
+        new_tokens = self.max_new_tokens * (self.max_turns if self.tools else 1)
+        return estimate_training(replace(workload, new_tokens=new_tokens, samples=self.samples), machine)
 
     def for_rehearsal(self, teacher_layer: Callable[[int], int]) -> dict[str, Any]:
         return {"max_new_tokens": min(16, self.max_new_tokens)}
