@@ -1,6 +1,6 @@
 """How evenly many ranks share the work, simulated on corpora drawn from the real files. It runs no model."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import zip_longest
 from pathlib import Path
@@ -11,7 +11,7 @@ from benchmarks.harness import Bench, Result
 from benchmarks.workloads import DIALOGUES, GPU_SHAPES, H100_BYTES, LONG, Workload, job
 from kdhpc.cache.plan import CacheSetup, lockstep_packs, plan_parts
 from kdhpc.data.corpus import TRAIN, Corpus, Entry, write_entries, write_manifest
-from kdhpc.data.packing import CostModel, Tree, common_prefix, make_pack, plan_step, step_cost
+from kdhpc.data.packing import common_prefix, make_pack, plan_step, step_cost
 from kdhpc.files import write_json
 from kdhpc.model.sizes import place_teacher, sizes_of
 from kdhpc.pipeline.run import Run
@@ -35,12 +35,6 @@ def _drawn(real: Corpus, count: int) -> Iterator[Entry]:
         yield Entry(replace(tree, tokens=tokens), TRAIN, {"id": number})
 
 
-def _cost(trees: Sequence[Tree], cost: CostModel) -> float:
-    """Of a pack that is really merged."""
-    pack = make_pack(trees)
-    return cost.of_nodes(pack.depth, len(pack.labels))
-
-
 def _busy(work: str, mean: float, taken: float, target: float | None = None, note: str = "") -> Result:
     note = f"it takes {taken / mean - 1:.1%} longer than a rank's mean work{note}"
     return Result(work, 100 * mean / taken, 100, "an even split", "% busy", target, note)
@@ -56,7 +50,7 @@ def _setup(run: Run, corpus: Path, name: str, config: dict) -> CacheSetup:
 def _replicas(setup: CacheSetup, corpus: Corpus, work: str) -> Result:
     plan, cost = plan_parts(setup), setup.sizes.cost
     shares = (plan.share(rank, RANKS) for rank in range(RANKS))
-    loads = [sum(_cost(plan.trees_of(part, corpus), cost) for part in share) for share in shares]
+    loads = [sum(cost.of_pack(make_pack(plan.trees_of(part, corpus))) for part in share) for share in shares]
     return _busy(f"{work} on {RANKS} ranks", np.mean(loads), max(loads), round(1 / 1.05, 3))
 
 
@@ -66,7 +60,7 @@ def _sharded(setup: CacheSetup, corpus: Corpus, work: str) -> Result:
     costs = []
     for rank in range(SHARDED_RANKS):
         parts = lockstep_packs(plan, plan.share(rank, SHARDED_RANKS), corpus, budget, cost)
-        costs.append([_cost([trees[index] for index in pack], cost) for _, trees, packs in parts for pack in packs])
+        costs.append([cost.of_pack(make_pack([trees[n] for n in pack])) for _, trees, packs in parts for pack in packs])
     taken = sum(map(max, zip_longest(*costs, fillvalue=0)))
     return _busy(f"{work}, 480B in lockstep on {SHARDED_RANKS} ranks", np.mean(list(map(sum, costs))), taken)
 
@@ -78,7 +72,7 @@ def _steps(corpus: Corpus, workload: Workload, ranks: int, batch: int) -> Result
     for step in range(min(STEPS, len(corpus) // batch)):
         trees = list(map(corpus.tree, range(step * batch, (step + 1) * batch)))
         plan = plan_step(trees, ranks, budget, sizes.cost)
-        costs = [[_cost([trees[index] for index in pack], sizes.cost) for pack in own] for own in plan]
+        costs = [[sizes.cost.of_pack(make_pack([trees[n] for n in pack])) for pack in own] for own in plan]
         mean += (even := sum(map(sum, costs)) / ranks)
         taken += step_cost(costs)
         least += max(even, *map(sizes.cost.of_tree, trees))
