@@ -24,11 +24,10 @@ import torch
 import xxhash
 
 from kdhpc.cache import format as cache
-from kdhpc.cache import top_k
 from kdhpc.cache.format import LAST, layer_name
 from kdhpc.cache.part import BFLOAT16, DIGEST, SUFFIX, Arrays, Part, write_part
 from kdhpc.cache.reader import CacheDataset, open_cache
-from kdhpc.cache.top_k import as_array, as_tensor, write_head
+from kdhpc.cache.top_k import as_array, as_tensor, ragged, top_k_of_gaps, top_k_of_states, write_head
 from kdhpc.data.corpus import EVAL, ROW, TRAIN, Entry, write_entries, write_manifest
 from kdhpc.data.packing import Tree
 from kdhpc.errors import KdhpcError
@@ -41,7 +40,7 @@ from kdhpc.spec.sections import Contents, TeacherSettings
 PART_BYTES = 1 << 28  # of an imported part, which is held in memory
 
 DIALECTS = ("logprobs", "logits")
-NPZ_KEYS = ("values", "indices", "input_ids", "loss_mask", "prompt_boundary", "format")
+NPZ_REQUIRED, NPZ_SCALARS = ("values", "indices", "input_ids"), ("prompt_boundary", "format")
 
 DEEPSPEC_INDEX = "samples.idx"
 DEEPSPEC_RECORD = np.dtype([("id", "<u8"), ("shard", "<u4"), ("length", "<u4"), ("offsets", "<u8", 5)])
@@ -275,6 +274,7 @@ class NpzImporter(Importer):
         values, ids = values[rows].astype(np.float32), ids[rows].astype(np.int64)
         if np.isnan(values).any() or np.isposinf(values).any():
             raise KdhpcError(f"{path} has values that are not finite.")
+        # Unused slots are zeros, but a first slot of zeros may be a real token 0 with the value 0.
         used = ((values != 0) | (ids != 0)) & (ids >= 0) & np.isfinite(values)
         used[:, 0] |= (values[:, 0] == 0) & (ids[:, 0] == 0) & (used.any(1) | (tokens[targets] == 0))
         used &= ids < (self.vocabulary or 1 << 31)  # the head's padding belongs to the remaining mass
@@ -303,16 +303,16 @@ def npz_files(folder: Path) -> list[Path]:
 def _load_npz(path: Path) -> dict[str, np.ndarray]:
     try:
         with np.load(path, allow_pickle=False) as file:
-            stored = {key: file[key] for key in NPZ_KEYS if key in file}
+            stored = {key: file[key] for key in (*NPZ_REQUIRED, "loss_mask", *NPZ_SCALARS) if key in file}
     except (ValueError, TypeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise KdhpcError(f"{path} is damaged, or holds pickled objects, which are never loaded: {error}") from None
-    if absent := [key for key in NPZ_KEYS[:3] if key not in stored]:
+    if absent := [key for key in NPZ_REQUIRED if key not in stored]:
         raise KdhpcError(f"{path} is not a top-k file: it has no '{absent[0]}'.")
     shapes = {key: array.shape for key, array in stored.items()}
-    length, single = stored["input_ids"].size, all(stored[key].size == 1 for key in NPZ_KEYS[4:] if key in stored)
+    length, single = stored["input_ids"].size, all(stored[key].size == 1 for key in NPZ_SCALARS if key in stored)
     width = stored["values"].shape[-1] if stored["values"].ndim else 0
-    whole = all(stored[key].dtype.kind in "iu" for key in ("indices", "input_ids"))
-    if not (single and whole and shapes["values"] == shapes["indices"] == (length, width) and 0 < width < 1 << 15):
+    ints = all(stored[key].dtype.kind in "iu" for key in ("indices", "input_ids"))
+    if not (single and ints and shapes["values"] == shapes["indices"] == (length, width) and 0 < width < 1 << 15):
         raise KdhpcError(f"{path} should have `values` and integer `indices` of [tokens, K]. Its shapes are {shapes}.")
     return stored
 
@@ -332,8 +332,8 @@ def _top_k_of_values(values: np.ndarray, ids: np.ndarray, contents: Contents, di
         # Rounded probabilities may sum to more than 1. The least then gives the order of the remaining mass.
         least = ordered.nan_to_num(neginf=0).amin(1, keepdim=True).clamp(max=-10)
         rests = torch.where(mass < 1, (1 - mass).log().float(), least) - peaks
-    dense = top_k.top_k_of_gaps(torch.from_numpy(ids).gather(1, order), ordered - peaks, rests, contents)
-    return top_k.ragged({name: tensor.numpy() for name, tensor in dense.items()}, slice(None), int(ids.max()) + 1)
+    dense = top_k_of_gaps(torch.from_numpy(ids).gather(1, order), ordered - peaks, rests, contents)
+    return ragged({name: tensor.numpy() for name, tensor in dense.items()}, slice(None), int(ids.max()) + 1)
 
 
 def export_npz(dataset: CacheDataset, folder: Path, dialect: str | None) -> None:
@@ -419,10 +419,10 @@ class DeepSpecImporter(Importer):
         if self.head is None or self.vocabulary is None:
             return {}
         hidden = as_tensor(last[tree.targets - 1]).to(self.head.weight.device)
-        dense = top_k.top_k_of_states(hidden, self.head, self.contents, self.vocabulary)
+        dense = top_k_of_states(hidden, self.head, self.contents, self.vocabulary)
         if not dense["normalisers"].isfinite().all():
             raise KdhpcError(f"{where} has states that are not finite.")
-        return top_k.ragged({n: tensor.cpu().numpy() for n, tensor in dense.items()}, slice(None), self.vocabulary)
+        return ragged({n: tensor.cpu().numpy() for n, tensor in dense.items()}, slice(None), self.vocabulary)
 
 
 def _head_of(named: NamedTeacher, width: int) -> Head:

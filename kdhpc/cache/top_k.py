@@ -62,9 +62,8 @@ def top_k_of_gaps(ids: Tensor, gaps: Tensor, rests: Tensor, contents: Contents) 
         dropped[:, 0] = False
         remaining = torch.logaddexp(scaled.masked_fill(~dropped, -math.inf).logsumexp(1), rest) - total
         # The normaliser takes up the gaps' rounding, so that what is read sums to 1.
-        exact, stored = (
-            x.masked_fill(dropped, -math.inf).logsumexp(1) for x in (scaled, rounded.float() / temperature)
-        )
+        exact = scaled.masked_fill(dropped, -math.inf).logsumexp(1)
+        stored = (rounded.float() / temperature).masked_fill(dropped, -math.inf).logsumexp(1)
         columns.append(((~dropped).sum(1), total + stored - exact, remaining))
     counts, normalisers, remaining = (torch.stack(column, 1) for column in zip(*columns, strict=True))
     counts = counts.to(torch.uint8 if contents.top_k < 256 else torch.int16)

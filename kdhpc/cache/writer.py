@@ -23,7 +23,6 @@ import torch
 from rich.filesize import decimal
 from torch import Tensor
 
-from kdhpc.cache import top_k
 from kdhpc.cache.format import FP8_NOTE, HEAD, LAST, is_finished, layer_name, scales_name
 from kdhpc.cache.part import Arrays, write_part, writing
 from kdhpc.cache.plan import (
@@ -35,7 +34,7 @@ from kdhpc.cache.plan import (
     missing_parts,
     plan_parts,
 )
-from kdhpc.cache.top_k import as_array, to_int8, write_head
+from kdhpc.cache.top_k import NAMES, as_array, ragged, to_int8, top_k_of_states, write_head
 from kdhpc.data.corpus import Corpus
 from kdhpc.data.packing import Pack, Tree, share_by_cost
 from kdhpc.errors import KdhpcError
@@ -142,7 +141,7 @@ class TokenTargets:
         everywhere = contents.has_states and contents.positions == "all"
         states = packed(pack, contents.layers, "all" if everywhere else "supervised")
         hidden = states.last[to_device(pack.predictors, states.last.device)] if everywhere else states.last
-        computed = top_k.top_k_of_states(hidden, self.head, contents, self.vocabulary)
+        computed = top_k_of_states(hidden, self.head, contents, self.vocabulary)
         if contents.last_hidden:
             computed[LAST] = states.last.to(self.dtype)
         return computed | stored_layers(states.layers, contents)
@@ -158,8 +157,8 @@ class TokenTargets:
         for nodes, count in zip(pack.nodes_of, pack.target_counts, strict=True):
             targets = slice(start, start := start + count)
             rows = nodes if self.contents.positions == "all" else np.arange(targets.start, targets.stop)
-            states = {name: array.take(rows, 0) for name, array in computed.items() if name not in top_k.NAMES}
-            conversations.append(top_k.ragged(computed, targets, self.vocabulary) | states)
+            states = {name: array.take(rows, 0) for name, array in computed.items() if name not in NAMES}
+            conversations.append(ragged(computed, targets, self.vocabulary) | states)
         return conversations
 
 
