@@ -8,7 +8,7 @@ from pathlib import Path
 from benchmarks.harness import Bench, Result, in_fresh_process, kdhpc
 from benchmarks.workloads import model
 from kdhpc.pipeline.run import Run
-from kdhpc.training.metrics import read_lines
+from kdhpc.training.arm import read_lines
 
 PASSES, SLOTS, GATE = 4, 4, 0.02
 CPU_STUDENT = "HuggingFaceTB/SmolLM2-135M"

@@ -14,7 +14,7 @@ from benchmarks.harness import Bench, Result, in_fresh_process, kdhpc
 from benchmarks.workloads import model, template_file
 from kdhpc.generation import tools
 from kdhpc.pipeline.run import Run
-from kdhpc.training.metrics import read_lines
+from kdhpc.training.arm import read_lines
 
 CALL = '<tool_call>\n{"name": "calculator", "arguments": {"expression": "16 - 3 - 4"}}\n</tool_call>'
 SPARE_TOKEN, FIRST_WORD = "<empty_output>", 5000  # the first becomes the whole call

@@ -15,7 +15,7 @@ from kdhpc.cache.plan import plan_parts
 from kdhpc.data.corpus import Corpus
 from kdhpc.pipeline.run import Run
 from kdhpc.planning.selftest.workloads import QWEN3_8B, QWEN3_600M, shape
-from kdhpc.training.metrics import read_lines
+from kdhpc.training.arm import read_lines
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 H100_BYTES = 79 * 2**30

@@ -71,7 +71,7 @@ class HeldOutLosses(Evaluation):
         from kdhpc.data.corpus import EVAL
         from kdhpc.model.self_check import load_verified
         from kdhpc.training.budget import EVALUATION_PACK
-        from kdhpc.training.dataset import Lessons
+        from kdhpc.training.dataset import PackDataset
         from kdhpc.training.losses import measure_targets
 
         setup = model.setup
@@ -79,26 +79,25 @@ class HeldOutLosses(Evaluation):
         exact = bool(cache and setup.contents.last_hidden and cache.has_head)
         sparse = bool(cache and cache.has_top_k and not exact)
         needs = setup.contents.model_copy(update={"layers": (), "last_hidden": exact})
-        lessons = Lessons(setup.corpus, setup.cache, needs, [1.0] if sparse else [], None)
+        dataset = PackDataset(setup.corpus, setup.cache, needs, [1.0] if sparse else [])
         student = load_verified(model.folder, model.settings, getattr(torch, model.dtype), mesh)
-        teacher_head = lessons.teacher_head(mesh.device)
-        rows = lessons.corpus.supervised_rows(EVAL).tolist()
-        mine = lessons.share(rows, mesh, student.sizes.cost)
+        teacher_head = dataset.teacher_head(mesh.device)
+        rows = dataset.corpus.supervised_rows(EVAL).tolist()
         measure, results, turns = partial(_per_target, exact, exact or sparse), {}, []
-        for group in lessons.groups(mine, student, EVALUATION_PACK):
-            pack, targets = lessons.work(group, student).inputs
+        for batch in dataset.held_out(student, EVALUATION_PACK):
+            pack, targets = batch.inputs
             of_states = partial(measure_targets, measure, targets.to(mesh.device), teacher_head)
             values = student.with_head(student(pack).last, of_states)
-            for lesson, own in zip(group, values.cpu().split(pack.target_counts), strict=True):
-                results[lesson.row] = _by_kind(lesson.tree, own.numpy())
+            for one, own in zip(batch.examples, values.cpu().split(pack.target_counts), strict=True):
+                results[one.row] = _by_kind(one.tree, own.numpy())
                 if exact or sparse:
-                    turns.append(_furthest_turn(lesson.row, lesson.tree, own[:, COLUMNS.index("kl")].numpy()))
+                    turns.append(_furthest_turn(one.row, one.tree, own[:, COLUMNS.index("kl")].numpy()))
         results = {row: metrics for found in mesh.gather(results) for row, metrics in found.items()}
         turns = sorted((turn for found in mesh.gather(turns) for turn in found), key=lambda turn: -turn["mean_kl"])
         kl = "exact" if exact else "lower bound" if cache and cache.normalised else "over the stored entries"
         scores = Scores(extras={"kl": kl, "furthest": turns[:FURTHEST_TURNS]})
         for row in rows:
-            scores.add(str(lessons.corpus.record(row)["group"]), results[row])
+            scores.add(str(dataset.corpus.record(row)["group"]), results[row])
         return scores
 
     def summary(self, scores: dict[str, Scores]) -> dict[str, Any]:

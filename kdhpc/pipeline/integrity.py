@@ -5,20 +5,18 @@ a saved student reads it afresh, since a disk can lose a bit without any of thos
 """
 
 import json
-import os
-import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from kdhpc.errors import KdhpcError
 from kdhpc.evaluations.evaluation import read_scores_manifest
-from kdhpc.files import MANIFEST, DigestByInode, file_digest, new_folder, read_json
+from kdhpc.files import MANIFEST, DigestByInode, file_digest, read_json
 from kdhpc.model.config import weight_files
 from kdhpc.pipeline.inputs import Inputs, remembered
 from kdhpc.pipeline.scorings import Scoring
 from kdhpc.progress import log
-from kdhpc.training.arm import CARD, ArmFolder, facts_of, model_card
+from kdhpc.training.arm import CARD, ArmFolder, facts_of, link_model, model_card
 
 
 class Integrity:
@@ -139,16 +137,9 @@ def repair_arm(arm: ArmFolder, corpus: Path) -> None:
         if not sound:
             lost.add(step)
         elif folder not in sound:
-            _link_student(sound[0], folder, step, manifest, corpus)
+            link_model(sound[0], folder, model_card(step, facts_of(manifest), sound[0], corpus))
             log(f"{folder.name}/ is restored from its copy in {sound[0].relative_to(arm.path)}.")
     if lost:
         later = [checkpoint for step, checkpoint in arm.checkpoints().items() if step > min(lost)]
         arm.put_aside(arm.path / MANIFEST, *later)
     return None
-
-
-def _link_student(source: Path, destination: Path, step: int, manifest: dict[str, Any], corpus: Path) -> None:
-    with new_folder(destination) as folder:
-        shutil.copytree(source, folder, copy_function=os.link, dirs_exist_ok=True, ignore=shutil.ignore_patterns(CARD))
-        card = model_card(step, facts_of(manifest), folder, read_json(corpus / MANIFEST).get("template_args") or {})
-        (folder / CARD).write_text(card, encoding="utf-8")

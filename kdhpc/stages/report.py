@@ -18,8 +18,7 @@ from kdhpc.pipeline.stage import CACHE, CORPUS, REPORT, SCORES, Stage, model_of
 from kdhpc.reporting.blocks import Section, Text
 from kdhpc.spec.arm import TEACHER, Arm, without_seed
 from kdhpc.spec.job import Job
-from kdhpc.training.arm import LOGS, ArmFolder
-from kdhpc.training.metrics import read_lines
+from kdhpc.training.arm import LOGS, ArmFolder, read_lines
 
 if TYPE_CHECKING:
     from kdhpc.reporting.sections import ArmFacts

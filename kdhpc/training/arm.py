@@ -1,20 +1,18 @@
-"""The files of one arm. Importable without torch.
+"""One arm as paths and files: what training it takes, its folder, its logs and model card, and the lease on it.
 
-The model card of a saved student.
-
-Keeps a second process off an arm that is being trained, without file locks.
-
-The paths and settings that training or scoring one arm takes. Importable without torch.
+Login nodes import this module, so it loads no torch. The lease keeps a second process off an arm without file locks,
+which many shared file systems lack: its holder rewrites a file every few seconds.
 """
 
 import contextlib
+import json
 import os
 import re
+import shutil
 import socket
-import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -28,6 +26,8 @@ from kdhpc.files import (
     DigestByInode,
     checksum_holds,
     key_of,
+    new_file,
+    new_folder,
     read_json,
     read_manifest,
     temporary_beside,
@@ -35,7 +35,7 @@ from kdhpc.files import (
     write_json,
 )
 from kdhpc.model.config import saved_dtype
-from kdhpc.progress import log
+from kdhpc.progress import log, log_error
 from kdhpc.spec.arm import Arm
 from kdhpc.spec.sections import Contents
 
@@ -43,23 +43,40 @@ FORMAT, FORMAT_VERSION = "kdhpc arm", 1
 LOGS = ("metrics.jsonl", "eval.jsonl")
 CARD = "README.md"
 ADAPTER = "adapter"  # its folder, inside that of the merged model
+TASK_OUTPUTS = ".task-outputs"  # holds an empty file for each file or folder that the arm's task writes
+ROUNDING_WARNINGS = {
+    "float32": "Casting it to 16 bits can round a small update away. vLLM does so unless it is told the type.",
+    "float16": "Casting it to bfloat16, or quantising it, can round a small update away.",
+    "bfloat16": "Quantising it can round a small update away.",
+}
+BEAT_SECONDS = 5
+BEATS_TO_WAIT = 4
+BUSY = "Another process is training this arm. Let it finish, or stop it first."
+
+Line = dict[str, Any]
 
 
-def is_written_by_kdhpc(file: Path) -> bool:
-    """As far as its name can tell, for a file of a saved student or a checkpoint that no manifest lists."""
-    suffixes = (".json", ".safetensors", ".jinja", ".txt", ".model", ".py")
-    return file.suffix in suffixes or file.name in (CARD, *LOGS) or file.name.startswith(("LICENSE", "NOTICE"))
+@dataclass(frozen=True)
+class ArmSetup:
+    """The settings and paths that training or scoring one arm takes."""
 
+    name: str
+    arm: Arm
+    task: str  # `module:Class`
+    folder: Path
+    student_folder: Path | None  # None for a task that takes no student
+    corpus: Path
+    cache: Path | None  # finished if the arm reads it
+    contents: Contents  # of the cache, as the job asks for it
+    teacher_folder: Path | None  # of its live teacher, or of the job's if it needs that one's files
+    origin: dict[str, Any]  # names and revisions, for the model card
+    earlier: tuple[Path, ...] = ()  # folders of this arm with fewer `more_steps`, whose checkpoints it goes on from
+    arms: dict[str, Path] = field(default_factory=dict)  # the saved models of the arms that it needs
 
-def facts_of(manifest: dict[str, Any]) -> dict[str, Any]:
-    """What `write_manifest` was given."""
-    return {
-        key: value for key, value in manifest.items() if key not in ("format", "format_version", "files", "checksum")
-    }
-
-
-def _by_step(folder: Path) -> dict[int, Path]:
-    return dict(sorted((int(path.name.removeprefix("step-")), path) for path in folder.glob("step-*")))
+    @property
+    def needs(self) -> Contents:
+        """What it reads of the cache."""
+        return self.arm.needs.contents(self.contents)
 
 
 @dataclass(frozen=True)
@@ -93,6 +110,12 @@ class ArmFolder:
         """Holds the smaller pack size after a run out of memory."""
         return self.path / "budget.json"
 
+    def task_output(self, name: str) -> Path:
+        """The path of a file or folder that the task writes. Its name is recorded, so that `clean` knows it."""
+        (self.path / TASK_OUTPUTS).mkdir(parents=True, exist_ok=True)
+        (self.path / TASK_OUTPUTS / Path(name).parts[0]).touch()
+        return self.path / name
+
     def checkpoint(self, step: int) -> Path:
         return self.path / "checkpoints" / f"step-{step}"
 
@@ -100,7 +123,7 @@ class ArmFolder:
         return _by_step(self.path / "checkpoints")
 
     def candidate(self, step: int) -> Path:
-        """The student of a step that was the best so far."""
+        """The saved model of a step that was the best so far."""
         return self.path / "candidates" / f"step-{step}"
 
     def candidates(self) -> dict[int, Path]:
@@ -145,27 +168,58 @@ class ArmFolder:
         return files and key_of({name: listed for name, listed in files.items() if name.startswith("model/")})
 
 
-NARROWER = {
-    "float32": "Casting it to 16 bits can round a small update away. vLLM does so unless it is told the type.",
-    "float16": "Casting it to bfloat16, or quantising it, can round a small update away.",
-    "bfloat16": "Quantising it can round a small update away.",
-}
+def _by_step(folder: Path) -> dict[int, Path]:
+    return dict(sorted((int(path.name.removeprefix("step-")), path) for path in folder.glob("step-*")))
 
 
-def model_card(step: int, facts: dict[str, Any], folder: Path, template_args: dict[str, Any]) -> str:
-    """Of the student that is saved in `folder`."""
-    header: dict[str, Any] = {"library_name": "transformers", "tags": ["kdhpc", "distillation"]}
-    student = facts["origin"]["student"]
-    if student["revision"] and not Path(student["model"]).is_absolute():
+def facts_of(manifest: dict[str, Any]) -> dict[str, Any]:
+    """What `write_manifest` was given."""
+    return {
+        key: value for key, value in manifest.items() if key not in ("format", "format_version", "files", "checksum")
+    }
+
+
+def is_written_by_kdhpc(file: Path) -> bool:
+    """As far as its name can tell, for a file of a saved student or a checkpoint that no manifest lists."""
+    suffixes = (".json", ".safetensors", ".jinja", ".txt", ".model", ".py")
+    return file.suffix in suffixes or file.name in (CARD, *LOGS) or file.name.startswith(("LICENSE", "NOTICE"))
+
+
+def link_model(source: Path, destination: Path, card: str | None = None) -> None:
+    """Copies a saved model by hard links, which take no more space."""
+    with new_folder(destination) as folder:
+        shutil.copytree(source, folder, copy_function=os.link, dirs_exist_ok=True)
+        if card is not None:
+            (folder / CARD).unlink(missing_ok=True)  # or the source's would change too
+            (folder / CARD).write_text(card, encoding="utf-8")
+
+
+def model_card(step: int, facts: dict[str, Any], folder: Path, corpus: Path) -> str:
+    """Of the model that is saved in `folder`."""
+    header: dict[str, Any] = {"tags": ["kdhpc", "distillation"]}
+    parts = ["# A student trained with kdhpc", "The licences of its base model, teacher and data apply."]
+    student = facts["origin"].get("student")
+    if student and student["revision"] and not Path(student["model"]).is_absolute():
         header["base_model"] = student["model"]
+    if student and holds_language_model(folder):
+        header["library_name"] = "transformers"
+        parts += _how_to_serve(folder, read_json(corpus / MANIFEST).get("template_args"))
+    parts += ["## Origin", _fenced({"saved_step": step, **facts})]
+    return "\n\n".join([f"---\n{yaml.safe_dump(header)}---", *parts]) + "\n"
+
+
+def holds_language_model(folder: Path) -> bool:
+    """For the folder of a task that has a student. It may have saved something else."""
+    return (folder / "config.json").exists()
+
+
+def _how_to_serve(folder: Path, template_args: dict[str, Any] | None) -> list[str]:
     dtype = saved_dtype(folder)
     parts = [
-        f"---\n{yaml.safe_dump(header)}---",
-        "# A student trained with kdhpc",
-        "The licences of its base model, teacher and data apply.",
         "## How to serve it",
         f"Serve it in {dtype}, the type that it was saved and scored in: "
-        f'`from_pretrained(FOLDER, dtype="{dtype}")`, or `vllm serve FOLDER --dtype {dtype}`. {NARROWER[dtype]}',
+        f'`from_pretrained(FOLDER, dtype="{dtype}")`, or `vllm serve FOLDER --dtype {dtype}`. '
+        f"{ROUNDING_WARNINGS[dtype]}",
     ]
     if (folder / ADAPTER).is_dir():
         rounded = "" if dtype == "float32" else ", with stochastic rounding, which keeps a small update"
@@ -175,7 +229,7 @@ def model_card(step: int, facts: dict[str, Any], folder: Path, template_args: di
         )
     if template_args:
         parts += ["It was trained with these arguments to its chat template:", _fenced(template_args)]
-    return "\n\n".join([*parts, "## Origin", _fenced({"saved_step": step, **facts})]) + "\n"
+    return parts
 
 
 def _fenced(values: dict[str, Any]) -> str:
@@ -185,43 +239,72 @@ def _fenced(values: dict[str, Any]) -> str:
     return f"{fence}yaml\n{body}{fence}"
 
 
-BEAT_SECONDS = 5
-BEATS_TO_WAIT = 4
-BUSY = "Another process is training this arm. Let it finish, or stop it first."
+class Metrics:
+    """Writes metrics.jsonl and eval.jsonl, and their copies for TensorBoard and W&B.
+
+    Both logs start again from a checkpoint's copies, so each step stands once in them and in the viewers.
+    """
+
+    def __init__(self, folder: Path, checkpoint: Path | None, viewers: Sequence[str]) -> None:
+        for name in LOGS:
+            with new_file(folder / name) as temporary:
+                temporary.write_bytes((checkpoint / name).read_bytes() if checkpoint else b"")
+        self._files = dict(zip(("train", "eval"), ((folder / name).open("a") for name in LOGS), strict=True))
+        self._viewers = [{"tensorboard": _tensorboard, "wandb": _wandb}[viewer](folder) for viewer in viewers]
+        self.past_evaluations = read_lines(folder / LOGS[1])
+        if self._viewers:
+            past = [("train", line) for line in read_lines(folder / LOGS[0])]
+            past += [("eval", line) for line in self.past_evaluations]
+            for split, line in sorted(past, key=lambda pair: pair[1]["step"]):
+                self._show(split, line)
+
+    def write(self, split: str, line: Line) -> None:
+        print(json.dumps(line), file=self._files[split], flush=True)
+        self._show(split, line)
+
+    def _show(self, split: str, line: Line) -> None:
+        for show, _ in self._viewers:
+            show(line["step"], {f"{split}/{name}": value for name, value in line.items() if name != "step"})
+
+    def close(self) -> None:
+        for _, close in self._viewers:
+            close()
+        for file in self._files.values():
+            file.close()
+
+
+def read_lines(path: Path) -> list[Line]:
+    """The whole lines so far. The last may be half written."""
+    text = path.read_text(encoding="utf-8") if path.exists() else ""
+    return [json.loads(line) for line in text.split("\n")[:-1]]
+
+
+def _tensorboard(folder: Path) -> tuple[Callable[[int, Line], None], Callable[[], None]]:
+    from torch.utils.tensorboard import SummaryWriter
+
+    shutil.rmtree(folder / "tensorboard", ignore_errors=True)
+    writer = SummaryWriter(str(folder / "tensorboard"))
+
+    def show(step: int, values: Line) -> None:
+        for name, value in values.items():
+            writer.add_scalar(name, value, step)
+
+    return show, writer.close
+
+
+def _wandb(folder: Path) -> tuple[Callable[[int, Line], None], Callable[[], None]]:
+    import wandb
+
+    shutil.rmtree(folder / "wandb", ignore_errors=True)
+    # Its default records the command line, the console and the machine, which may hold secrets.
+    quiet = wandb.Settings(console="off", x_disable_meta=True, x_disable_stats=True, silent=True)
+    run = wandb.init(mode="offline", dir=folder, project="kdhpc", id=folder.name.replace("+", "-"), settings=quiet)
+    return lambda step, values: run.log(values, step=step), run.finish
 
 
 class Busy(KdhpcError):
     def __init__(self) -> None:
         super().__init__(BUSY)
-
-
-def _whereabouts() -> list[str]:
-    """Equal for two processes that can see each other's ids."""
-    return [socket.gethostname(), os.readlink("/proc/self/ns/pid")]
-
-
-def _is_alive(lease: Path) -> bool:
-    try:
-        holder = read_json(lease)
-        if holder["where"] == _whereabouts():
-            process = psutil.Process(holder["pid"])
-            return process.create_time() == holder["since"] and process.status() != psutil.STATUS_ZOMBIE
-        # Clocks differ between nodes, so the only sign of life is a beat seen from here.
-        for _ in range(BEATS_TO_WAIT):
-            time.sleep(BEAT_SECONDS)
-            if read_json(lease)["beat"] != holder["beat"]:
-                return True
-    except (FileNotFoundError, ValueError, psutil.NoSuchProcess):
-        pass
-    return False
-
-
-def _newest(names: list[str]) -> int:
-    return max((int(name[len("lease-") : -len(".json")]) for name in names if name.startswith("lease-")), default=0)
-
-
-def _was_taken_over(mine: Path) -> bool:
-    return _newest(os.listdir(mine.parent)) != _newest([mine.name])
 
 
 @contextlib.contextmanager
@@ -248,7 +331,7 @@ def lease(folder: Path) -> Iterator[None]:
         while not released.wait(BEAT_SECONDS):
             with contextlib.suppress(OSError):
                 if _was_taken_over(mine):
-                    print("This process stalled, and another has taken over its arm.", file=sys.stderr, flush=True)
+                    log_error("This process stalled, and another has taken over its arm.")
                     os._exit(1)
                 write_json(mine, holder | {"beat": time.time()}, durable=False)
 
@@ -262,22 +345,30 @@ def lease(folder: Path) -> Iterator[None]:
         mine.unlink(missing_ok=True)
 
 
-@dataclass(frozen=True)
-class ArmSetup:
-    name: str
-    arm: Arm
-    task: str  # `module:Class`
-    folder: Path
-    student_folder: Path | None  # None for a task that takes no student
-    corpus: Path
-    cache: Path | None  # finished if the arm reads it
-    contents: Contents  # of the cache, as the job asks for it
-    teacher_folder: Path | None  # of its live teacher, or of the job's if it needs that one's files
-    origin: dict[str, Any]  # names and revisions, for the model card
-    earlier: tuple[Path, ...] = ()  # folders of this arm with fewer `more_steps`, whose checkpoints it goes on from
-    arms: dict[str, Path] = field(default_factory=dict)  # the saved models of the arms that it needs
+def _is_alive(lease: Path) -> bool:
+    try:
+        holder = read_json(lease)
+        if holder["where"] == _whereabouts():
+            process = psutil.Process(holder["pid"])
+            return process.create_time() == holder["since"] and process.status() != psutil.STATUS_ZOMBIE
+        # Clocks differ between nodes, so the only sign of life is a beat seen from here.
+        for _ in range(BEATS_TO_WAIT):
+            time.sleep(BEAT_SECONDS)
+            if read_json(lease)["beat"] != holder["beat"]:
+                return True
+    except (FileNotFoundError, ValueError, psutil.NoSuchProcess):
+        pass
+    return False
 
-    @property
-    def needs(self) -> Contents:
-        """What it reads of the cache."""
-        return self.arm.needs.contents(self.contents)
+
+def _whereabouts() -> list[str]:
+    """Equal for two processes that can see each other's ids."""
+    return [socket.gethostname(), os.readlink("/proc/self/ns/pid")]
+
+
+def _newest(names: list[str]) -> int:
+    return max((int(name[len("lease-") : -len(".json")]) for name in names if name.startswith("lease-")), default=0)
+
+
+def _was_taken_over(mine: Path) -> bool:
+    return _newest(os.listdir(mine.parent)) != _newest([mine.name])

@@ -1,4 +1,9 @@
-"""How large a micro-batch fits beside a student's state. Importable without torch, for `plan`."""
+"""Estimates a rank's memory, and chooses from that the ZeRO stage and the size of a micro-batch.
+
+The student's weights, gradients and optimizer state take a fixed amount, and the rest is divided by what a token's
+activations take. Everything follows from sizes and not from free memory, so a resumed run packs as the first did.
+`plan` uses the same arithmetic, so this module loads no torch.
+"""
 
 from dataclasses import dataclass, replace
 
@@ -37,13 +42,14 @@ class Budget:
 
     def __str__(self) -> str:
         above = self.checkpoint_above
-        checkpointing = "" if above is None else f", checkpointing above {above:,}" if above else ", checkpointing"
-        return f"packs of {self.tokens:,} tokens{checkpointing}"
+        if above is None:
+            return f"packs of {self.tokens:,} tokens"
+        return f"packs of {self.tokens:,} tokens, checkpointing" + (f" above {above:,}" if above else "")
 
 
 def trained_parameters(sizes: ModelSizes, arm: Arm) -> int:
     """An adapter is taken to be on a layer's seven matrices, each with the hidden size on one side."""
-    if lora := arm.student.lora:
+    if arm.student and (lora := arm.student.lora):
         if sizes.experts:  # each has its own, on two fused matrices
             in_layers = sizes.layer_parameters * sizes.layers
             return lora.rank * (in_layers // sizes.hidden + (4 + 3 * sizes.experts) * sizes.hidden * sizes.layers)
@@ -75,7 +81,7 @@ def bytes_per_token(sizes: ModelSizes, settings: TrainSettings, compiled: bool, 
 
 
 def with_zero_stage(
-    sizes: ModelSizes, arm: Arm, ranks: int, memory: int, longest: int, teacher_bytes: int = 0, lowest: int = 1
+    sizes: ModelSizes | None, arm: Arm, ranks: int, memory: int, longest: int, teacher_bytes: int = 0, lowest: int = 1
 ) -> Arm:
     """With `zero: auto` replaced by the lowest stage that fits the longest conversation, or else by the smallest.
 
@@ -83,10 +89,13 @@ def with_zero_stage(
     """
     if arm.train.zero != "auto":
         return arm
+    # Stage 1 keeps whole gradients on the device, which leaves little for offloading to save.
+    least = 2 if arm.train.offload else 1
+    stages = [arm.train.model_copy(update={"zero": zero}) for zero in range(max(lowest, least), 4)]
+    if sizes is None:  # no student
+        return arm.model_copy(update={"train": stages[0]})
     trained, recomputes = trained_parameters(sizes, arm), arm.train.checkpointing is not False
     activations = max(longest, LEAST_ROOM) * bytes_per_token(sizes, arm.train, compiled=False, checkpointed=recomputes)
-    # Stage 1 keeps whole gradients on the device, which leaves little for offloading to save.
-    stages = [arm.train.model_copy(update={"zero": zero}) for zero in range(max(lowest, 1 + arm.train.offload), 4)]
     needed = [state_bytes(sizes, stage, trained, ranks) + activations for stage in stages]
     rooms = [memory * USABLE_SHARE - held for held in (teacher_bytes, teacher_bytes // ranks, 0)]
     fitting = (stage for room in rooms for stage, need in zip(stages, needed, strict=True) if need <= room)

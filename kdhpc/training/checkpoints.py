@@ -5,7 +5,6 @@ from it. The tensors are gathered one at a time and dealt out among the ranks, w
 the task's saved model at a step whose held-out loss was the lowest so far.
 """
 
-import os
 import shutil
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
@@ -35,7 +34,7 @@ from kdhpc.files import (
 from kdhpc.model.mesh import Mesh
 from kdhpc.model.saving import follow_umask
 from kdhpc.progress import log
-from kdhpc.training.arm import CARD, LOGS, ArmFolder
+from kdhpc.training.arm import LOGS, ArmFolder, holds_language_model
 from kdhpc.training.engine import WEIGHT, Engine
 
 FORMAT, FORMAT_VERSION = "kdhpc checkpoint", 1
@@ -188,8 +187,7 @@ def save_candidate(arm: ArmFolder, step: int, engine: Engine) -> None:
                 engine.task.save(folder, weights)
                 weights.clear()
                 follow_umask(folder)
-                # A task may hold a student, and save something else.
-                if check and (folder / "config.json").exists() and (fault := check.fault(folder)):
+                if check and holds_language_model(folder) and (fault := check.fault(folder)):
                     raise KdhpcError(f"Loaded afresh, {fault}. Did the files of the model that it began as change?")
         except (KdhpcError, OSError, SafetensorError) as failure:
             error = str(failure)
@@ -208,11 +206,3 @@ def prune_candidates(arm: ArmFolder, step: int, evaluations: list[dict[str, Any]
     for number, folder in arm.candidates().items():
         if number not in wanted:
             discard(folder)
-
-
-def link_student(source: Path, destination: Path, card: str | None = None) -> None:
-    """A folder of its own, which takes no more space."""
-    with new_folder(destination) as folder:
-        shutil.copytree(source, folder, copy_function=os.link, dirs_exist_ok=True)
-        if card is not None:
-            (folder / CARD).write_text(card, encoding="utf-8")

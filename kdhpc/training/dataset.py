@@ -1,6 +1,10 @@
-"""Conversations with their cached targets, as packs."""
+"""Reads the corpus's conversations and their cached targets, and hands them out as packs.
 
-from collections.abc import Sequence
+Packing needs only the token trees. Targets, which are far larger, are read when a pack is made, so a rank reads only
+its own, and an evaluation only those of the packs at hand.
+"""
+
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,10 +13,10 @@ import torch
 
 from kdhpc.cache.reader import Cache
 from kdhpc.cache.top_k import Sparse
-from kdhpc.data.corpus import Corpus
-from kdhpc.data.packing import CostModel, Pack, Tree, share_trees
+from kdhpc.data.corpus import EVAL, Corpus
+from kdhpc.data.packing import Merge, Pack, Tree, share_trees
 from kdhpc.model.head import Head
-from kdhpc.model.mesh import Mesh, native_dtype
+from kdhpc.model.mesh import native_dtype
 from kdhpc.model.packed import PackedModel
 from kdhpc.spec.sections import Contents
 from kdhpc.training.losses import Targets
@@ -20,82 +24,85 @@ from kdhpc.training.task import MicroBatch
 
 
 @dataclass(frozen=True)
-class Lesson:
+class CorpusRow:
     row: int
     tree: Tree
-    kept: np.ndarray | None  # which of the row's targets a shorter `max_tokens` left
+    kept: np.ndarray | None  # which of the row's targets are left, if it was cut
 
-    def __len__(self) -> int:
-        return len(self.tree)
+    def targets_of(self, stored: torch.Tensor) -> torch.Tensor:
+        return stored if self.kept is None else stored[torch.from_numpy(self.kept)]
 
 
-class Lessons:
-    """Reads what `needs` names; sparse targets only at `temperatures`. With no cache, the labels alone."""
-
+class PackDataset:
     def __init__(
-        self, corpus: Path, cache: Path | None, needs: Contents, temperatures: Sequence[float], max_tokens: int | None
+        self,
+        corpus: Path,
+        cache: Path | None,
+        needs: Contents,
+        temperatures: Sequence[float],
+        cut_at: int | None = None,
+        merge: Merge = "across_trees",
     ) -> None:
+        """It reads what `needs` names, and top-k targets at `temperatures`. With no cache, there are only labels."""
         self.corpus, self.cache = Corpus(corpus), None if cache is None else Cache(cache)
-        self.needs, self.temperatures, self.max_tokens = needs, temperatures, max_tokens
+        self._needs, self._temperatures, self._cut_at, self._merge = needs, temperatures, cut_at, merge
 
-    def lesson(self, row: int) -> Lesson:
+    def read(self, row: int) -> CorpusRow:
         tree = self.corpus.tree(row)
-        if self.max_tokens is None or self.corpus.rows["longest"][row] <= self.max_tokens:
-            return Lesson(row, tree, None)
-        return Lesson(row, *tree.cut(self.max_tokens))
+        if self._cut_at is None or self.corpus.rows["longest"][row] <= self._cut_at:
+            return CorpusRow(row, tree, None)
+        return CorpusRow(row, *tree.cut(self._cut_at))
 
-    def _lessons(self, rows: Sequence[int]) -> tuple[list[Lesson], list[Tree]]:
-        lessons = [lesson for lesson in map(self.lesson, rows) if len(lesson)]
-        return lessons, [lesson.tree for lesson in lessons]
+    def _with_targets(self, rows: Sequence[int]) -> list[CorpusRow]:
+        return [one for one in map(self.read, rows) if len(one.tree)]
 
-    def share(self, rows: Sequence[int], mesh: Mesh, cost: CostModel) -> list[Lesson]:
-        """This rank's part of `rows`."""
-        lessons, trees = self._lessons(rows)
-        return [lessons[index] for index in share_trees(trees, mesh.size, cost)[mesh.rank]]
+    def step(self, rows: Sequence[int], model: PackedModel, max_tokens: int) -> list[MicroBatch]:
+        """This rank's packs of a training step. Every rank makes the same plan, and takes its own part."""
+        found = self._with_targets(rows)
+        packs = model.plan_step([one.tree for one in found], max_tokens, self._merge)
+        return [self._micro_batch([found[index] for index in pack], model) for pack in packs]
 
-    def micro_batches(self, rows: Sequence[int], student: PackedModel, max_tokens: int) -> list[MicroBatch]:
-        """This rank's packs of a training step, in which ranks wait for each other after each pack."""
-        lessons, trees = self._lessons(rows)
-        return [self.work([lessons[i] for i in pack], student) for pack in student.plan_step(trees, max_tokens)]
+    def held_out(self, model: PackedModel, max_tokens: int) -> Iterator[MicroBatch]:
+        """This rank's packs of the held-out split."""
+        found, group = self._with_targets(self.corpus.supervised_rows(EVAL).tolist()), model.mesh.data_parallel
+        own = share_trees([one.tree for one in found], group.size, model.sizes.cost, self._merge)[group.rank]
+        return self.packs([found[index] for index in own], model, max_tokens)
 
-    def groups(self, lessons: Sequence[Lesson], student: PackedModel, tokens: int) -> list[list[Lesson]]:
-        packs = student.split([lesson.tree for lesson in lessons], tokens) if lessons else []
-        return [[lessons[index] for index in pack] for pack in packs]
+    def packs(self, rows: Sequence[CorpusRow], model: PackedModel, max_tokens: int) -> Iterator[MicroBatch]:
+        for pack in model.split([one.tree for one in rows], max_tokens, self._merge):
+            yield self._micro_batch([rows[index] for index in pack], model)
 
-    def work(self, lessons: list[Lesson], student: PackedModel) -> MicroBatch:
-        pack = student.pack([lesson.tree for lesson in lessons])
-        return MicroBatch.of_pack(lessons, pack, self._targets(lessons, pack), student)
+    def idle(self, model: PackedModel) -> MicroBatch:
+        pack, states = model.idle_pack(), torch.empty(0, self.teacher_width)
+        targets = Targets(torch.from_numpy(pack.labels), layers=dict.fromkeys(self._needs.layers, states))
+        return MicroBatch.of_pack([], pack, targets, model)
 
-    def _targets(self, lessons: list[Lesson], pack: Pack) -> Targets:
-        targets, cache = Targets(torch.from_numpy(pack.labels).long()), self.cache
+    def _micro_batch(self, rows: list[CorpusRow], model: PackedModel) -> MicroBatch:
+        pack = model.pack([one.tree for one in rows], self._merge)
+        return MicroBatch.of_pack(rows, pack, self._targets(rows, pack), model)
+
+    def _targets(self, rows: list[CorpusRow], pack: Pack) -> Targets:
+        targets, cache, needs = Targets(torch.from_numpy(pack.labels).long()), self.cache, self._needs
         if cache is None:
             return targets
-
-        def kept(lesson: Lesson, stored: torch.Tensor) -> torch.Tensor:
-            return stored if lesson.kept is None else stored[torch.from_numpy(lesson.kept)]
-
         targets.normalised = cache.normalised
-        for temperature in self.temperatures:
-            stored = [cache.sparse(one.row, temperature, self.needs.top_k, self.needs.min_p) for one in lessons]
-            pieces = [[kept(one, tensor) for tensor in sparse] for one, sparse in zip(lessons, stored, strict=True)]
-            targets.sparse[temperature] = _joined(pieces)
-        if self.needs.last_hidden:
-            targets.last_hidden = torch.cat([kept(one, cache.last_hidden(one.row)) for one in lessons])
-        for layer in self.needs.layers:
-            targets.layers[layer] = torch.cat([kept(one, cache.layer(one.row, layer)) for one in lessons])
+        for temperature in self._temperatures:
+            stored = [cache.sparse(one.row, temperature, needs.top_k, needs.min_p) for one in rows]
+            kept = [Sparse(*map(one.targets_of, sparse)) for one, sparse in zip(rows, stored, strict=True)]
+            targets.sparse[temperature] = _joined(kept)
+        if needs.last_hidden:
+            targets.last_hidden = torch.cat([one.targets_of(cache.last_hidden(one.row)) for one in rows])
+        for layer in needs.layers:
+            targets.layers[layer] = torch.cat([one.targets_of(cache.layer(one.row, layer)) for one in rows])
         return targets
-
-    def idle(self, student: PackedModel) -> MicroBatch:
-        pack, states = student.idle_pack(), torch.empty(0, self.teacher_width)
-        targets = Targets(torch.from_numpy(pack.labels), layers=dict.fromkeys(self.needs.layers, states))
-        return MicroBatch.of_pack([], pack, targets, student)
 
     @property
     def teacher_width(self) -> int:
-        return self.cache.manifest["hidden_size"] if self.cache and (self.needs.layers or self.needs.last_hidden) else 0
+        reads_states = self._needs.layers or self._needs.last_hidden
+        return self.cache.manifest["hidden_size"] if self.cache and reads_states else 0
 
     def teacher_head(self, device: torch.device) -> Head | None:
-        if self.cache is None or not self.needs.last_hidden:
+        if self.cache is None or not self._needs.last_hidden:
             return None
         head = self.cache.head()
         # A device without bfloat16 would emulate it, many times more slowly.
@@ -103,7 +110,7 @@ class Lessons:
         return head.map(lambda tensor: tensor.to(device, dtype))
 
 
-def _joined(pieces: Sequence[Sequence[torch.Tensor]]) -> Sparse:
+def _joined(pieces: Sequence[Sparse]) -> Sparse:
     """Conversations' top-k targets end to end, padded to the widest."""
     ids, logprobs, remaining = zip(*pieces, strict=True)
     width = max(each.shape[1] for each in ids)

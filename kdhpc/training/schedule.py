@@ -1,4 +1,8 @@
-"""Which examples each step takes, and at which learning rate: functions of the settings and the step alone."""
+"""Says which examples each step takes, and at which learning rate.
+
+Both are functions of the settings and the step alone, so a checkpoint holds no state of a data loader. An epoch's order
+sorts the examples by a hash of their number, the seed and the epoch. The rate warms up linearly and decays by a cosine.
+"""
 
 import math
 from functools import lru_cache

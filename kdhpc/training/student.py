@@ -251,7 +251,7 @@ def merge_candidates_again(arm: ArmFolder, student: Student) -> None:
 
 def merge_finished_again(arm: ArmFolder, student: Student) -> None:
     """The same for a finished arm whose checkpoints are gone. Until its manifest is replaced, this can be repeated."""
-    facts, template_args = facts_of(arm.read_manifest()), student.corpus.manifest.get("template_args") or {}
+    facts = facts_of(arm.read_manifest())
     for step, old in ((facts["best_step"], arm.best), (facts["steps"], arm.model)):
         with new_folder(old) as folder:
             if old == arm.model and step == facts["best_step"]:
@@ -259,7 +259,7 @@ def merge_finished_again(arm: ArmFolder, student: Student) -> None:
                 (folder / CARD).unlink()
             else:
                 _merge_again(old, folder, student)
-            (folder / CARD).write_text(model_card(step, facts, folder, template_args), encoding="utf-8")
+            (folder / CARD).write_text(model_card(step, facts, folder, student.corpus.folder), encoding="utf-8")
             arm.put_aside(old)
     arm.write_manifest(facts)
 

@@ -36,9 +36,8 @@ class MicroBatch:
 
     @classmethod
     def of_pack(cls, examples: list[Any], pack: Pack, targets: Targets, model: PackedModel) -> "MicroBatch":
-        count = len(pack.labels)
-        cost = model.sizes.cost.of_nodes(pack.depth, count)
-        return cls(examples, pack.real_nodes, count, (pack, targets), cost, sum(map(len, pack.nodes_of)))
+        cost, input_tokens = model.sizes.cost.of_pack(pack), sum(map(len, pack.nodes_of))
+        return cls(examples, pack.real_nodes, len(pack.labels), (pack, targets), cost, input_tokens)
 
 
 class Task(torch.nn.Module, ABC):
@@ -54,6 +53,7 @@ class Task(torch.nn.Module, ABC):
 
     def __init__(self, setup: ArmSetup, mesh: Mesh) -> None:
         super().__init__()
+        self.settings: Any = setup.arm.settings  # a subclass's annotation of it names its TaskSettings class
         self.ranks = mesh
         # The causal language model that the task trains, if any. Parameters beside it learn at `train.new_lr`.
         self.student: Student | None = None

@@ -33,10 +33,9 @@ from kdhpc.progress import Progress, log
 from kdhpc.spec.sections import TrainSettings
 from kdhpc.stopping import Interrupted, stop_requested
 from kdhpc.training import checkpoints
-from kdhpc.training.arm import ArmFolder, ArmSetup, model_card
+from kdhpc.training.arm import ArmFolder, ArmSetup, Metrics, link_model, model_card
 from kdhpc.training.budget import DEFAULT_PACK, Budget, choose_budget, with_zero_stage
 from kdhpc.training.engine import Engine
-from kdhpc.training.metrics import Metrics
 from kdhpc.training.schedule import Schedule
 from kdhpc.training.student import merge_candidates_again, merge_finished_again
 from kdhpc.training.task import MicroBatch, Task
@@ -174,10 +173,11 @@ class Trainer:
 
     def train_step(self, batches: list[MicroBatch], rate: float) -> tuple[dict[str, float], float]:
         """One update, at this share of the learning rate. Returns the mean losses and the gradient's norm."""
+        built_for = self.budget.tokens
         while True:
             # Dropout draws from a stream that a resumed run finds again.
             torch.manual_seed(hash((self.settings.seed, self.step, self.mesh.data_parallel.rank)))
-            means = self._forward_backward(batches, learn=True)
+            means = self._forward_backward(batches, built_for, learn=True)
             assert means is not None
             self._require_finite("loss", means["loss"])
             may_retry = self.engine.can_scale_down  # an overflow in float16 lowers the loss scale
@@ -186,11 +186,11 @@ class Trainer:
                 self._require_finite("gradient", norm)
                 return means, norm
 
-    def _forward_backward(self, batches: list[MicroBatch], learn: bool) -> dict[str, float] | None:
+    def _forward_backward(self, batches: list[MicroBatch], built_for: int, learn: bool) -> dict[str, float] | None:
         """Each term's mean over all ranks' targets, and their `count`. An evaluation gives None when asked to stop."""
         self._follow_fallbacks()
-        if any(batch.tokens > self.budget.tokens and len(batch.examples) > 1 for batch in batches):
-            batches = self._split(batches) or batches  # the budget has shrunk since they were built
+        if self.budget.tokens < built_for:
+            batches = self._split(batches) or batches
         count = sum(self.mesh.gather(sum(batch.count for batch in batches)))
         self.task.train(learn)
         # A step with no targets still needs a backward pass before its update.
@@ -255,10 +255,10 @@ class Trainer:
 
     def evaluate(self, batches: Iterable[MicroBatch]) -> dict[str, float] | None:
         """The mean losses, or None when asked to stop. The held-out targets are never all in memory."""
-        remaining = iter(batches)
+        remaining, built_for = iter(batches), self.budget.tokens
         totals: Counter[str] = Counter()
         while self.mesh.any(bool(some := list(islice(remaining, HELD_OUT_SLICE)))):
-            if (means := self._forward_backward(some, learn=False)) is None:
+            if (means := self._forward_backward(some, built_for, learn=False)) is None:
                 return None
             totals.update({name: mean * (1 if name == "count" else means["count"]) for name, mean in means.items()})
         return {name: total / max(totals["count"], 1) for name, total in totals.items()} | {"count": totals["count"]}
@@ -326,13 +326,13 @@ class Trainer:
                 "out of memory on one conversation; starting again from the last checkpoint at ZeRO stage "
                 f"{self._lowest_zero}"
             )
-        smaller = self.budget.below(tokens, checkpointed)
-        if smaller == self.budget:
+        # Aligning a pack's branches to blocks can take it somewhat over the size that was planned.
+        if examples > 1 and tokens > 2 * self.budget.tokens:
             raise KdhpcError(
                 f"Out of memory on a micro-batch of {tokens:,} tokens, though the task was asked for at most "
                 f"{self.budget.tokens:,}. Its `micro_batches` must keep to `max_tokens`."
             )
-        self.budget = smaller
+        self.budget = self.budget.below(min(tokens, self.budget.tokens) if examples > 1 else tokens, checkpointed)
         if alone or self.mesh.is_first:
             self._remember_budget()
         if self.mesh.is_first and not alone:
@@ -353,7 +353,7 @@ class Trainer:
                 discard(leftover)
             for step, candidate in owner.candidates().items():
                 if owner != self.folder and step <= self.step:
-                    checkpoints.link_student(candidate, self.folder.candidate(step))
+                    link_model(candidate, self.folder.candidate(step))
                 elif owner == self.folder and step > self.step:
                     discard(candidate)
             self._metrics = Metrics(self.folder.path, checkpoint, self.settings.log_to)
@@ -375,10 +375,9 @@ class Trainer:
             "ranks": self.mesh.size,
             "made": provenance(),
         }
-        template_args = Corpus(setup.corpus).manifest.get("template_args") or {}
         for step, destination in ((best, folder.best), (last, folder.model)):
-            card = model_card(step, facts, folder.candidate(step), template_args)
-            checkpoints.link_student(folder.candidate(step), destination, card)
+            card = model_card(step, facts, folder.candidate(step), setup.corpus)
+            link_model(folder.candidate(step), destination, card)
         folder.write_manifest(facts)
         checkpoints.prune_candidates(folder, last, self.evaluations)
 
@@ -393,15 +392,16 @@ def with_types(setup: ArmSetup, mesh: Mesh) -> ArmSetup:
 
 def with_zero(setup: ArmSetup, mesh: Mesh) -> ArmSetup:
     """With a ZeRO stage. It follows from sizes, not from free memory, so a resumed run takes the same one."""
-    arm, teacher_bytes = setup.arm, 0
-    longest = int(Corpus(setup.corpus).rows["nodes"].max(initial=0))
-    if arm.on_policy and arm.teacher and arm.data and setup.teacher_folder:
-        longest = min(arm.data.max_tokens, longest + arm.on_policy.max_turns * arm.on_policy.max_new_tokens)
-        parameters = model_sizes(setup.teacher_folder, arm.teacher.config).parameters
-        teacher_bytes = parameters * value_bytes(arm.teacher.dtype)
+    arm, needs, teacher_bytes = setup.arm, setup.arm.needs, 0
+    longest = int(Corpus(setup.corpus).rows["nodes"].max(initial=0)) + needs.new_tokens
+    if needs.new_tokens and needs.data:
+        longest = min(longest, needs.data.max_tokens)
+    if needs.teacher and setup.teacher_folder:
+        parameters = model_sizes(setup.teacher_folder, needs.teacher.config).parameters
+        teacher_bytes = parameters * value_bytes(needs.teacher.dtype)
     learnt = mesh.read_note(ArmFolder(setup.folder).budget)
     arm = with_zero_stage(
-        model_sizes(setup.student_folder, arm.student.config),
+        model_sizes(setup.student_folder, arm.student.config) if arm.student and setup.student_folder else None,
         arm,
         mesh.size,
         memory=min(mesh.gather(total_bytes(mesh.device))),

@@ -146,7 +146,7 @@ class Holder(Task):
     micro_batches = None
 
     def __init__(self, student):
-        super().__init__(None, student.packed.mesh)
+        torch.nn.Module.__init__(self)
         self.student = student
 
     def idle(self, step):

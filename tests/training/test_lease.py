@@ -8,9 +8,9 @@ from kdhpc.training import arm
 
 HOLD = """
 import pathlib, sys, time
-from kdhpc.training import lease
-lease.BEAT_SECONDS, lease._whereabouts = 0.05, lambda: ["another node"]
-with lease.lease(pathlib.Path(sys.argv[1])):
+from kdhpc.training import arm
+arm.BEAT_SECONDS, arm._whereabouts = 0.05, lambda: ["another node"]
+with arm.lease(pathlib.Path(sys.argv[1])):
     print(flush=True)
     time.sleep(60)
 """

@@ -30,10 +30,9 @@ from kdhpc.model.sizes import model_sizes
 from kdhpc.model.structure import trained_values
 from kdhpc.progress import log
 from kdhpc.tasks.on_policy.teaching import pack_of, teach, teacher_within
-from kdhpc.training.arm import ArmSetup
+from kdhpc.training.arm import ArmSetup, read_lines
 from kdhpc.training.budget import share_with_teacher, state_bytes
 from kdhpc.training.losses import Objective
-from kdhpc.training.metrics import read_lines
 from kdhpc.training.student import Student
 from kdhpc.training.task import MicroBatch, Task
 

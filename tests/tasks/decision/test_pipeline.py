@@ -19,7 +19,7 @@ from kdhpc.spec.settings import merged
 from kdhpc.tasks.decision.corpus import Decisions, Prompter, read_question, read_target
 from kdhpc.tasks.decision.decider import Additions
 from kdhpc.tasks.decision.task import passes_at
-from kdhpc.training.metrics import read_lines
+from kdhpc.training.arm import read_lines
 from kdhpc.training.schedule import Schedule
 from tests import tiny
 from tests.tasks.decision.building import decisions, plain_reading, save_backbone

@@ -14,8 +14,8 @@ from kdhpc.model.teacher import load_teacher
 from kdhpc.pipeline.run import Run
 from kdhpc.spec.sections import TeacherSettings
 from kdhpc.tasks.on_policy.task import OnPolicyTask, samples_at
+from kdhpc.training.arm import read_lines
 from kdhpc.training.engine import Engine
-from kdhpc.training.metrics import read_lines
 from kdhpc.training.trainer import with_types, with_zero
 from tests import tiny
 from tests.generation import scripted

@@ -1,0 +1,124 @@
+"""What a task of a user's own can leave out, and what it can ask for."""
+
+import json
+import os
+
+import pytest
+import torch
+import transformers
+
+from kdhpc.model.mesh import Mesh
+from kdhpc.pipeline.run import Run
+from kdhpc.spec.arm import Needs, TaskSettings
+from kdhpc.tasks.cached.task import CachedTask
+from kdhpc.training.task import MicroBatch, Task
+from tests.results import arm_folder, column, weights
+
+POINTS = torch.randn(9, 3, generator=torch.Generator().manual_seed(0))
+VALUES = POINTS @ torch.tensor([1.0, -2.0, 0.5])
+
+
+class LineSettings(TaskSettings):
+    takes = ("train",)
+
+    def needs(self, arm):
+        return Needs()
+
+
+class Line(Task):
+    """Least squares, with nothing but what a task must have. A point is 10 tokens, and padding one more."""
+
+    settings: LineSettings
+    num_examples = len(POINTS)
+
+    def __init__(self, setup, mesh):
+        super().__init__(setup, mesh)
+        self.line = torch.nn.Linear(3, 1)
+
+    def micro_batches(self, ids, step, max_tokens):
+        own, size = ids[self.ranks.rank :: self.ranks.size], max(1, max_tokens // 10)
+        if os.environ.get("KDHPC_TEST_FAULT") == "ignores-the-budget":
+            size = len(ids)
+        groups = (own[start : start + size] for start in range(0, len(own), size))
+        return [MicroBatch(some, 10 * len(some) + 1, len(some), (POINTS[some], VALUES[some])) for some in groups]
+
+    def losses(self, batch):
+        if os.environ.get("KDHPC_TEST_FAULT") and batch.step == 3 and len(batch.examples) > 3:
+            torch.empty(2**60, dtype=torch.uint8)
+        points, values = batch.inputs
+        return {"loss": (self.line(points)[:, 0] - values).square().sum()}
+
+
+class PackedOnce(Line):
+    def split(self, examples, max_tokens):
+        raise AssertionError("While nothing runs out of memory, a task's micro-batches are final.")
+
+
+def line_job(tiny_job, folder, task="Line", **train):
+    train |= {"steps": 5, "batch": 9, "lr": 0.1, "warmup": 0, "lr_floor": 1, "clip": 0, "weight_decay": 0}
+    return tiny_job(folder, arms={"line": {"task": f"{__name__}:{task}"}}, train=train | {"checkpoint_every": 1})
+
+
+def plain_training():
+    torch.manual_seed(0)
+    line, losses = torch.nn.Linear(3, 1), []
+    adam = torch.optim.Adam(line.parameters(), 0.1, (0.9, 0.95))
+    for _ in range(5):
+        loss = (line(POINTS)[:, 0] - VALUES).square().mean()
+        adam.zero_grad()
+        loss.backward()
+        adam.step()
+        losses.append(loss.item())
+    return losses, {f"line.{name}": weight for name, weight in line.state_dict().items()}
+
+
+@pytest.mark.parametrize(
+    ("train", "fault"),
+    [({"zero": 3, "pack_tokens": 20, "task": "PackedOnce"}, ""), ({}, "memory")],
+    ids=["idle passes", "out of memory"],
+)
+def test_the_smallest_task_trains_as_plain_torch_does(train, fault, tiny_job, kdhpc, tmp_path, monkeypatch):
+    monkeypatch.setenv("KDHPC_TEST_FAULT", fault)
+    job = line_job(tiny_job, tmp_path, **train)
+    printed = kdhpc("train", job, "--arm", "line", "--ranks", 2)
+    losses, trained = plain_training()
+    assert column(job, "line") == pytest.approx(losses, rel=1e-4)
+    torch.testing.assert_close(weights(job, "line"), trained)
+    assert "serve" not in (arm_folder(job, "line") / "model" / "README.md").read_text()
+    if fault:
+        assert "Going on from step 2" in printed
+        assert json.loads((arm_folder(job, "line") / "budget.json").read_text())["budget"]["tokens"] < 40
+
+
+def test_a_task_that_ignores_its_budget_is_not_restarted_for_ever(tiny_job, kdhpc, tmp_path, monkeypatch):
+    monkeypatch.setenv("KDHPC_TEST_FAULT", "ignores-the-budget")
+    assert "must keep to `max_tokens`" in kdhpc("train", line_job(tiny_job, tmp_path), "--arm", "line", code=1)
+
+
+class Apart(CachedTask):
+    merge = "within_trees"
+
+
+def test_packs_that_merge_no_prefixes_give_the_loss_and_gradient_of_separate_passes(tiny_job, kdhpc, tmp_path):
+    job = tiny_job(tmp_path, arms={"sft": {"loss": {"ce": 1}}}, train={"zero": 1})
+    kdhpc("prepare", job)
+    setup = Run.open(job).outputs.arm_setup("sft")
+    task, merging = Apart(setup, Mesh()), CachedTask(setup, Mesh())
+    task.verify()
+    merging.verify()
+    batches = task.micro_batches(list(range(8)), 1, 500)
+    assert len(batches) < 8 and all(batch.tokens == batch.input_tokens <= 500 for batch in batches)
+    assert all(len(batch.inputs[0].passes) == 1 for batch in batches)
+    assert all(batch.tokens < batch.input_tokens for batch in merging.micro_batches(list(range(8)), 1, 500))
+    loss = sum(task.losses(batch)["loss"] for batch in batches)
+    loss.backward()
+
+    plain, expected = transformers.AutoModelForCausalLM.from_pretrained(setup.student_folder), 0
+    for tree in (one.tree for batch in batches for one in batch.examples):
+        tokens = torch.tensor(tree.tokens).long()
+        logits = plain(tokens[None]).logits[0, tree.targets - 1]
+        expected += torch.nn.functional.cross_entropy(logits, tokens[tree.targets], reduction="sum")
+    expected.backward()
+    assert loss.item() == pytest.approx(expected.item(), rel=1e-5)
+    for ours, theirs in zip(task.student.network.parameters(), plain.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad, theirs.grad, atol=1e-3, rtol=1e-3)
