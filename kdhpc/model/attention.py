@@ -1,11 +1,8 @@
-"""Forest attention behind the attention interface of `transformers`.
+"""Attention over a pack's forest, behind the attention interface of transformers.
 
-The model asks for a mask for each type of layer, and hands that mask to the layers. Ours says which kernel to run
-and carries its layout, so each layer gets the window that the model meant, also when it is recomputed or compiled.
-
-What a model does that packs must respect, read from its config, its modules and its calls to attention.
-
-How one model takes packs: what may be merged, and which kernel serves each pass.
+The model asks for a mask for each type of layer, and hands that mask to the layers. Ours is a `PackMask`, which says
+which kernel to run and carries its layout. So each layer gets the window that the model meant, also when it is
+recomputed or compiled, and no tokens x tokens mask is built. A model's `Method` chooses the kernel for each pass.
 """
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -19,13 +16,23 @@ import transformers
 from torch import Tensor, nn
 
 from kdhpc.data.packing import CostModel, Merge, Pack, Tree, make_pack
-from kdhpc.model import kernels
 from kdhpc.model.head import Head
-from kdhpc.model.kernels import CUDNN_BLOCK, Forest, Reach, reference_attention
+from kdhpc.model.kernels import (
+    CUDNN_BLOCK,
+    Forest,
+    Reach,
+    attend_flex,
+    attend_runs,
+    block_mask,
+    encode_runs,
+    reference_attention,
+)
 
 IMPLEMENTATION = "kdhpc"
 MaskMaker = Callable[[Reach, dict[str, Any]], "PackMask"]  # also gets all that the model said about the mask
 _mask_maker: ContextVar[MaskMaker] = ContextVar("mask_maker")
+SLOWER_THAN_CUDNN = {"flex": 1.4, "reference": 4.0}  # the time for one query-key pair
+MOST_PADDING = 1.25  # of a pack's nodes, for its memory's sake
 
 
 class Options(NamedTuple):
@@ -42,7 +49,7 @@ class Options(NamedTuple):
 OwnAttention = Callable[[int, Tensor, Tensor, Tensor, Options], Tensor]
 
 
-class Tap:
+class KeyValueTap:
     """Where one layer leaves its keys and values."""
 
     states: tuple[Tensor, Tensor]
@@ -50,18 +57,14 @@ class Tap:
 
 @dataclass(frozen=True)
 class PackMask:
-    kernel: str  # runs, flex, reference, or own
+    """Stands where transformers passes an attention mask."""
+
+    kernel: str  # runs, flex, reference, or own for a caller's OwnAttention
     layout: Any  # what that kernel reads; for own, the function
     forest: Forest
     reach: Reach
-    tap: Tap | None = None
-    watcher: Callable[..., None] | None = None  # sees each call, during the start-up check
-
-
-def make_mask(kernel: str, forest: Forest, reach: Reach, device: torch.device) -> PackMask:
-    if kernel == "runs":
-        return PackMask(kernel, kernels.encode_runs(forest.runs), forest, reach)
-    return PackMask(kernel, kernels.block_mask(forest, reach, device) if kernel == "flex" else None, forest, reach)
+    tap: KeyValueTap | None = None
+    watcher: Callable[..., None] | None = None  # sees each call: in the start-up check, and in a decoder's prefill
 
 
 def attend(
@@ -90,20 +93,29 @@ def attend(
         return mask.layout(query, key, value, Options(scale, mask.reach, softcap, s_aux, dropout)), None
     output = None
     if mask.kernel == "runs" and not dropout:
-        output = kernels.attend_runs(query, key, value, mask.layout, scale, s_aux)
+        output = attend_runs(query, key, value, mask.layout, scale, s_aux)
     elif mask.kernel == "flex" and not dropout:
-        output = kernels.attend_flex(query, key, value, mask.layout, scale, softcap, s_aux)
+        output = attend_flex(query, key, value, mask.layout, scale, softcap, s_aux)
     if output is None:
         output = reference_attention(query, key, value, mask.forest, mask.reach, scale, softcap, s_aux, dropout)
     return output, None
 
 
+def make_mask(kernel: str, forest: Forest, reach: Reach, device: torch.device) -> PackMask:
+    if kernel == "runs":
+        return PackMask(kernel, encode_runs(forest.runs), forest, reach)
+    return PackMask(kernel, block_mask(forest, reach, device) if kernel == "flex" else None, forest, reach)
+
+
 def _mask(config: Any, local_size: int | None = None, **request: Any) -> PackMask:
+    """What transformers calls for each type of layer. `local_size` is its sliding window or its chunk."""
     chunked = local_size is not None and local_size == getattr(config, "attention_chunk_size", None)
     return _mask_maker.get()(Reach(chunk=local_size) if chunked else Reach(window=local_size or None), request)
 
 
 transformers.AttentionInterface.register(IMPLEMENTATION, attend)
+
+
 transformers.AttentionMaskInterface.register(IMPLEMENTATION, _mask)
 
 
@@ -116,12 +128,10 @@ def masks_from(maker: MaskMaker) -> Iterator[None]:
         _mask_maker.reset(token)
 
 
-SLOWER_THAN_CUDNN = {"flex": 1.4, "reference": 4.0}  # the time for one query-key pair
-MOST_PADDING = 1.25  # of a pack's nodes, for its memory's sake
-
-
 @dataclass(frozen=True)
 class Method:
+    """How one model takes packs: what may be merged, and which kernel serves each pass. `self_check` finds it."""
+
     head: Head  # its scale and soft-cap; the weights are filled in at each use
     attention: str = IMPLEMENTATION  # or the stock implementation that has to serve
     shares_prefixes: bool = True  # if not, each path is a pass of its own
@@ -150,6 +160,7 @@ class Method:
         return CUDNN_BLOCK if "flex" in self.kernels else 1
 
     def group(self, path: int, length: int) -> Hashable:
+        """Paths with the same result may share a pass."""
         return path if not self.shares_prefixes else self.rope_switch is not None and length > self.rope_switch
 
     def pack(self, trees: Sequence[Tree], cost: CostModel, merge: Merge = "across_trees") -> Pack:
@@ -163,8 +174,9 @@ class Method:
         return aligned if pays and len(aligned) <= MOST_PADDING * len(tight) + self.block else tight
 
     def mask(self, forest: Forest, align: int, device: torch.device, reach: Reach, _: dict[str, Any]) -> PackMask:
+        """The fastest kernel that serves this pass and type of layer."""
         if not reach.lowest(forest.depth).any():
-            reach = Reach()  # no path is long enough to feel it
+            reach = Reach()  # every path fits into the window
         if "runs" in self.kernels and reach == Reach() and align % self.block == 0:
             return make_mask("runs", forest, reach, device)
         return make_mask("flex" if "flex" in self.kernels else "reference", forest, reach, device)

@@ -31,43 +31,6 @@ def compiler_is_on() -> bool:
     return compiled(lambda: torch.compiler.is_compiling())()
 
 
-def first_line(error: BaseException) -> str:
-    """Of the cause, which the compiler wraps in errors that only say that it failed."""
-    while (inner := getattr(error, "inner_exception", None)) is not None:
-        error = inner
-    words = str(error).strip().partition("\n")[0]
-    return f"{type(error).__name__} ({words[:200]})"
-
-
-def fault_of(error: Exception) -> str:
-    """For a fall-back's message, with the whole traceback left in the log. Running out of memory is no such fault."""
-    if is_out_of_memory(error):
-        raise error
-    traceback.print_exception(error)
-    return f"it raised {first_line(error)}"
-
-
-def relative_error(actual: Tensor, expected: Tensor) -> float:
-    return ((actual.float() - expected.float()).norm() / expected.float().norm().clamp(min=1e-30)).item()
-
-
-def disagreement(
-    actual: Results, expected: Results, rounded: Results, dtype: torch.dtype, floor: float = 0
-) -> str | None:
-    """Which result is further from `expected` than rounding explains, if any. `rounded` shows what rounding does."""
-    slack = 4 * torch.finfo(dtype).eps + 1e-4
-    for name, wanted in expected.items():
-        if name not in actual:
-            return f"{name} is missing"
-        finite = wanted.isfinite()
-        error, noise, size = torch.stack(
-            [(other - wanted.float()).where(finite, 0).norm() for other in (actual[name], rounded[name], 0)]
-        ).tolist()
-        if not error <= 4 * noise + slack * size + floor:
-            return f"{name} differs from the uncompiled one by {error / max(size, 1e-30):.1e}"
-    return None
-
-
 class CompiledRows:
     """A function of a chunk's logits, row by row: compiled where that is allowed, and for as long as it is right."""
 
@@ -100,3 +63,40 @@ class CompiledRows:
             self._fast = None
             fall_back(f"{self._what} run uncompiled from here on: {fault}.")
         return use(self._plain, logits, slice(None))
+
+
+def disagreement(
+    actual: Results, expected: Results, rounded: Results, dtype: torch.dtype, floor: float = 0
+) -> str | None:
+    """Which result is further from `expected` than rounding explains, if any. `rounded` shows what rounding does."""
+    slack = 4 * torch.finfo(dtype).eps + 1e-4
+    for name, wanted in expected.items():
+        if name not in actual:
+            return f"{name} is missing"
+        finite = wanted.isfinite()
+        error, noise, size = torch.stack(
+            [(other - wanted.float()).where(finite, 0).norm() for other in (actual[name], rounded[name], 0)]
+        ).tolist()
+        if not error <= 4 * noise + slack * size + floor:
+            return f"{name} differs from the uncompiled one by {error / max(size, 1e-30):.1e}"
+    return None
+
+
+def relative_error(actual: Tensor, expected: Tensor) -> float:
+    return ((actual.float() - expected.float()).norm() / expected.float().norm().clamp(min=1e-30)).item()
+
+
+def fault_of(error: Exception) -> str:
+    """For a fall-back's message, with the whole traceback left in the log. Running out of memory is no such fault."""
+    if is_out_of_memory(error):
+        raise error
+    traceback.print_exception(error)
+    return f"it raised {first_line(error)}"
+
+
+def first_line(error: BaseException) -> str:
+    """Of the cause, which the compiler wraps in errors that only say that it failed."""
+    while (inner := getattr(error, "inner_exception", None)) is not None:
+        error = inner
+    words = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__} ({words[:200]})"

@@ -1,4 +1,8 @@
-"""What a model's folder says of it, read without torch: its config, and its weights' files and shapes."""
+"""What a model's folder says of it: its config, its adapter, and its weights' files and shapes.
+
+Configs are read as plain JSON, without torch or transformers, so that login nodes can plan a job quickly. Families name
+the same size differently, so each size has a list of keys.
+"""
 
 import json
 from collections.abc import Mapping
@@ -109,6 +113,7 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def stored_shapes(folder: Path) -> dict[str, list[int]]:
+    """From the files' headers alone. `safe_open` would map each whole file, which a login node's limits may forbid."""
     shapes: dict[str, list[int]] = {}
     try:
         for path in weight_files(folder):

@@ -1,19 +1,13 @@
-"""Who sees whom in a pack: a node attends to itself and its ancestors, as far back as its layer reaches.
+"""The attention kernels for a pack's forest, and all tuning of attention for CPUs and GPUs.
 
-Attention written out, a few queries at a time: any feature on any device, in bounded memory.
+A pack's nodes lie in depth-first order, and each attends to itself and its ancestors, as far back as its layer reaches.
+Three kernels compute that on tensors of [1, nodes, heads, size], and none builds a nodes x nodes mask:
 
-The CPU's flash kernel, on the fastest products that it can be given.
+- `attend_runs` calls cuDNN or the CPU's flash kernel twice for each unbranched run. It has no windows or soft-capping.
+- `attend_flex` takes any forest in one call of FlexAttention, which skips blocks that see nothing. It serves CUDA.
+- `reference_attention` is plain attention on a few hundred queries at a time. The others are checked against it.
 
-Without AMX it gives bfloat16 products to MKL, which is slow at them on AMD's processors. In float32, small ones are
-faster there, and large ones go to oneDNN if they may be rounded to bfloat16, as they would be anyway.
-
-Attention run by run, on cuDNN or the CPU's flash kernel.
-
-Each run makes one causal call on itself and one unmasked call on its ancestors. Their log-sum-exps weigh the two
-results, and a sink is a third term with no value. Given the merged output and log-sum-exp, the kernels' own backward
-passes yield each call's part of the gradient.
-
-FlexAttention, for CUDA: any forest in one call, with windows, soft-capping and sinks.
+`attend_few_queries` serves decoding.
 """
 
 import functools
@@ -42,6 +36,14 @@ from kdhpc.patches.torch import (
 from kdhpc.progress import fall_back
 
 Span = tuple[int, int]
+MOST_QUERIES = 512  # in one call of reference attention, which also bounds the scores that it holds
+MOST_SCORES = {"cuda": 2**27, "cpu": 2**24}
+LEAST_FOR_ONEDNN = 256  # queries and keys in one call of the CPU's flash kernel
+CUDNN_BLOCK = 256  # cuDNN plans each new shape for 50 ms, so runs are padded to few shapes
+LEAST_SKIPPED = 64  # queries; a shorter stretch of unread ones is not worth another call
+FLEX_BLOCK = 128
+MOST_UNCOMPILED = 4096  # nodes that FlexAttention may take uncompiled, on a CPU
+faults: list[str] = []  # of FlexAttention; once there is one, it is not tried again outside compiled layers
 
 
 class NodeRun(NamedTuple):
@@ -72,6 +74,8 @@ class Reach:
 
 @dataclass(frozen=True)
 class Forest:
+    """Who sees whom in a pass: a node attends to itself and its ancestors."""
+
     depth: np.ndarray  # [nodes], in depth-first order
 
     @cached_property
@@ -108,10 +112,6 @@ class Forest:
         return parts
 
 
-MOST_QUERIES = 512
-MOST_SCORES = {"cuda": 2**27, "cpu": 2**24}
-
-
 @torch.compiler.disable
 def reference_attention(
     query: Tensor,
@@ -124,6 +124,8 @@ def reference_attention(
     sinks: Tensor | None = None,
     dropout: float = 0.0,
 ) -> Tensor:
+    """Plain attention, a few queries at a time: every feature on any device, in bounded memory."""
+
     def attend_part(part: NodeRun, queries: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None) -> Tensor:
         depth = forest.depth[part.start : part.stop]
         lowest = reach.lowest(depth)
@@ -170,32 +172,18 @@ def masked_attention(
     return weights.to(value.dtype) @ value
 
 
-LEAST_FOR_ONEDNN = 256  # queries and keys
+def attend_runs(query: Tensor, key: Tensor, value: Tensor, runs: Tensor, scale: float, sinks: Tensor | None) -> Tensor:
+    """Attention run by run, on cuDNN or the CPU's flash kernel. The output is zero at nodes that no run covers.
 
-
-def cpu_flash(tensors: Sequence[Tensor], causal: bool, scale: float) -> tuple[Tensor, Tensor]:
-    """From query, key and value to the output, which may be wider, and the log-sum-exp."""
-    return _call_cpu(cpu_flash_attention, tensors, 0.0, causal, scale=scale)
-
-
-def cpu_flash_backward(tensors: Sequence[Tensor], lse: Tensor, causal: bool, scale: float) -> tuple[Tensor, ...]:
-    return _call_cpu(cpu_flash_attention_backward, tensors, lse, 0.0, causal, scale=scale)
-
-
-def _call_cpu(kernel: Callable[..., Any], tensors: Sequence[Tensor], *others: Any, scale: float) -> Any:
-    able = torch.cpu.get_capabilities()
-    if tensors[0].dtype != torch.bfloat16 or able.get("amx_bf16") or not able.get("avx512_bf16"):
-        return kernel(*tensors, *others, scale=scale)
-    products = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
-    before = products.fp32_precision
-    products.fp32_precision = "bf16" if min(tensor.shape[2] for tensor in tensors) >= LEAST_FOR_ONEDNN else before
-    try:
-        return kernel(*(tensor.float() for tensor in tensors), *others, scale=scale)
-    finally:
-        products.fp32_precision = before
-
-
-CUDNN_BLOCK = 256  # cuDNN plans each new shape for 50 ms, so runs are padded to few shapes
+    Each run makes one causal call on itself and one unmasked call on its ancestors. Their log-sum-exps weigh the two
+    results, and a sink is a third term with no value. Given the merged output and log-sum-exp, the kernels' own
+    backward passes yield each call's part of the gradient.
+    """
+    value_size = value.shape[-1]
+    if value_size < key.shape[-1]:  # latent attention; the kernels want one size
+        value = F.pad(value, (0, key.shape[-1] - value_size))
+    output, _ = _forward(query.contiguous(), key.contiguous(), value.contiguous(), sinks, runs, scale)
+    return output[..., :value_size]
 
 
 def has_cudnn_attention(device: torch.device) -> bool:
@@ -209,48 +197,16 @@ def encode_runs(runs: Sequence[NodeRun]) -> Tensor:
     return torch.tensor([number for row in numbers for number in row], dtype=torch.int64, device="cpu")
 
 
+def runs_for(forest: Forest, nodes: np.ndarray, device: torch.device) -> Tensor | None:
+    """Encoded runs that cover little more than `nodes`. None on a GPU, where cuDNN would plan each of their shapes."""
+    return encode_runs(forest.runs_over(nodes, LEAST_SKIPPED)) if device.type == "cpu" else None
+
+
 def _decode(encoded: Tensor) -> Iterator[NodeRun]:
     numbers = iter(encoded.tolist())
     for start in numbers:
         stop, count = islice(numbers, 2)
         yield NodeRun(start, stop, tuple((next(numbers), next(numbers)) for _ in range(count)))
-
-
-def attend_runs(query: Tensor, key: Tensor, value: Tensor, runs: Tensor, scale: float, sinks: Tensor | None) -> Tensor:
-    """The output is zero at nodes that no run covers."""
-    value_size = value.shape[-1]
-    if value_size < key.shape[-1]:  # latent attention; the kernels want one size
-        value = F.pad(value, (0, key.shape[-1] - value_size))
-    output, _ = _forward(query.contiguous(), key.contiguous(), value.contiguous(), sinks, runs, scale)
-    return output[..., :value_size]
-
-
-def _take(states: Tensor, *spans: Span) -> Tensor:
-    """[1, heads, nodes, size], with strides that do not depend on the pack's length, so that cuDNN finds its plan."""
-    pieces = [states[0, start:stop] for start, stop in spans]
-    return (pieces[0] if len(pieces) == 1 else torch.cat(pieces)).unsqueeze(0).transpose(1, 2)
-
-
-def _call(query: Tensor, key: Tensor, value: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
-    if query.is_cuda:
-        results = cudnn_attention(query, key, value, None, True, 0.0, causal, scale=scale)
-    else:
-        results = cpu_flash((query, key, value), causal, scale)
-    return results[0], results[1].reshape(*query.shape[:3], 1)
-
-
-def _call_backward(tensors: tuple[Tensor, ...], lse: Tensor, causal: bool, scale: float) -> tuple[Tensor, ...]:
-    """`tensors` are the output's gradient, query, key, value and output."""
-    if not lse.is_cuda:
-        return cpu_flash_backward(tensors, lse[..., 0], causal, scale)
-    unused = lse.new_zeros((), dtype=torch.int64)  # dropout's seed and offset
-    lengths = tensors[1].shape[2], tensors[2].shape[2]
-    return cudnn_attention_backward(*tensors, lse, unused, unused, None, None, None, *lengths, 0.0, causal, scale=scale)
-
-
-def _blank(like: Tensor, runs: list[NodeRun]) -> Tensor:
-    covered = sum(run.stop - run.start for run in runs) == like.shape[1]
-    return torch.empty_like(like) if covered else torch.zeros_like(like)
 
 
 @torch.library.custom_op("kdhpc::attend_runs", mutates_args=())
@@ -289,7 +245,10 @@ def _backward(
     grad_key, grad_value = torch.zeros_like(key, dtype=wide), torch.zeros_like(value, dtype=wide)
     for start, stop, ancestors in runs:
         own, own_lse = (start, stop), lse[:, :, start:stop].clone(memory_format=torch.contiguous_format)
-        for spans, causal in [((own,), True), (ancestors, False)] if ancestors else [((own,), True)]:
+        calls: list[tuple[tuple[Span, ...], bool]] = [((own,), True)]
+        if ancestors:
+            calls.append((ancestors, False))
+        for spans, causal in calls:
             tensors = _take(grad, own), _take(query, own), _take(key, *spans), _take(value, *spans), _take(output, own)
             of_query, of_key, of_value = _call_backward(tensors, own_lse, causal, scale)
             if causal:
@@ -330,61 +289,55 @@ def _gradients(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
 _forward.register_autograd(_gradients, setup_context=_save)
 
 
-BLOCK = 128
-MOST_UNCOMPILED = 4096  # nodes
-faults: list[str] = []  # once there is one, it is not tried again outside compiled layers
+def _take(states: Tensor, *spans: Span) -> Tensor:
+    """[1, heads, nodes, size], with strides that do not depend on the pack's length, so that cuDNN finds its plan."""
+    pieces = [states[0, start:stop] for start, stop in spans]
+    return (pieces[0] if len(pieces) == 1 else torch.cat(pieces)).unsqueeze(0).transpose(1, 2)
 
 
-class NotCompiled(Exception):
-    pass
+def _blank(like: Tensor, runs: list[NodeRun]) -> Tensor:
+    covered = sum(run.stop - run.start for run in runs) == like.shape[1]
+    return torch.empty_like(like) if covered else torch.zeros_like(like)
 
 
-def block_mask(forest: Forest, reach: Reach, device: torch.device) -> BlockMask:
-    """Built from each block's extremes, never from pairs of nodes. The nodes must fill whole blocks."""
-    ends = to_device(forest.ends, device)
-    blocks = torch.arange(len(ends) // BLOCK, device=device)
-    queries, keys = blocks[:, None], blocks[None, :]
-    least_end, most_end = ends.view(-1, BLOCK).aminmax(dim=1)
-    some = (keys <= queries) & (most_end > queries * BLOCK)
-    every = (keys < queries) & (least_end >= (queries + 1) * BLOCK)
-
-    def in_subtree(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return (key <= query) & (query < ends[key])
-
-    if reach == Reach():
-        return _from_tables(some, every, in_subtree)
-
-    depth, lowest = to_device(forest.depth, device), to_device(reach.lowest(forest.depth), device)
-    least_depth, most_depth = depth.view(-1, BLOCK).aminmax(dim=1)
-    least_lowest, most_lowest = lowest.view(-1, BLOCK).aminmax(dim=1)
-
-    def in_reach(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return (key <= query) & (query < ends[key]) & (depth[key] >= lowest[query])
-
-    some, every = some & (most_depth >= least_lowest[:, None]), every & (least_depth >= most_lowest[:, None])
-    return _from_tables(some, every, in_reach)
+def _call(query: Tensor, key: Tensor, value: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
+    if query.is_cuda:
+        results = cudnn_attention(query, key, value, None, True, 0.0, causal, scale=scale)
+    else:
+        results = _call_cpu(cpu_flash_attention, (query, key, value), 0.0, causal, scale=scale)
+    return results[0], results[1].reshape(*query.shape[:3], 1)
 
 
-def _from_tables(some: Tensor, every: Tensor, rule: Callable[..., Tensor]) -> BlockMask:
-    """`some` and `every` are [query blocks, key blocks]: whether some pair may see each other, and whether all do."""
-    lists = []
-    for table in (some & ~every, every):
-        table = table[None, None].int()
-        lists += [table.sum(-1, dtype=torch.int32), table.argsort(dim=-1, descending=True, stable=True).int()]
-    return BlockMask.from_kv_blocks(lists[0], lists[1], lists[2], lists[3], BLOCK_SIZE=BLOCK, mask_mod=rule)
+def _call_backward(tensors: tuple[Tensor, ...], lse: Tensor, causal: bool, scale: float) -> tuple[Tensor, ...]:
+    """`tensors` are the output's gradient, query, key, value and output."""
+    if not lse.is_cuda:
+        return _call_cpu(cpu_flash_attention_backward, tensors, lse[..., 0], 0.0, causal, scale=scale)
+    unused = lse.new_zeros((), dtype=torch.int64)  # dropout's seed and offset
+    lengths = tensors[1].shape[2], tensors[2].shape[2]
+    return cudnn_attention_backward(*tensors, lse, unused, unused, None, None, None, *lengths, 0.0, causal, scale=scale)
 
 
-def attend_flex(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: BlockMask,
-    scale: float,
-    softcap: float | None,
-    sinks: Tensor | None,
-) -> Tensor | None:
-    """None if it cannot be compiled for these inputs, which a fall-back has then told of."""
-    arguments = query, key, value, mask, scale, softcap, sinks
+def _call_cpu(kernel: Callable[..., Any], tensors: Sequence[Tensor], *others: Any, scale: float) -> Any:
+    """The CPU's flash kernel, on the fastest products that it can be given. Its results may be wider than `tensors`.
+
+    Without AMX it gives bfloat16 products to MKL, which is slow at them on AMD's processors. In float32, small ones are
+    faster there, and large ones go to oneDNN if they may be rounded to bfloat16, as they would be anyway.
+    """
+    able = torch.cpu.get_capabilities()
+    if tensors[0].dtype != torch.bfloat16 or able.get("amx_bf16") or not able.get("avx512_bf16"):
+        return kernel(*tensors, *others, scale=scale)
+    products = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    before = products.fp32_precision
+    products.fp32_precision = "bf16" if min(tensor.shape[2] for tensor in tensors) >= LEAST_FOR_ONEDNN else before
+    try:
+        return kernel(*(tensor.float() for tensor in tensors), *others, scale=scale)
+    finally:
+        products.fp32_precision = before
+
+
+def attend_flex(query: Tensor, *others: Any) -> Tensor | None:
+    """`_attend`, compiled. None if it cannot be compiled for these inputs, which is then logged as a fall-back."""
+    arguments = query, *others
     if torch.compiler.is_compiling() or _may_run_uncompiled(query):
         return _attend(*arguments)
     try:
@@ -393,16 +346,6 @@ def attend_flex(
         faults.append(fault_of(error))
     fall_back(f"Attention goes without FlexAttention from here on: {faults[0]}.")
     return None
-
-
-def _may_run_uncompiled(query: Tensor) -> bool:
-    """It then holds all scores at once: 107 GB for 16 heads and 40,000 tokens. That serves to test it on a CPU."""
-    return not query.is_cuda and query.shape[1] <= MOST_UNCOMPILED
-
-
-@functools.cache
-def _compiled() -> Callable[..., Tensor]:
-    return compiled(_attend, fullgraph=True)
 
 
 def _attend(
@@ -426,6 +369,55 @@ def _attend(
     output, extra = flex_attention(*states, **settings, return_aux=AuxRequest(lse=True))  # type: ignore[call-overload]
     kept = torch.sigmoid(extra.lse - sinks.float().view(1, -1, 1))
     return (output * kept.unsqueeze(-1)).to(output.dtype).transpose(1, 2)
+
+
+class NotCompiled(Exception):
+    """FlexAttention was about to run uncompiled."""
+
+
+def _may_run_uncompiled(query: Tensor) -> bool:
+    """It then holds all scores at once: 107 GB for 16 heads and 40,000 tokens. That serves to test it on a CPU."""
+    return not query.is_cuda and query.shape[1] <= MOST_UNCOMPILED
+
+
+@functools.cache
+def _compiled() -> Callable[..., Tensor]:
+    return compiled(_attend, fullgraph=True)
+
+
+def block_mask(forest: Forest, reach: Reach, device: torch.device) -> BlockMask:
+    """Built from each block's extremes, never from pairs of nodes. The nodes must fill whole blocks."""
+    ends = to_device(forest.ends, device)
+    blocks = torch.arange(len(ends) // FLEX_BLOCK, device=device)
+    queries, keys = blocks[:, None], blocks[None, :]
+    least_end, most_end = ends.view(-1, FLEX_BLOCK).aminmax(dim=1)
+    some = (keys <= queries) & (most_end > queries * FLEX_BLOCK)
+    every = (keys < queries) & (least_end >= (queries + 1) * FLEX_BLOCK)
+
+    def in_subtree(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return (key <= query) & (query < ends[key])
+
+    if reach == Reach():
+        return _from_tables(some, every, in_subtree)
+
+    depth, lowest = to_device(forest.depth, device), to_device(reach.lowest(forest.depth), device)
+    least_depth, most_depth = depth.view(-1, FLEX_BLOCK).aminmax(dim=1)
+    least_lowest, most_lowest = lowest.view(-1, FLEX_BLOCK).aminmax(dim=1)
+
+    def in_reach(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return (key <= query) & (query < ends[key]) & (depth[key] >= lowest[query])
+
+    some, every = some & (most_depth >= least_lowest[:, None]), every & (least_depth >= most_lowest[:, None])
+    return _from_tables(some, every, in_reach)
+
+
+def _from_tables(some: Tensor, every: Tensor, rule: Callable[..., Tensor]) -> BlockMask:
+    """`some` and `every` are [query blocks, key blocks]: whether some pair may see each other, and whether all do."""
+    lists = []
+    for table in (some & ~every, every):
+        table = table[None, None].int()
+        lists += [table.sum(-1, dtype=torch.int32), table.argsort(dim=-1, descending=True, stable=True).int()]
+    return BlockMask.from_kv_blocks(lists[0], lists[1], lists[2], lists[3], BLOCK_SIZE=FLEX_BLOCK, mask_mod=rule)
 
 
 def attend_few_queries(

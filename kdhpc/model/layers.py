@@ -1,11 +1,8 @@
-"""An MLP takes each node alone. So it can skip the nodes that nothing reads, and take the others in pieces.
+"""Runs a model's decoder layers for a pack: compiled, checkpointed, and keeping only the states that are asked for.
 
-The load-balancing loss of a mixture of experts.
-
-Runs a model's decoder layers for a pack: compiled, checkpointed, and keeping only the states that are asked for.
-
-All of it happens inside each layer's `forward`, so ZeRO-3's hooks stay outside: they are neither compiled nor
-recomputed, and they still run when a layer fails.
+The stock model drives the pass, and each layer's `forward` is replaced for its duration. So ZeRO-3's hooks stay
+outside: they are neither compiled nor recomputed, and they still run when a layer fails. All layers of one kind share
+a compiled graph, and a new graph is compared with the uncompiled layer before its results are used.
 """
 
 import contextlib
@@ -18,100 +15,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from kdhpc.model.attention import PackMask, Tap
+from kdhpc.model.attention import KeyValueTap, PackMask
 from kdhpc.model.compiling import Results, compiled, disagreement, fault_of
-from kdhpc.model.memory import is_out_of_memory
+from kdhpc.model.memory import DeferredOutOfMemory, is_out_of_memory
 from kdhpc.model.mesh import beat
 from kdhpc.model.structure import decoder, decoder_layers, first_tensor, mlp_of, text_config, with_first_tensor
 from kdhpc.patches.deepspeed import is_partitioned
-from kdhpc.patches.torch import traced_graphs
-from kdhpc.patches.transformers import using_attention
-
-
-def stock_forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    return type(module).forward(module, *args, **kwargs)
-
-
-class MlpForward:
-    """Stands in for an MLP's forward. One object serves all layers: compiled ones recognise it by identity."""
-
-    module: nn.Module
-    rows: Tensor | None  # the distinct nodes to compute; the others get zeros
-    most_tokens: int | None  # in one piece. Experts work on several copies of each token, which fill the memory.
-    of_piece: Callable[..., Any]  # `stock_forward`, perhaps compiled
-
-    def __call__(self, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
-        taken = hidden if self.rows is None else hidden.index_select(-2, self.rows)
-        if self.most_tokens is None:
-            output = stock_forward(self.module, taken, *args, **kwargs)
-        else:
-            output = self._in_pieces(taken, self.most_tokens, args, kwargs)
-        if self.rows is None:
-            return output
-        computed = first_tensor(output)
-        whole = computed.new_zeros(*computed.shape[:-2], hidden.shape[-2], computed.shape[-1])
-        return with_first_tensor(output, whole.index_copy(-2, self.rows, computed))
-
-    @torch.compiler.disable  # a graph would fix the number of pieces
-    def _in_pieces(self, hidden: Tensor, most_tokens: int, args: tuple, kwargs: dict) -> Any:
-        pieces = hidden.tensor_split(-(-hidden.shape[-2] // most_tokens), dim=-2)
-        # Detached, a piece is no view, whose base's size a graph would depend on.
-        outputs = [self.of_piece(self.module, piece.detach(), *args, **kwargs) for piece in pieces]
-        if len(outputs) == 1:
-            return outputs[0]
-        return with_first_tensor(outputs[0], torch.cat([first_tensor(output) for output in outputs], dim=-2))
-
-
-class Routers:
-    """Catches the logits of the routers that the model declares. A dense model has none."""
-
-    def __init__(self, model: Any, layers: nn.ModuleList) -> None:
-        config = text_config(model)
-        self.coefficient = getattr(config, "router_aux_loss_coef", None) or 0.0
-        self._chosen = getattr(config, "num_experts_per_tok", 1)
-        declared = (decoder(model)._can_record_outputs or {}).get("router_logits") if self.coefficient else None
-        recorders = declared if isinstance(declared, list) else [declared] if declared else []
-        self._of_layer: list[list[nn.Module]] = [[] for _ in layers]
-        for routers, layer in zip(self._of_layer, layers, strict=True):
-            for name, module in layer.named_modules():
-                for recorder in recorders:
-                    if _matches(recorder, name, module):
-                        module.register_forward_hook(_keep_logits)
-                        module.__dict__.update(logits_index=getattr(recorder, "index", 0), caught_logits=None)
-                        routers.append(module)
-
-    def __bool__(self) -> bool:
-        return any(self._of_layer)
-
-    def take(self, layer: int) -> list[Tensor]:
-        """The logits from that layer's last run, each [nodes, experts]."""
-        caught = [router.__dict__["caught_logits"] for router in self._of_layer[layer]]
-        for router in self._of_layer[layer]:
-            router.__dict__["caught_logits"] = None
-        return [logits.flatten(0, -2) for logits in caught if logits is not None]
-
-    def loss(self, logits: list[list[Tensor]], real: Tensor) -> Tensor:
-        """The Switch Transformer's loss, times the config's coefficient. `logits` is by pass, then by router."""
-        weights = real.float() / (real.sum().clamp(min=1) * len(logits[0]))
-        probability = load = weights.new_zeros(logits[0][0].shape[-1])
-        for passes in zip(*logits, strict=True):
-            probabilities = torch.cat(passes).float().softmax(-1)
-            chosen = torch.zeros_like(probabilities).scatter_(1, probabilities.topk(self._chosen).indices, 1.0)
-            probability, load = probability + weights @ probabilities, load + weights @ chosen
-        return self.coefficient * len(load) * (load * probability).sum()
-
-
-def _matches(recorder: Any, name: str, module: nn.Module) -> bool:
-    if isinstance(recorder, type):
-        return isinstance(module, recorder)
-    named = recorder.layer_name is None or f".{recorder.layer_name.strip('.')}." in f".{name}."
-    return named and recorder.target_class is not None and isinstance(module, recorder.target_class)
-
-
-def _keep_logits(router: Any, _: Any, output: Any) -> None:
-    # An attribute, not a growing list, on whose length a compiled layer would specialise.
-    router.caught_logits = output[router.logits_index] if isinstance(output, tuple) else output
-
+from kdhpc.patches.torch import reset_compiler, traced_graphs
+from kdhpc.patches.transformers import router_output_index, using_attention
 
 COMPARED_TOKENS = 8192  # spread over a pack, so that checking a graph on a long one takes little more memory
 
@@ -132,15 +43,11 @@ class Pass:
     last_runs: Tensor | None = None  # encoded runs to which its attention is limited
     states: dict[int, Tensor] = field(default_factory=dict)
     router_logits: list[Tensor] = field(default_factory=list)
-    out_of_memory: str = ""
-
-    def raise_failure(self) -> None:
-        if self.out_of_memory:
-            raise torch.OutOfMemoryError(self.out_of_memory)
+    out_of_memory: DeferredOutOfMemory = field(default_factory=DeferredOutOfMemory)
 
 
 @dataclass(frozen=True)
-class _Call:
+class _LayerCall:
     """A layer's own `forward`, and what the model passes to it."""
 
     forward: Callable[..., Any]
@@ -151,41 +58,26 @@ class _Call:
     def hidden(self) -> Tensor:
         return self.args[0] if self.args else self.kwargs["hidden_states"]
 
-    def with_hidden(self, hidden: Tensor | None) -> "_Call":
+    def with_hidden(self, hidden: Tensor | None) -> "_LayerCall":
         if self.args:
             return replace(self, args=(hidden, *self.args[1:]))
         return replace(self, kwargs=self.kwargs | {"hidden_states": hidden})
 
-    def map(self, change: Callable[[Any], Any]) -> "_Call":
+    def map(self, change: Callable[[Any], Any]) -> "_LayerCall":
         kwargs = {name: change(value) for name, value in self.kwargs.items()}
         return replace(self, args=tuple(map(change, self.args)), kwargs=kwargs)
 
 
-class _InOrder(torch.autograd.Function):
-    """Holds a layer's weight gradients back until its input's is there, so that they arrive in one order.
-
-    ZeRO fills its buckets in the order of arrival, which differs between ranks that run different graphs of a layer.
-    It would then add one weight's gradient to another's.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, hidden: Tensor, *weights: Tensor) -> Tensor:
-        return hidden.detach()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        beat()
-        return grad, *[None] * (len(ctx.needs_input_grad) - 1)
-
-
 class Layers:
+    """A model's decoder layers. Inside `running`, each call of a layer goes through `_forward`."""
+
     def __init__(self, model: Any) -> None:
         self.modules = decoder_layers(model)
-        self.routers = Routers(model, self.modules)
-        self._mlp_forward = MlpForward()
-        self.checkpointing = False
         self.decoder = decoder(model)
+        self.routers = Routers(model, self.modules)
+        self.checkpointing = False
         self.compile_fault: str | None = None  # why layers run uncompiled although a pass asks for compiled ones
+        self._mlp_forward = MlpForward()
         self._graphs: dict[Callable[..., Any], Callable[..., Any]] = {}
         self._outputs: dict[int, Any] = {}  # the form of each layer's output
 
@@ -198,16 +90,12 @@ class Layers:
             yield
 
     def _forward(self, current: Pass, index: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        layer, call = self.modules[index], _Call(forward, args, kwargs)
+        layer, call = self.modules[index], _LayerCall(forward, args, kwargs)
         beat()
         if not current.out_of_memory:
-            try:
+            with current.out_of_memory.catching(when=not torch.is_grad_enabled() and is_partitioned(layer)):
                 return self._keep(current, index, call.hidden, self._output(current, index, call))
-            except (RuntimeError, MemoryError) as error:
-                if not is_out_of_memory(error) or torch.is_grad_enabled() or not is_partitioned(layer):
-                    raise
-                current.out_of_memory = str(error) or "out of memory"
-        # The other ranks need this one's slices, so it goes through the remaining layers with nothing in its hands.
+        # The other ranks need this one's slices, so it goes through the remaining layers on a single token.
         return with_first_tensor(self._outputs.get(index), call.hidden[:, :1])
 
     def _keep(self, current: Pass, index: int, hidden: Tensor, output: Any) -> Any:
@@ -221,9 +109,9 @@ class Layers:
             current.states[index] = first_tensor(output)[0, current.rows]
         return output
 
-    def _output(self, current: Pass, index: int, call: _Call) -> Any:
+    def _output(self, current: Pass, index: int, call: _LayerCall) -> Any:
         """By compiled code only if that has matched the plain layer. A graph that is new is compared on the spot."""
-        layer, tap = self.modules[index], None if current.keys_and_values is None else Tap()
+        layer, tap = self.modules[index], None if current.keys_and_values is None else KeyValueTap()
         call = call.map(partial(_adapted, index, tap, current.last_runs if layer is self.modules[-1] else None))
         output = None
         if current.compiled:
@@ -239,7 +127,7 @@ class Layers:
                     self.compile_fault = self._fault(index, fast, plain, call.hidden, learns)
             except Exception as error:
                 if is_out_of_memory(error) and traced_graphs() > graphs:
-                    torch._dynamo.reset()  # or the new graph would pass for a checked one at its next use
+                    reset_compiler()  # or the new graph would pass for a checked one at its next use
                 self.compile_fault = fault_of(error)
         if output is None:
             output = self._run(layer, plain, call.hidden)
@@ -253,7 +141,7 @@ class Layers:
         return self._graphs[function]
 
     def _function(
-        self, current: Pass, layer: nn.Module, call: _Call, prepared: Callable[[Any], Any]
+        self, current: Pass, layer: nn.Module, call: _LayerCall, prepared: Callable[[Any], Any]
     ) -> Callable[[Tensor], Any]:
         """The layer as a function of its input states. It may run again in the backward pass, after `running`."""
         attention, mlp_tokens, mlp = current.attention, current.mlp_tokens, mlp_of(layer)
@@ -302,9 +190,8 @@ class Layers:
                     direction = noise / 16  # float16 has to hold its sums over all tokens
                     gradients = torch.autograd.grad(output, list(inputs.values()), direction, materialize_grads=True)
                     found |= {f"the gradient of {name}": each for name, each in zip(inputs, gradients, strict=True)}
-                    found["the gradient of a layer's input"] = (gradients[0] - direction)[
-                        :, some
-                    ]  # less the residual's own part
+                    # The residual passes `direction` through unchanged, which would hide an error in the rest.
+                    found["the gradient of a layer's input"] = (gradients[0] - direction)[:, some]
             return found
 
         jittered = torch.addcmul(hidden, hidden, noise, value=torch.finfo(hidden.dtype).eps)
@@ -313,17 +200,17 @@ class Layers:
 
 @contextlib.contextmanager
 def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
-    own = module.__dict__.get("forward")
-    module.__dict__["forward"] = forward
+    own = vars(module).get("forward")
+    vars(module)["forward"] = forward
     try:
         yield
     finally:
-        del module.__dict__["forward"]
+        del vars(module)["forward"]
         if own is not None:
-            module.__dict__["forward"] = own
+            vars(module)["forward"] = own
 
 
-def _adapted(layer: int, tap: Tap | None, runs: Tensor | None, value: Any) -> Any:
+def _adapted(layer: int, tap: KeyValueTap | None, runs: Tensor | None, value: Any) -> Any:
     """One of a layer's arguments. The mask becomes that layer's own."""
     if not isinstance(value, PackMask):
         return value
@@ -348,3 +235,101 @@ def _weights_by_reference(layer: nn.Module) -> torch.autograd.graph.saved_tensor
         return saved if isinstance(saved, Tensor) else saved[0].detach().as_strided(*saved[1:])
 
     return torch.autograd.graph.saved_tensors_hooks(save, restore)
+
+
+class _InOrder(torch.autograd.Function):
+    """Holds a layer's weight gradients back until its input's is there, so that they arrive in one order.
+
+    ZeRO fills its buckets in the order of arrival, which differs between ranks that run different graphs of a layer.
+    It would then add one weight's gradient to another's.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, *weights: Tensor) -> Tensor:
+        return hidden.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        beat()
+        return grad, *[None] * (len(ctx.needs_input_grad) - 1)
+
+
+class MlpForward:
+    """Stands in for an MLP's forward, to skip the nodes that nothing reads and to take the others in pieces.
+
+    One object serves all layers, because compiled ones recognise it by identity.
+    """
+
+    module: nn.Module
+    rows: Tensor | None  # the distinct nodes to compute; the others get zeros
+    most_tokens: int | None  # in one piece. Experts work on several copies of each token, which fill the memory.
+    of_piece: Callable[..., Any]  # `stock_forward`, perhaps compiled
+
+    def __call__(self, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
+        taken = hidden if self.rows is None else hidden.index_select(-2, self.rows)
+        if self.most_tokens is None:
+            output = stock_forward(self.module, taken, *args, **kwargs)
+        else:
+            output = self._in_pieces(taken, self.most_tokens, args, kwargs)
+        if self.rows is None:
+            return output
+        computed = first_tensor(output)
+        whole = computed.new_zeros(*computed.shape[:-2], hidden.shape[-2], computed.shape[-1])
+        return with_first_tensor(output, whole.index_copy(-2, self.rows, computed))
+
+    @torch.compiler.disable  # a graph would fix the number of pieces
+    def _in_pieces(self, hidden: Tensor, most_tokens: int, args: tuple, kwargs: dict) -> Any:
+        pieces = hidden.tensor_split(-(-hidden.shape[-2] // most_tokens), dim=-2)
+        # Detached, a piece is no view, whose base's size a graph would depend on.
+        outputs = [self.of_piece(self.module, piece.detach(), *args, **kwargs) for piece in pieces]
+        if len(outputs) == 1:
+            return outputs[0]
+        return with_first_tensor(outputs[0], torch.cat([first_tensor(output) for output in outputs], dim=-2))
+
+
+def stock_forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    return type(module).forward(module, *args, **kwargs)
+
+
+class Routers:
+    """Catches the logits of a mixture of experts' routers, for the load-balancing loss. A dense model has none."""
+
+    def __init__(self, model: Any, layers: nn.ModuleList) -> None:
+        config = text_config(model)
+        self.coefficient = getattr(config, "router_aux_loss_coef", None) or 0.0
+        self._chosen = getattr(config, "num_experts_per_tok", 1)
+        self._of_layer: list[list[Any]] = [[] for _ in layers]
+        if not self.coefficient:
+            return
+        inner = decoder(model)
+        for routers, layer in zip(self._of_layer, layers, strict=True):
+            for name, module in layer.named_modules():
+                if (index := router_output_index(inner, name, module)) is not None:
+                    module.register_forward_hook(_keep_logits)
+                    vars(module).update(logits_index=index, caught_logits=None)
+                    routers.append(module)
+
+    def __bool__(self) -> bool:
+        return any(self._of_layer)
+
+    def take(self, layer: int) -> list[Tensor]:
+        """The logits from that layer's last run, each [nodes, experts]."""
+        caught = [router.caught_logits for router in self._of_layer[layer]]
+        for router in self._of_layer[layer]:
+            vars(router)["caught_logits"] = None
+        return [logits.flatten(0, -2) for logits in caught if logits is not None]
+
+    def loss(self, logits: list[list[Tensor]], real: Tensor) -> Tensor:
+        """The Switch Transformer's loss, times the config's coefficient. `logits` is by pass, then by router."""
+        weights = real.float() / (real.sum().clamp(min=1) * len(logits[0]))
+        probability = load = weights.new_zeros(logits[0][0].shape[-1])
+        for passes in zip(*logits, strict=True):
+            probabilities = torch.cat(passes).float().softmax(-1)
+            chosen = torch.zeros_like(probabilities).scatter_(1, probabilities.topk(self._chosen).indices, 1.0)
+            probability, load = probability + weights @ probabilities, load + weights @ chosen
+        return self.coefficient * len(load) * (load * probability).sum()
+
+
+def _keep_logits(router: Any, _: Any, output: Any) -> None:
+    # An attribute, not a growing list, on whose length a compiled layer would specialise.
+    router.caught_logits = output[router.logits_index] if isinstance(output, tuple) else output

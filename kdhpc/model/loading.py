@@ -1,6 +1,8 @@
 """Loads a model from a folder, merged with any adapter that lies there: whole, or as each rank's ZeRO-3 slices.
 
-Checks a job's overrides of a model's config before its weights are there, on a model that has none.
+A whole model comes from `from_pretrained`. For slices, a skeleton without weights is built, and each rank reads only
+its own range of each weight from the files, so no process ever holds the whole model. The same skeleton serves to
+check a job's overrides of a config before the weights are there.
 """
 
 import copy
@@ -32,9 +34,10 @@ from kdhpc.model.config import (
 from kdhpc.model.memory import is_out_of_memory
 from kdhpc.model.mesh import Mesh
 from kdhpc.model.sizes import sizes_of
-from kdhpc.model.structure import decoder_layers, name_of_weight
+from kdhpc.model.structure import decoder_layers, head_and_embedding_names
 from kdhpc.model.weights import Checkpoint, merged_weights, round_stochastically
-from kdhpc.patches.deepspeed import import_deepspeed, whole_shape
+from kdhpc.patches.deepspeed import Partitioner, float32_weights, gather_as_one, whole_shape
+from kdhpc.patches.transformers import forget_weight_conversions
 from kdhpc.spec.sections import ModelSettings
 
 LARGE_LAYER = 2**28  # parameters; gathered weight by weight, because gathering in one piece holds a layer twice
@@ -65,49 +68,11 @@ def load_config(folder: Path, settings: ModelSettings) -> Any:
         return config
     values = config.to_dict()
     known = {*values, *(values.get("text_config") or ()), "rope_scaling"}
-    for key in sorted(settings.config.keys() - known):
+    if (key := min(settings.config.keys() - known, default=None)) is not None:
         raise KdhpcError(f"The config of {folder} has no key '{key}' to override. {did_you_mean(key, known)}")
     if "layer_types" not in (stored.get("text_config") or stored):  # derived, perhaps from what is overridden
         (values.get("text_config") or values).pop("layer_types", None)
     return type(config).from_dict(with_overrides(values, settings.config))
-
-
-def shard_by_layer(model: Any) -> None:
-    """Has ZeRO-3 gather each decoder layer in one piece. Call it before `deepspeed.initialize`."""
-    deepspeed = import_deepspeed()
-    for layer in decoder_layers(model):
-        deepspeed.utils.set_z3_leaf_module(layer, True)
-        # Experts that are modules of their own get a gradient on some ranks only, which a leaf makes up for.
-        unfused = any(isinstance(part, torch.nn.ModuleList) for part in layer.modules())
-        for weight in layer.parameters():
-            weight.reduced_with_layer = unfused  # type: ignore[attr-defined]
-    # DeepSpeed reduces a leaf's gradients after each of its calls. That is too early for a layer that runs twice
-    # before one backward pass, or whose input is frozen, so other weights are reduced when their gradient is there.
-    deepspeed.runtime.zero.stage3.z3_leaf_parameter = lambda weight: getattr(weight, "reduced_with_layer", False)
-
-
-def _model_class(config: Any) -> Any:
-    if is_masked(config.to_dict()):
-        return transformers.AutoModelForMaskedLM
-    own_code = "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or ())
-    if own_code or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        return transformers.AutoModelForCausalLM
-    if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not config.is_encoder_decoder:
-        return transformers.AutoModelForImageTextToText  # such as Mistral 3, whose text model has no class of its own
-    raise KdhpcError(f"{config.name_or_path} holds a '{config.model_type}' model, which is no causal language model.")
-
-
-@contextmanager
-def _without_adapter(folder: Path) -> Iterator[Path]:
-    """`from_pretrained` would wrap the model in an adapter that it finds, and report on that one's weights alone."""
-    if not has_adapter(folder):
-        yield folder
-        return
-    with tempfile.TemporaryDirectory() as links:
-        for file in folder.absolute().iterdir():
-            if file.name not in ADAPTER_FILES:
-                Path(links, file.name).symlink_to(file)
-        yield Path(links)
 
 
 def _load_whole(folder: Path, config: Any, settings: ModelSettings, dtype: torch.dtype, device: torch.device) -> Any:
@@ -132,11 +97,11 @@ def _load_whole(folder: Path, config: Any, settings: ModelSettings, dtype: torch
             raise KdhpcError(f"Cannot widen the {quantised['quant_method']} weights in {folder}: {error}") from None
         if weight_files(folder):  # transformers does not name the weight whose parts do not fit together
             checkpoint = Checkpoint(folder, skeleton(config, settings, dtype))
-            _require(folder, checkpoint.missing() - checkpoint.ties().keys())
+            _require_none_missing(folder, checkpoint.missing() - checkpoint.ties().keys())
         raise
-    _require(folder, {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])})
+    _require_none_missing(folder, {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])})
     if quantised:
-        model._weight_conversions = None  # or saving would quantise the weights again
+        forget_weight_conversions(model)
         for weight in model.parameters():
             if weight.dtype == torch.bfloat16:  # what some formats are widened to, whatever is asked for
                 weight.data = weight.data.to(dtype)
@@ -144,6 +109,66 @@ def _load_whole(folder: Path, config: Any, settings: ModelSettings, dtype: torch
         model.name_or_path = model.config.name_or_path = str(folder)  # where its own code is looked for
         merge_adapter(model, folder, settings)
     return model
+
+
+@contextmanager
+def _without_adapter(folder: Path) -> Iterator[Path]:
+    """`from_pretrained` would wrap the model in an adapter that it finds, and report on that one's weights alone."""
+    if not has_adapter(folder):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as links:
+        for file in folder.absolute().iterdir():
+            if file.name not in ADAPTER_FILES:
+                Path(links, file.name).symlink_to(file)
+        yield Path(links)
+
+
+def _load_slices(
+    folder: Path, config: Any, settings: ModelSettings, dtype: torch.dtype, mesh: Mesh, on_host: bool
+) -> Any:
+    if not weight_files(folder):
+        raise KdhpcError(f"{folder} has no safetensors files, which sharded loading reads. Save it again as such.")
+    model = skeleton(config, settings, dtype)
+    if (folder / "generation_config.json").exists():
+        model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+    checkpoint = Checkpoint(folder, model)
+    ties = checkpoint.ties()
+    _require_none_missing(folder, checkpoint.missing() - ties.keys())
+
+    is_large = sizes_of(config.to_dict()).layer_parameters >= LARGE_LAYER
+    partitioner = Partitioner(dtype, mesh.device, mesh.rank, on_host, gathers_singly=is_large)
+    wide = None if on_host else float32_weights(model, dtype)
+
+    def own_slice(name: str, read_range: Callable[[int, int], torch.Tensor]) -> torch.Tensor:
+        own_dtype = torch.float32 if wide and wide.search(name) else dtype
+        return partitioner.weight(whole_shape(model.get_parameter(name)), own_dtype, read_range)
+
+    def whole(name: str) -> torch.Tensor:
+        return checkpoint.read_whole(ties.get(name, name)).to(model.get_parameter(name).dtype)
+
+    def slice_of(name: str, values: torch.Tensor) -> torch.Tensor:
+        return own_slice(name, lambda start, stop: values.flatten()[start:stop])
+
+    for name in [name for name, _ in model.named_parameters(remove_duplicate=False) if name not in ties]:
+        _assign(model, name, own_slice(name, partial(checkpoint.read, name)))
+    for name, source in ties.items():
+        _assign(model, name, model.get_parameter(source))
+    for name, buffer in list(model.named_buffers(remove_duplicate=False)):
+        if name in checkpoint:
+            stored = checkpoint.read(name, 0, buffer.numel()).view(buffer.shape)
+            buffer = stored.to(torch.promote_types(stored.dtype, buffer.dtype), copy=True)
+        _assign(model, name, buffer.to(mesh.device))
+    if has_adapter(folder):
+        _merge(model, folder, settings, whole, slice_of)
+    return model.eval()
+
+
+def shard_by_layer(model: Any) -> None:
+    """Has ZeRO-3 gather each decoder layer in one piece. Call it before `deepspeed.initialize`."""
+    for layer in decoder_layers(model):
+        # Experts that are modules of their own get a gradient on some ranks only, which reducing as one makes up for.
+        gather_as_one(layer, reduce_as_one=any(isinstance(part, torch.nn.ModuleList) for part in layer.modules()))
 
 
 def merge_adapter(model: Any, folder: Path, settings: ModelSettings) -> None:
@@ -163,7 +188,7 @@ def _merge(
     parameter: Callable[[str, torch.Tensor], torch.Tensor],
 ) -> None:
     """`read` gives a whole weight of the base model, and `parameter` makes what the model holds of a new one."""
-    head, embeddings = (name_of_weight(model, m) for m in (model.get_output_embeddings(), model.get_input_embeddings()))
+    head, embeddings = head_and_embedding_names(model)
     tied = {head, embeddings} if model.get_parameter(head) is model.get_parameter(embeddings) else set()
     ends = {}
     for name, exact in merged_weights(folder, skeleton(model.config, settings, torch.float32), read):
@@ -192,60 +217,29 @@ def skeleton(config: Any, settings: ModelSettings, dtype: torch.dtype) -> Any:
         return _model_class(config).from_config(config, dtype=dtype, trust_remote_code=settings.trust_remote_code)
 
 
-def _require(folder: Path, missing: Collection[str]) -> None:
+def empty_model(config: Any, settings: ModelSettings) -> Any:
+    """It takes no memory, for weights or for buffers."""
+    with torch.device("meta"):
+        model = skeleton(config, settings, torch.float32)
+    model.tie_weights()
+    return model
+
+
+def _model_class(config: Any) -> Any:
+    if is_masked(config.to_dict()):
+        return transformers.AutoModelForMaskedLM
+    own_code = "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or ())
+    if own_code or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return transformers.AutoModelForCausalLM
+    if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not config.is_encoder_decoder:
+        return transformers.AutoModelForImageTextToText  # such as Mistral 3, whose text model has no class of its own
+    raise KdhpcError(f"{config.name_or_path} holds a '{config.model_type}' model, which is no causal language model.")
+
+
+def _require_none_missing(folder: Path, missing: Collection[str]) -> None:
     if missing:
         names = ", ".join(sorted(missing)[:3]) + (f" and {len(missing) - 3} more" if len(missing) > 3 else "")
         raise KdhpcError(f"{folder} has no weights of the right shape for {names}.")
-
-
-def _load_slices(
-    folder: Path, config: Any, settings: ModelSettings, dtype: torch.dtype, mesh: Mesh, on_host: bool
-) -> Any:
-    if not weight_files(folder):
-        raise KdhpcError(f"{folder} has no safetensors files, which sharded loading reads. Save it again as such.")
-    model = skeleton(config, settings, dtype)
-    if (folder / "generation_config.json").exists():
-        model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
-    checkpoint = Checkpoint(folder, model)
-    ties = checkpoint.ties()
-    _require(folder, checkpoint.missing() - ties.keys())
-
-    deepspeed = import_deepspeed()
-    place = {"remote_device": "cpu", "pin_memory": mesh.device.type == "cuda"} if on_host else {}
-    partitioner = deepspeed.zero.Init(dtype=dtype, **place)
-    partitioner.allgather_sequential = sizes_of(config.to_dict()).layer_parameters >= LARGE_LAYER
-    wide = None if on_host else deepspeed.runtime.keep_in_fp32.keep_in_fp32_pattern(model, None, dtype)
-
-    def own_slice(name: str, read_range: Callable[[int, int], torch.Tensor]) -> torch.Tensor:
-        shape = whole_shape(model.get_parameter(name))
-        own_dtype = torch.float32 if wide and wide.search(name) else dtype
-        weight: Any = torch.nn.Parameter(torch.empty(shape, dtype=own_dtype, device=mesh.device))
-        # As a context, Init would also broadcast each whole weight from the first rank.
-        partitioner._convert_to_deepspeed_param(weight)
-        weight.partition()
-        size = weight.ds_tensor.numel()
-        start, stop = (min(rank * size, shape.numel()) for rank in (mesh.rank, mesh.rank + 1))
-        weight.ds_tensor[: stop - start] = read_range(start, stop)
-        return weight
-
-    def whole(name: str) -> torch.Tensor:
-        return checkpoint.read_whole(ties.get(name, name)).to(model.get_parameter(name).dtype)
-
-    def slice_of(name: str, values: torch.Tensor) -> torch.Tensor:
-        return own_slice(name, lambda start, stop: values.flatten()[start:stop])
-
-    for name in [name for name, _ in model.named_parameters(remove_duplicate=False) if name not in ties]:
-        _assign(model, name, own_slice(name, partial(checkpoint.read, name)))
-    for name, source in ties.items():
-        _assign(model, name, model.get_parameter(source))
-    for name, buffer in list(model.named_buffers(remove_duplicate=False)):
-        if name in checkpoint:
-            stored = checkpoint.read(name, 0, buffer.numel()).view(buffer.shape)
-            buffer = stored.to(torch.promote_types(stored.dtype, buffer.dtype), copy=True)
-        _assign(model, name, buffer.to(mesh.device))
-    if has_adapter(folder):
-        _merge(model, folder, settings, whole, slice_of)
-    return model.eval()
 
 
 def _assign(model: Any, name: str, tensor: torch.Tensor) -> None:
@@ -284,14 +278,6 @@ def require_overrides_fit(folder: Path, model: ModelSettings, saved_with: dict[s
     in_files = stored_shapes(folder)
     if in_files and _distinct(wanted) > max(_distinct(stored), len(in_files)):
         raise KdhpcError(f"{role}.config unties weights that {source} stores only once. Remove that override.")
-
-
-def empty_model(config: Any, settings: ModelSettings) -> Any:
-    """It takes no memory, for weights or for buffers."""
-    with torch.device("meta"):
-        model = skeleton(config, settings, torch.float32)
-    model.tie_weights()
-    return model
 
 
 def _weights(config: Any, settings: ModelSettings) -> dict[str, torch.Tensor]:

@@ -1,10 +1,17 @@
-"""The memory of a rank's device: how much is free, moving arrays there, and running out of it."""
+"""The memory of a rank's device: recovering when it runs out, how much there is, and copying arrays to it.
+
+All recovery goes through `attempt`, which runs some work and gives None if memory ran out. The caller then tries again
+with less, often by `halve`. That is safe only if no other rank waits for this one. So work that enters collectives
+either defers the error until it has been through them all (`DeferredOutOfMemory`), or is `unrecoverable`: the caller
+of that stores a smaller budget, and has the stage started again.
+"""
 
 import gc
 import os
 import resource
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
@@ -17,42 +24,6 @@ from kdhpc.errors import KdhpcError, shortened
 T = TypeVar("T")
 # The CPU allocator and CUDA's libraries raise a plain RuntimeError.
 OUT_OF_MEMORY_WORDS = ("can't allocate memory", "out of memory", "ALLOC_FAILED", "ALLOCATION_FAILED", "bad_alloc")
-
-
-def free_bytes(device: torch.device) -> int:
-    """What this rank may still allocate. On a CPU, that is its share of what the node or the job has left."""
-    if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + cached
-    return _share(min([psutil.virtual_memory().available, *(limit - used for limit, used in _control_groups())]))
-
-
-def _share(of_node: int) -> int:
-    """With a quarter to spare, since on a host a process that takes too much is killed, not told."""
-    return max(0, of_node) * 3 // 4 // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-
-
-def _control_groups() -> list[tuple[int, int]]:
-    """(limit, used) of each group around this process. SLURM and containers kill a process that goes beyond."""
-    membership = Path("/proc/self/cgroup")
-    names = [line[4:] for line in membership.read_text().splitlines() if line.startswith("0::/")]
-    found = []
-    for name in names:
-        for group in (Path("/sys/fs/cgroup", part) for part in (Path(name), *Path(name).parents)):
-            if (group / "memory.max").exists() and (limit := (group / "memory.max").read_text().strip()) != "max":
-                usage = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
-                found.append((int(limit), int(usage["anon"])))
-    return found
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    if isinstance(error, torch.OutOfMemoryError | MemoryError):
-        return True
-    return isinstance(error, RuntimeError) and any(words in str(error) for words in OUT_OF_MEMORY_WORDS)
-
-
-class RestartNeeded(KdhpcError):
-    """A rank ran out of memory between collectives. The others wait in the next one, so only a restart can help."""
 
 
 def attempt(work: Callable[[], T], recoverable: bool = True) -> T | None:
@@ -70,6 +41,17 @@ def attempt(work: Callable[[], T], recoverable: bool = True) -> T | None:
     return None
 
 
+def halve(items: Sequence[T], error_if_single: str) -> list[list[T]]:
+    """The two halves of what did not fit into memory."""
+    if len(items) < 2:
+        raise KdhpcError(error_if_single)
+    return [list(items[: len(items) // 2]), list(items[len(items) // 2 :])]
+
+
+class RestartNeeded(KdhpcError):
+    """A rank ran out of memory between collectives. The others wait in the next one, so only a restart can help."""
+
+
 @contextmanager
 def unrecoverable(when: bool = True) -> Iterator[None]:
     """Inside, running out of memory raises RestartNeeded."""
@@ -82,11 +64,33 @@ def unrecoverable(when: bool = True) -> Iterator[None]:
         raise
 
 
-def halve(items: Sequence[T], error_if_single: str) -> list[list[T]]:
-    """The two halves of what did not fit into memory."""
-    if len(items) < 2:
-        raise KdhpcError(error_if_single)
-    return [list(items[: len(items) // 2]), list(items[len(items) // 2 :])]
+@dataclass
+class DeferredOutOfMemory:
+    """Holds the error back while this rank goes through the collectives in which the others wait for it."""
+
+    message: str = ""
+
+    def __bool__(self) -> bool:
+        return bool(self.message)
+
+    @contextmanager
+    def catching(self, when: bool = True) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not (when and is_out_of_memory(error)):
+                raise
+            self.message = str(error) or "out of memory"  # not the error, whose traceback holds the tensors
+
+    def raise_if_any(self) -> None:
+        if self.message:
+            raise torch.OutOfMemoryError(self.message)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    return isinstance(error, RuntimeError) and any(words in str(error) for words in OUT_OF_MEMORY_WORDS)
 
 
 def release_memory() -> None:
@@ -95,10 +99,12 @@ def release_memory() -> None:
     torch.cuda.empty_cache()
 
 
-def to_device(array: np.ndarray | torch.Tensor, device: torch.device) -> torch.Tensor:
-    """A copy that does not make the host wait for the GPU."""
-    tensor = torch.as_tensor(array)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+def free_bytes(device: torch.device) -> int:
+    """What this rank may still allocate. On a CPU, that is its share of what the node or the job has left."""
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    return _share(min([psutil.virtual_memory().available, *(limit - used for limit, used in _control_groups())]))
 
 
 def total_bytes(device: torch.device) -> int:
@@ -113,3 +119,26 @@ def peak_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+
+def _share(of_node: int) -> int:
+    """This rank's part, less a quarter, because a process that takes too much host memory is killed without error."""
+    return max(0, of_node) * 3 // 4 // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+
+
+def _control_groups() -> list[tuple[int, int]]:
+    """(limit, used) of each group around this process. SLURM and containers kill a process that goes beyond."""
+    names = [line[4:] for line in Path("/proc/self/cgroup").read_text().splitlines() if line.startswith("0::/")]
+    found = []
+    for name in names:
+        for group in (Path("/sys/fs/cgroup", part) for part in (Path(name), *Path(name).parents)):
+            if (group / "memory.max").exists() and (limit := (group / "memory.max").read_text().strip()) != "max":
+                usage = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+                found.append((int(limit), int(usage["anon"])))
+    return found
+
+
+def to_device(array: np.ndarray | torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A copy that does not make the host wait for the GPU."""
+    tensor = torch.as_tensor(array)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor

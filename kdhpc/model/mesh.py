@@ -1,12 +1,10 @@
-"""Ends a stage whose ranks have stalled, with a stack trace of each.
+"""The ranks that run one stage together: their devices, their process groups, and the watchdog that ends a stall.
+
+`join_mesh` connects the ranks, by NCCL or gloo for tensors and by gloo for the small values on which they agree.
 
 A collective's own time-out cannot tell a rank that hangs from one that loads a model, plays a long episode or has more
-parts to teach, so it stays long. Instead, each rank gives a sign of life at every layer and every exchange, and a
-thread adds them to one counter that all ranks share. Inside `watched`, a counter that stands still is a stall.
-
-The processes that run one stage together, and how they agree on things.
-
-The type in which a device computes, where the job names none.
+parts to teach, so it stays long. Instead, each rank gives a heartbeat at every layer and every exchange, and a thread
+adds them to one counter that all ranks share. Inside `watched`, a counter that stands still is a stall.
 """
 
 import faulthandler
@@ -35,108 +33,14 @@ from kdhpc.progress import fall_back
 from kdhpc.spec.sections import TeacherSettings, TrainSettings
 
 STALL_SECONDS = 300
-LOOKS = 60  # within that time
+CHECKS = 60  # of the watchdog, within that time
 BUSY_SHARE = 0.1  # of a core: a CPU rank that uses more is inside a long product, since waiting uses none
-
-
-@dataclass(frozen=True)
-class _Watch:
-    work: str
-    alone: bool  # this rank waits for no other, so their progress does not excuse it
-    advice: str
-
-
-_watch: _Watch | None = None
+_watch: "_Watch | None" = None
 _beats = 0
-
-
-def beat() -> None:
-    """A sign of life."""
-    global _beats
-    _beats += 1
-
-
-@contextmanager
-def _under(watch: _Watch | None) -> Iterator[None]:
-    global _watch
-    before, _watch = _watch, watch
-    beat()
-    try:
-        yield
-    finally:
-        _watch = before
-        beat()
-
-
-def watched(work: str, alone: bool = False, advice: str = "") -> AbstractContextManager[None]:
-    """`work` completes the sentence "No progress while ..."."""
-    return _under(_Watch(work, alone, advice))
-
-
-def patient() -> AbstractContextManager[None]:
-    """For what may be silent for long inside `watched`: loading, saving and tools. Compiling needs no such mark."""
-    return _under(None)
-
-
-def stall_seconds() -> float:
-    given = os.environ.get("KDHPC_STALL_SECONDS", str(STALL_SECONDS))
-    with suppress(ValueError):
-        if 0 < float(given) < math.inf:
-            return float(given)
-    raise KdhpcError(f"KDHPC_STALL_SECONDS must be a number of seconds above 0, not '{given}'.")
-
-
-class Watchdog:
-    """Two threads, because the one that talks to the store hangs if the store's host has frozen."""
-
-    def __init__(self, store: dist.Store, rank: int, on_gpu: bool) -> None:
-        self._store, self._rank, self._on_gpu, self._seconds = store, rank, on_gpu, stall_seconds()
-        self._interval = self._seconds / LOOKS
-        self._own = self._shared = 0  # intervals in which this rank, and any rank, made progress
-        self._stalled_here = self._stalled_elsewhere = False
-        self._closed = threading.Event()
-        for loop in self._exchange, self._judge:
-            threading.Thread(target=loop, name=f"watchdog{loop.__name__}", daemon=True).start()
-
-    def close(self) -> None:
-        self._closed.set()
-
-    def _exchange(self) -> None:
-        sent = 0
-        with suppress(dist.DistError):  # the store has gone with its rank, and the launcher ends the others
-            while not self._closed.wait(self._interval):
-                own = self._own
-                self._shared, sent = self._store.add("progress", own - sent), own
-                self._stalled_elsewhere = self._store.add("stalled", int(self._stalled_here)) > 0
-
-    def _judge(self) -> None:
-        # Looks are counted, not seconds, so that a job that SLURM suspends has not stalled when it goes on.
-        beats, shared, worked, silent = _beats, 0, time.process_time(), 0
-        while not self._closed.wait(self._interval):
-            watch, used = _watch, time.process_time() - worked
-            busy = not self._on_gpu and used > BUSY_SHARE * self._interval
-            alive = watch is None or _beats != beats or busy or main_thread_is_compiling()
-            excused = watch is not None and not watch.alone and self._shared != shared
-            self._own += alive
-            beats, shared, worked = _beats, self._shared, worked + used
-            silent = 0 if alive or excused else silent + 1
-            if silent >= LOOKS or self._stalled_elsewhere:
-                self._end(watch)
-
-    def _end(self, watch: _Watch | None) -> None:
-        self._stalled_here = True
-        message = f"No progress for {self._seconds:g} s{f' while {watch.work}' if watch else ''}."
-        progress.log_error(f"Rank {self._rank} on {socket.gethostname()}: {message} Its threads:")
-        faulthandler.dump_traceback(2)
-        advice = "The log has each rank's stack trace. Saved work is kept. KDHPC_STALL_SECONDS sets the limit."
-        progress.report_end("failed", " ".join(filter(None, [message, watch.advice if watch else "", advice])))
-        time.sleep(1 + 3 * self._interval)  # for the other ranks to hear of it, and write theirs
-        sys.stdout.flush()
-        os._exit(1)
-
-
 T = TypeVar("T")
-PATIENCE = timedelta(hours=3)  # a rank may wait while another reads or writes a whole model; the watchdog ends stalls
+COLLECTIVE_TIMEOUT = timedelta(hours=3)  # a rank may wait while another reads or writes a whole model
+S = TypeVar("S", TeacherSettings, TrainSettings)
+CPU_FEATURES = ("avx512_bf16", "amx_bf16", "bf16")  # any of them gives bfloat16 in hardware
 
 
 @dataclass(frozen=True)
@@ -193,7 +97,7 @@ class Mesh:
         return self.gather(value)[0]
 
     def first_fault(self, fault: str | None) -> str | None:
-        """That of the lowest rank that has one, on every rank."""
+        """The fault of the lowest rank that has one, on every rank."""
         return next(filter(None, self.gather(fault)), None)
 
     def read_note(self, file: Path | None) -> dict[str, Any]:
@@ -207,17 +111,63 @@ class Mesh:
         self.gather(None)
 
     def share_fallbacks(self) -> None:
-        """Brings them to the first rank, whose state `status` and the report read."""
+        """Brings all ranks' fall-backs to the first rank, whose state `status` and the report read."""
         for lines in self.gather(progress.fallbacks()):
             for line in lines:
                 progress.fall_back(line, quietly=not self.is_first)
+
+
+@contextmanager
+def join_mesh() -> Iterator[Mesh]:
+    """Joins the group that RANK, LOCAL_RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT describe."""
+    device, (rank, size) = take_device(), devices.rank_and_world_size()
+    on_gpu, store = device.type == "cuda", _rendezvous(size)
+    allowed = devices.fast_paths(on_gpu)
+    if on_gpu and (unused := [name for name in devices.FAST_PATHS if name not in allowed]):
+        progress.fall_back(f"KDHPC_WITHOUT turns off {', '.join(unused)}.", quietly=rank > 0)
+    second = store.clone()  # type: ignore[attr-defined]  # a connection of its own, which no waiting call holds up
+    with closing(Watchdog(dist.PrefixStore("watchdog", second), rank, on_gpu)):
+        with watched("connecting the ranks", advice=devices.NETWORK_ADVICE):
+            own = dist.PrefixStore("ranks", store)
+            dist.init_process_group(
+                "nccl" if on_gpu else "gloo", store=own, rank=rank, world_size=size, timeout=COLLECTIVE_TIMEOUT
+            )
+            mesh = Mesh(rank, size, device, dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)).split(1)
+            if on_gpu and size > 1:
+                _require_own_gpus(mesh)
+                dist.all_reduce(torch.zeros(1, device=device))  # NCCL connects at its first use
+                torch.cuda.synchronize(device)
+        yield mesh
+        mesh.share_fallbacks()  # also a barrier; not after a failure, when the other ranks may be anywhere
+
+
+def _rendezvous(size: int) -> dist.Store:
+    """The store through which the ranks find each other. One rank alone needs no port."""
+    if size == 1:
+        return dist.HashStore()
+    try:
+        store = next(dist.rendezvous("env://", timeout=timedelta(seconds=stall_seconds())))[0]
+    except dist.DistError as error:
+        address, port = os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"]
+        raise KdhpcError(
+            f"The {size} ranks could not meet at MASTER_ADDR={address}, MASTER_PORT={port}: {first_line(error)}. Set "
+            "MASTER_ADDR to a name of the first node that the others reach, and MASTER_PORT to a port that is free."
+        ) from None
+    store.set_timeout(COLLECTIVE_TIMEOUT)
+    return store
 
 
 def _process_group(groups: list[list[int]]) -> Any:
     """Creates each of these groups of ranks, and returns this rank's own."""
     if len(groups) == 1:
         return dist.group.WORLD  # a second one of all ranks would take NCCL's buffers again
-    return dist.new_subgroups_by_enumeration(groups, timeout=PATIENCE)[0]
+    return dist.new_subgroups_by_enumeration(groups, timeout=COLLECTIVE_TIMEOUT)[0]
+
+
+def _require_own_gpus(mesh: Mesh) -> None:
+    cards = mesh.gather((socket.gethostname(), str(torch.cuda.get_device_properties(mesh.device).uuid)))
+    if len(set(cards)) < mesh.size:
+        raise KdhpcError(f"{mesh.size} ranks share {len(set(cards))} GPUs, which NCCL refuses. Start one for each.")
 
 
 def default_device() -> torch.device:
@@ -242,56 +192,6 @@ def take_device() -> torch.device:
     os.environ["LOCAL_RANK"] = str(device.index)
     torch.cuda.set_device(device)
     return device
-
-
-def _meet(size: int) -> dist.Store:
-    """The store through which the ranks find each other. One rank alone needs no port."""
-    if size == 1:
-        return dist.HashStore()
-    try:
-        store = next(dist.rendezvous("env://", timeout=timedelta(seconds=stall_seconds())))[0]
-    except dist.DistError as error:
-        address, port = os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"]
-        raise KdhpcError(
-            f"The {size} ranks could not meet at MASTER_ADDR={address}, MASTER_PORT={port}: {first_line(error)}. Set "
-            "MASTER_ADDR to a name of the first node that the others reach, and MASTER_PORT to a port that is free."
-        ) from None
-    store.set_timeout(PATIENCE)
-    return store
-
-
-def _require_own_gpus(mesh: Mesh) -> None:
-    cards = mesh.gather((socket.gethostname(), str(torch.cuda.get_device_properties(mesh.device).uuid)))
-    if len(set(cards)) < mesh.size:
-        raise KdhpcError(f"{mesh.size} ranks share {len(set(cards))} GPUs, which NCCL refuses. Start one for each.")
-
-
-@contextmanager
-def join_mesh() -> Iterator[Mesh]:
-    """Joins the group that RANK, LOCAL_RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT describe."""
-    device, (rank, size) = take_device(), devices.rank_and_world_size()
-    on_gpu, store = device.type == "cuda", _meet(size)
-    allowed = devices.fast_paths(on_gpu)
-    if on_gpu and (unused := [name for name in devices.FAST_PATHS if name not in allowed]):
-        progress.fall_back(f"KDHPC_WITHOUT turns off {', '.join(unused)}.", quietly=rank > 0)
-    second = store.clone()  # type: ignore[attr-defined]  # a connection of its own, which no waiting call holds up
-    with closing(Watchdog(dist.PrefixStore("watchdog", second), rank, on_gpu)):
-        with watched("connecting the ranks", advice=devices.NETWORK_ADVICE):
-            own = dist.PrefixStore("ranks", store)
-            dist.init_process_group(
-                "nccl" if on_gpu else "gloo", store=own, rank=rank, world_size=size, timeout=PATIENCE
-            )
-            mesh = Mesh(rank, size, device, dist.new_group(backend="gloo", timeout=PATIENCE)).split(1)
-            if on_gpu and size > 1:
-                _require_own_gpus(mesh)
-                dist.all_reduce(torch.zeros(1, device=device))  # NCCL connects at its first use
-                torch.cuda.synchronize(device)
-        yield mesh
-        mesh.share_fallbacks()  # also a barrier; not after a failure, when the other ranks may be anywhere
-
-
-S = TypeVar("S", TeacherSettings, TrainSettings)
-CPU_FEATURES = ("avx512_bf16", "amx_bf16", "bf16")
 
 
 def native_dtype(device: torch.device) -> str:
@@ -320,3 +220,98 @@ def with_native_dtype(settings: S, mesh: Mesh) -> S:
         return settings
     fall_back(f"{lack}, so `{name}` is {other} here.", quietly=not mesh.is_first)
     return settings.model_copy(update={"dtype": other})
+
+
+@dataclass(frozen=True)
+class _Watch:
+    work: str
+    alone: bool  # this rank waits for no other, so their progress does not excuse it
+    advice: str
+
+
+def watched(work: str, alone: bool = False, advice: str = "") -> AbstractContextManager[None]:
+    """`work` completes the sentence "No progress while ..."."""
+    return _watching(_Watch(work, alone, advice))
+
+
+def patient() -> AbstractContextManager[None]:
+    """For what may be silent for long inside `watched`: loading, saving and tools. Compiling needs no such mark."""
+    return _watching(None)
+
+
+def beat() -> None:
+    """A heartbeat: tells the watchdog that this rank makes progress."""
+    global _beats
+    _beats += 1
+
+
+@contextmanager
+def _watching(watch: _Watch | None) -> Iterator[None]:
+    global _watch
+    before, _watch = _watch, watch
+    beat()
+    try:
+        yield
+    finally:
+        _watch = before
+        beat()
+
+
+def stall_seconds() -> float:
+    given = os.environ.get("KDHPC_STALL_SECONDS", str(STALL_SECONDS))
+    with suppress(ValueError):
+        if 0 < float(given) < math.inf:
+            return float(given)
+    raise KdhpcError(f"KDHPC_STALL_SECONDS must be a number of seconds above 0, not '{given}'.")
+
+
+class Watchdog:
+    """Ends a stage whose ranks have stalled, with a stack trace of each.
+
+    It has two threads, because the one that talks to the store hangs if the store's host has frozen.
+    """
+
+    def __init__(self, store: dist.Store, rank: int, on_gpu: bool) -> None:
+        self._store, self._rank, self._on_gpu, self._seconds = store, rank, on_gpu, stall_seconds()
+        self._interval = self._seconds / CHECKS
+        self._own = self._shared = 0  # intervals in which this rank, and any rank, made progress
+        self._stalled_here = self._stalled_elsewhere = False
+        self._closed = threading.Event()
+        for loop in self._exchange, self._judge:
+            threading.Thread(target=loop, name=f"watchdog{loop.__name__}", daemon=True).start()
+
+    def close(self) -> None:
+        self._closed.set()
+
+    def _exchange(self) -> None:
+        sent = 0
+        with suppress(dist.DistError):  # the store has gone with its rank, and the launcher ends the others
+            while not self._closed.wait(self._interval):
+                own = self._own
+                self._shared, sent = self._store.add("progress", own - sent), own
+                self._stalled_elsewhere = self._store.add("stalled", int(self._stalled_here)) > 0
+
+    def _judge(self) -> None:
+        # Checks are counted, not seconds, so that a job that SLURM suspends has not stalled when it goes on.
+        beats, shared, worked, silent = _beats, 0, time.process_time(), 0
+        while not self._closed.wait(self._interval):
+            watch, used = _watch, time.process_time() - worked
+            busy = not self._on_gpu and used > BUSY_SHARE * self._interval
+            alive = watch is None or _beats != beats or busy or main_thread_is_compiling()
+            excused = watch is not None and not watch.alone and self._shared != shared
+            self._own += alive
+            beats, shared, worked = _beats, self._shared, worked + used
+            silent = 0 if alive or excused else silent + 1
+            if silent >= CHECKS or self._stalled_elsewhere:
+                self._end(watch)
+
+    def _end(self, watch: _Watch | None) -> None:
+        self._stalled_here = True
+        message = f"No progress for {self._seconds:g} s{f' while {watch.work}' if watch else ''}."
+        progress.log_error(f"Rank {self._rank} on {socket.gethostname()}: {message} Its threads:")
+        faulthandler.dump_traceback(2)
+        advice = "The log has each rank's stack trace. Saved work is kept. KDHPC_STALL_SECONDS sets the limit."
+        progress.report_end("failed", " ".join(filter(None, [message, watch.advice if watch else "", advice])))
+        time.sleep(1 + 3 * self._interval)  # for the other ranks to learn of it, and write their stack traces
+        sys.stdout.flush()
+        os._exit(1)

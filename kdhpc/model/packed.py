@@ -1,4 +1,10 @@
-"""The one forward pass of teacher, student and evaluation: a pack in, hidden states out."""
+"""The one forward pass of teacher, student and evaluation: a pack in, hidden states out.
+
+A pack goes through the stock model's decoder as one row, with each node's depth as its position and with attention
+over its ancestors (attention.py). So a shared prefix is computed once, and nothing is padded to the longest row. A
+model that cannot merge paths takes one pass for each. The head is left out: `with_head` lends it to the caller, who
+applies it in chunks to the rows that have targets.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,16 +20,16 @@ from kdhpc.data.packing import Merge, Pack, Tree, make_pack, plan_step, split_in
 from kdhpc.errors import KdhpcError
 from kdhpc.model.attention import IMPLEMENTATION, MaskMaker, Method, OwnAttention, PackMask, masks_from
 from kdhpc.model.head import Head
-from kdhpc.model.kernels import Forest, encode_runs
+from kdhpc.model.kernels import Forest, runs_for
 from kdhpc.model.layers import Layers, Pass, replaced_forward
-from kdhpc.model.memory import to_device
+from kdhpc.model.memory import DeferredOutOfMemory, to_device
 from kdhpc.model.mesh import Mesh
 from kdhpc.model.sizes import sizes_of
 from kdhpc.patches.deepspeed import is_partitioned
+from kdhpc.patches.transformers import attention_implementation
 from kdhpc.progress import fall_back
 
 T = TypeVar("T")
-LEAST_SKIPPED = 64  # queries; a shorter stretch of unread ones is not worth another call
 
 
 @dataclass(frozen=True)
@@ -112,19 +118,19 @@ class PackedModel(nn.Module):
         current, nobody = Pass(IMPLEMENTATION, slice(None), layers), Forest(np.empty(0, np.int32))
         inputs = {"inputs_embeds": embeddings[None], "position_ids": positions[None]}
         last = self._pass(current, inputs, lambda reach, _: PackMask("own", attention, nobody, reach))
-        current.raise_failure()
+        current.out_of_memory.raise_if_any()
         return States(last, current.states, last.new_zeros(()))
 
     @contextmanager
     def plain(self) -> Iterator[Any]:
         """The stock model with its own attention, under the checkpointing and memory handling that packs get."""
-        current = Pass(self.layers.decoder.config._attn_implementation, slice(None))
+        current = Pass(attention_implementation(self.layers.decoder.config), slice(None))
         try:
             with self.layers.running(current):
                 yield self.model
             self.finished_passes += 1
         finally:
-            current.raise_failure()
+            current.out_of_memory.raise_if_any()
 
     def compute(
         self,
@@ -139,53 +145,52 @@ class PackedModel(nn.Module):
         """`forward` by a given method, at given nodes. `masks` wraps the maker of masks, to watch it."""
         device = self.mesh.device
         routed = bool(self.layers.routers) and self.model.training and torch.is_grad_enabled()
-        work = [(pack, start, stop) for start, stop in pack.passes]
-        if method.varies_passes and is_partitioned(self.model):
-            idle = make_pack([], multiple=method.multiple)
-            work += [(idle, 0, len(idle))] * (max(self.mesh.gather(len(work))) - len(work))
-
         # A last layer of its own would double the graphs that a student waits for, to save part of one MLP.
         skips = method.skips_unread and not routed and len(rows) != len(pack)
         skips = skips and not (method.compiled and self.is_trained)
+        mlp_tokens = None if torch.is_grad_enabled() or trial == "gradients" else method.mlp_tokens
+        out_of_memory = DeferredOutOfMemory()
 
-        done: list[Pass] = []
-        lasts, places = [], []
-        for source, start, stop in work:
+        spans, done, lasts, places = self._spans(method, pack), [], [], []
+        for source, start, stop in spans:
             places.append(np.flatnonzero((rows >= start) & (rows < stop) & (source is pack)))
             read, forest = rows[places[-1]] - start, Forest(source.depth[start:stop])
-            done.append(
-                Pass(method.attention, to_device(read, device), layers, routed, method.compiled, trial, keys_and_values)
-            )
-            done[-1].mlp_tokens = None if torch.is_grad_enabled() or trial == "gradients" else method.mlp_tokens
-            done[-1].out_of_memory = done[-2].out_of_memory if len(done) > 1 else ""
+            current = Pass(method.attention, to_device(read, device), layers, routed, method.compiled, trial)
+            current.keys_and_values, current.mlp_tokens = keys_and_values, mlp_tokens
+            current.out_of_memory = out_of_memory
             if skips:
-                self._skip_unread(done[-1], forest, read)
+                nodes = np.union1d(read, [0, 1])  # never fewer than two, for which a layer would compile again
+                current.last_rows, current.last_runs = to_device(nodes, device), runs_for(forest, nodes, device)
             maker: MaskMaker = partial(method.mask, forest, source.align, device)
             positions = source.depth[start:stop] * source.real[start:stop]  # padding must not look like a long row
             ids = to_device(np.stack([source.tokens[start:stop], positions]).astype(np.int64), device)
-            lasts.append(self._pass(done[-1], {"input_ids": ids[:1], "position_ids": ids[1:]}, masks(maker)))
+            lasts.append(self._pass(current, {"input_ids": ids[:1], "position_ids": ids[1:]}, masks(maker)))
+            done.append(current)
         self.finished_passes += 1
         if method.compiled and self.layers.compile_fault and not trial:
             self.method = self.method.uncompiled()
             fall_back(f"{type(self.model).__name__} runs uncompiled from here on: {self.layers.compile_fault}.")
-        done[-1].raise_failure()
+        out_of_memory.raise_if_any()
 
         def joined(pieces: list[Tensor]) -> Tensor:
+            if len(pieces) == 1:
+                return pieces[0]
             # Idle passes have no rows, but stay in the graph: the backward pass has to go through them too.
-            order = np.argsort(np.concatenate(places))
-            return pieces[0] if len(pieces) == 1 else torch.cat(pieces)[to_device(order, device)]
+            return torch.cat(pieces)[to_device(np.argsort(np.concatenate(places)), device)]
 
         router_loss = torch.zeros((), device=device)
         if routed:
-            real = to_device(np.concatenate([source.real[start:stop] for source, start, stop in work]), device)
+            real = to_device(np.concatenate([source.real[start:stop] for source, start, stop in spans]), device)
             router_loss = self.layers.routers.loss([each.router_logits for each in done], real)
         return States(joined(lasts), {at: joined([each.states[at] for each in done]) for at in layers}, router_loss)
 
-    def _skip_unread(self, current: Pass, forest: Forest, read: np.ndarray) -> None:
-        nodes = np.union1d(read, [0, 1])  # never fewer than two, which a compiled layer would take as a new case
-        current.last_rows = to_device(nodes, self.mesh.device)
-        if self.mesh.device.type == "cpu":  # cuDNN would plan each of these shapes
-            current.last_runs = encode_runs(forest.runs_over(nodes, LEAST_SKIPPED))
+    def _spans(self, method: Method, pack: Pack) -> list[tuple[Pack, int, int]]:
+        """The nodes of each pass. Under ZeRO-3, idle passes bring every rank to the same number."""
+        spans = [(pack, start, stop) for start, stop in pack.passes]
+        if method.varies_passes and is_partitioned(self.model):
+            idle = make_pack([], multiple=method.multiple)
+            spans += [(idle, 0, len(idle))] * (max(self.mesh.gather(len(spans))) - len(spans))
+        return spans
 
     def _pass(self, current: Pass, inputs: dict[str, Tensor], maker: MaskMaker) -> Tensor:
         if current.attention == IMPLEMENTATION:

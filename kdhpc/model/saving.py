@@ -19,7 +19,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from kdhpc.files import write_json
 from kdhpc.model.config import DTYPE_KEYS, INDEX, merge_configs, read_config, weight_files
 from kdhpc.model.loading import load_config, skeleton
-from kdhpc.model.structure import name_of_weight
+from kdhpc.model.structure import head_and_embedding_names
 from kdhpc.model.weights import Checkpoint
 from kdhpc.spec.sections import ModelSettings
 
@@ -29,9 +29,11 @@ def save_model(
 ) -> None:
     """Weights, config and own code. `weights` are all of the loaded model's, and a tied pair is one tensor."""
     model = skeleton(load_config(source, settings), settings, dtype)
-    head, embeddings = (name_of_weight(model, m) for m in (model.get_output_embeddings(), model.get_input_embeddings()))
+    head, embeddings = head_and_embedding_names(model)
     untied = head in model.all_tied_weights_keys and weights[head].data_ptr() != weights[embeddings].data_ptr()
-    tied = {name for pair in model.all_tied_weights_keys.items() for name in pair} - ({head} if untied else set())
+    tied = {name for pair in model.all_tied_weights_keys.items() for name in pair}
+    if untied:
+        tied.discard(head)
     _save_weights(source, settings, model, weights, tied, folder)
 
     config = _overridden(read_config(source), settings.config, model.config.get_text_config().to_dict())

@@ -1,6 +1,8 @@
-"""What a model costs in memory and work, from its files alone and without torch.
+"""What a model costs in memory and work, and from that how a teacher is sharded and how large its packs are.
 
-How a teacher is spread over the ranks of a task, and how large its packs are. Arithmetic only, without torch.
+It is arithmetic on the model's config, and loads without torch. Bytes of activations are estimates: they count the
+values that one token holds in one layer. A teacher takes the cheapest sharding that leaves room for its longest
+conversation, and its packs fill the rest of the memory.
 """
 
 import math
@@ -28,14 +30,12 @@ from kdhpc.spec.sections import TeacherSettings
 
 EXPERT_TOKENS = 16_384  # without gradients, experts take this many at a time: hundreds of rows for each
 MOST_CHUNK_ROWS, LOGITS_ON_A_GPU, LOGITS_ON_A_CPU = 4096, 2**29, 2**25  # in one chunk of the head's output
-
-
-def value_bytes(dtype: str) -> int:
-    return 4 if dtype == "float32" else 2
-
-
-def chunk_rows(vocabulary: int, gpu: bool) -> int:
-    return min(MOST_CHUNK_ROWS, max(128, (LOGITS_ON_A_GPU if gpu else LOGITS_ON_A_CPU) // vocabulary // 128 * 128))
+USABLE = 0.92  # of the memory; the rest goes to fragmentation and to the libraries' workspaces
+LOGIT_BYTES = 8  # with its copies
+LEAST_PACK = 4096  # tokens; a form that leaves room for fewer does not count as fitting
+# Gathering a layer takes the same time whatever the pack holds, so sharded teachers get all the room there is.
+MOST_PACK = {"replicate": 98_304, "tensor": 98_304, "zero3": 262_144, "offload": 262_144}
+MOST_PACK_ON_CPU = 65_536
 
 
 @dataclass(frozen=True)
@@ -137,12 +137,17 @@ def sizes_of(whole: Mapping[str, Any]) -> ModelSizes:
     )
 
 
-USABLE = 0.92  # of the memory; the rest goes to fragmentation and to the libraries' workspaces
-LOGIT_BYTES = 8  # with its copies
-LEAST_PACK = 4096  # tokens; a form that leaves room for fewer does not count as fitting
-# Gathering a layer takes the same time whatever the pack holds, so sharded teachers get all the room there is.
-MOST_PACK = {"replicate": 98_304, "tensor": 98_304, "zero3": 262_144, "offload": 262_144}
-MOST_PACK_ON_CPU = 65_536
+def value_bytes(dtype: str) -> int:
+    return 4 if dtype == "float32" else 2
+
+
+def chunk_rows(vocabulary: int, gpu: bool) -> int:
+    return min(MOST_CHUNK_ROWS, max(128, (LOGITS_ON_A_GPU if gpu else LOGITS_ON_A_CPU) // vocabulary // 128 * 128))
+
+
+def logits_bytes(sizes: ModelSizes, gpu: bool = True) -> int:
+    """What the head takes without gradients."""
+    return LOGIT_BYTES * chunk_rows(sizes.vocabulary, gpu) * sizes.vocabulary
 
 
 @dataclass(frozen=True)
@@ -153,11 +158,6 @@ class Placement:
     token_bytes: int  # for each token of a pack
     fits: bool  # by this estimate, with the longest conversation
     prefetches: bool = False  # there is room for the next layer to arrive while one works
-
-
-def logits_bytes(sizes: ModelSizes, gpu: bool = True) -> int:
-    """What the head takes without gradients."""
-    return LOGIT_BYTES * chunk_rows(sizes.vocabulary, gpu) * sizes.vocabulary
 
 
 def place_teacher(
@@ -178,22 +178,6 @@ def place_teacher(
             forms.append("offload")
     placements = [_place(form, sizes, settings, memory, ranks, longest, gpu) for form in forms]
     return next((each for each in placements if each.fits), min(placements, key=lambda each: each.weight_bytes))
-
-
-def _tensor_obstacle(sizes: ModelSizes, settings: TeacherSettings, ranks: int) -> str | None:
-    if settings.precision == "fp8":
-        return "its layers do not run in fp8"
-    if sizes.experts:
-        return "it would leave every expert on every rank"
-    if sizes.key_value_heads % ranks:
-        return f"{ranks} ranks cannot share {sizes.key_value_heads} key-value heads evenly"
-    return None
-
-
-def _rounded_down(tokens: int) -> int:
-    """To 1 or 1.5 times a power of two: a little more free memory must not change the packs, and their rounding."""
-    step = 1 << (tokens.bit_length() - 2)
-    return tokens // step * step
 
 
 def _place(
@@ -222,3 +206,19 @@ def _place(
     if form in ("replicate", "tensor"):
         return with_layers(0)
     return with_layers(2) if with_layers(2).fits else with_layers(1)
+
+
+def _tensor_obstacle(sizes: ModelSizes, settings: TeacherSettings, ranks: int) -> str | None:
+    if settings.precision == "fp8":
+        return "its layers do not run in fp8"
+    if sizes.experts:
+        return "it would leave every expert on every rank"
+    if sizes.key_value_heads % ranks:
+        return f"{ranks} ranks cannot share {sizes.key_value_heads} key-value heads evenly"
+    return None
+
+
+def _rounded_down(tokens: int) -> int:
+    """To 1 or 1.5 times a power of two: a little more free memory must not change the packs, and their rounding."""
+    step = 1 << (tokens.bit_length() - 2)
+    return tokens // step * step

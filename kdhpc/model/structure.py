@@ -1,4 +1,8 @@
-"""Finds the parts of a stock model, whatever its family calls them."""
+"""Finds the parts of a stock transformers model, whatever its family calls them.
+
+The parts are found by their roles: the decoder holds the token embeddings, and its layers are the list that is as long
+as the config says. These functions walk the model's modules, so code that runs for every pack keeps their results.
+"""
 
 from typing import Any
 
@@ -43,8 +47,10 @@ def name_of(model: nn.Module, module: nn.Module) -> str:
     return next(name for name, each in model.named_modules() if each is module)
 
 
-def name_of_weight(model: nn.Module, module: nn.Module) -> str:
-    return f"{name_of(model, module)}.weight"
+def head_and_embedding_names(model: Any) -> tuple[str, str]:
+    """The names of the two weights that may be tied."""
+    head, embeddings = name_of(model, model.get_output_embeddings()), name_of(model, model.get_input_embeddings())
+    return f"{head}.weight", f"{embeddings}.weight"
 
 
 def trained_values(module: nn.Module) -> int:

@@ -1,15 +1,12 @@
-"""DeepSpeed's tensor parallelism over the decoder layers of a dense teacher.
+"""A frozen model on the ranks of one job: replicated, sharded by ZeRO-3, offloaded or tensor-parallel, perhaps in fp8.
 
-A teacher's linear layers in 8-bit floating point, with a scale for each token and each output.
-
-Weights stay in 16 bits and are rounded as they are used. Beside a pack's products that costs little, it works under
-every kind of sharding, and the exact teacher is at hand to compare with.
-
-A frozen model on the ranks of one task: replicated, sharded by ZeRO-3, offloaded or tensor-parallel.
+`load_teacher` chooses the sharding and the size of packs from the memory that is free (sizes.py). Replicas work at
+their own pace. Under every other sharding a forward pass is a collective, so the ranks run in lockstep, and one that
+runs out of memory must not leave the others waiting: `Teacher.run` says how. fp8 is kept only if a trial product is
+right and the teacher's KL to its 16-bit self is small.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from operator import attrgetter
 from pathlib import Path
@@ -24,7 +21,7 @@ from kdhpc.files import write_json
 from kdhpc.model.compiling import fault_of, relative_error
 from kdhpc.model.head import Head
 from kdhpc.model.loading import load_model, shard_by_layer
-from kdhpc.model.memory import RestartNeeded, attempt, free_bytes, is_out_of_memory, total_bytes, unrecoverable
+from kdhpc.model.memory import DeferredOutOfMemory, RestartNeeded, attempt, free_bytes, total_bytes, unrecoverable
 from kdhpc.model.mesh import Mesh, patient
 from kdhpc.model.packed import PackedModel
 from kdhpc.model.self_check import verify_model
@@ -36,136 +33,10 @@ from kdhpc.progress import fall_back
 from kdhpc.spec.sections import TeacherSettings
 from kdhpc.stopping import Interrupted
 
-STYLES = {"colwise": "column", "rowwise": "row"}
-
-
-def split_layers(model: Any, mesh: Mesh) -> list[nn.Module]:
-    """Divides the layers as the model's own plan says, from host memory onto the device. The head stays whole.
-
-    Returns the modules that end in an all-reduce.
-    """
-    config = text_config(model)
-    plan = {name: style for name, style in (config.base_model_tp_plan or {}).items() if name.startswith("layers.")}
-    others = sorted(style for style in plan.values() if style not in STYLES and not style.startswith("replicated"))
-    if others or not plan:
-        lack = f"needs the style '{others[0]}'" if others else "has no plan for it"
-        raise KdhpcError(f"Tensor parallelism cannot be used: {type(model).__name__} {lack}. Set `sharding: zero3`.")
-    linear = {name: style for name, style in plan.items() if style in STYLES}
-    reducers = split_linear_layers(decoder(model), linear, mesh.size)
-    model.to(mesh.device)
-    return reducers
-
-
-class Agreement:
-    """Lets all ranks give up a pack when one runs out of memory, before any waits in an all-reduce.
-
-    Each rank reports on the host before every all-reduce, and once more at the end or on failure. The first
-    failure ends the reports for all.
-    """
-
-    def __init__(self, mesh: Mesh, reducers: list[nn.Module]) -> None:
-        self._mesh, self._heard = mesh, False
-        for module in reducers:
-            module.register_forward_pre_hook(self._before_reducing)
-
-    @torch.compiler.disable
-    def _before_reducing(self, module: Any, inputs: tuple[Tensor, ...]) -> None:
-        inputs[0].new_empty(*inputs[0].shape[:-1], len(module.weight))  # leaves room for the product in the cache
-        if failure := self._report(""):
-            self._heard = True
-            raise torch.OutOfMemoryError(failure)
-
-    def settle(self, failure: str) -> str:
-        """The failure of any rank in the run that has just ended."""
-        heard, self._heard = self._heard, False
-        return failure if heard else self._report(failure)
-
-    def _report(self, failure: str) -> str:
-        return max(self._mesh.gather(failure))
-
-
-LARGEST = torch.finfo(torch.float8_e4m3fn).max
+PARTITIONED = ("zero3", "offload")
+LINEAR_STYLES = ("colwise", "rowwise")  # of a tensor-parallel plan
+LARGEST_FP8 = torch.finfo(torch.float8_e4m3fn).max
 MOST_KL = 0.1  # to the 16-bit teacher, a token; beyond it, fp8 is given up
-
-
-def _rounded(rows: Tensor) -> tuple[Tensor, Tensor]:
-    scales = rows.abs().amax(1, keepdim=True).float().clamp(min=1e-9) / LARGEST
-    return (rows / scales).to(torch.float8_e4m3fn), scales
-
-
-def _emulated(states: Tensor, weight: Tensor) -> Tensor:
-    (rows, row_scales), (weight, weight_scales) = _rounded(states), _rounded(weight)
-    return (rows.float() @ weight.float().T * row_scales * weight_scales.T).to(states.dtype)
-
-
-def _product(states: Tensor, weight: Tensor) -> Tensor:
-    if not states.is_cuda:
-        return _emulated(states, weight)  # the same numbers, no faster
-    (rows, row_scales), (weight, weight_scales) = _rounded(states), _rounded(weight)
-    return scaled_matmul(rows, weight, row_scales, weight_scales)
-
-
-def product_fault(device: torch.device) -> str | None:
-    """By a trial, since a GPU's version number does not tell whether its maker and this torch support it."""
-    generator = torch.Generator().manual_seed(0)
-    states, weight = (torch.randn(rows, 512, generator=generator).to(device, torch.bfloat16) for rows in (50, 256))
-    try:
-        error = relative_error(_product(states, weight), _emulated(states, weight))
-    except Exception as failure:
-        return fault_of(failure)
-    return None if error <= 0.02 else f"a trial product is off by {error:.1e}"
-
-
-class Fp8Linear(nn.Linear):
-    def forward(self, states: Tensor) -> Tensor:
-        output = _product(states.flatten(0, -2), self.weight).view(*states.shape[:-1], -1)
-        return output if self.bias is None else output + self.bias
-
-
-def convert(packed: PackedModel) -> list[Any]:
-    """Converts the decoder layers' linear modules in place, and returns them. Routers stay exact."""
-    converted = [
-        module
-        for name, module in packed.layers.modules.named_modules()
-        if type(module) is nn.Linear
-        and name.rpartition(".")[2] not in ("gate", "router")
-        and module.in_features % 16 == module.out_features % 16 == 0
-    ]
-    if not converted:
-        name = type(packed.model).__name__
-        raise KdhpcError(f"`teacher.precision: fp8` finds no linear layer that it could serve in this {name}.")
-    for module in converted:
-        module.__class__ = Fp8Linear
-    return converted
-
-
-def restore(converted: list[Any]) -> None:
-    for module in converted:
-        module.__class__ = nn.Linear
-
-
-@contextmanager
-def switched_off(packed: PackedModel, converted: list[Any]) -> Iterator[None]:
-    method, packed.method = packed.method, packed.method.uncompiled()  # not worth it for one pack
-    restore(converted)
-    try:
-        yield
-    finally:
-        packed.method = method
-        for module in converted:
-            module.__class__ = Fp8Linear
-
-
-def summed_kl(exact: Tensor, rounded: Tensor, head: Head) -> float:
-    """From two sets of last hidden states."""
-    # A quarter of a chunk, because several float32 copies of the logits are held at once.
-    total, rows = 0.0, chunk_rows(len(head.weight), exact.is_cuda) // 4
-    for states in zip(exact.split(rows), rounded.split(rows), strict=True):
-        wanted, got = (head.logits(each).float().log_softmax(-1) for each in states)
-        total += (wanted.exp() * (wanted - got)).sum().item()
-    return total
-
-
 T = TypeVar("T")
 BUDGET_FILE = "teacher-budget.json"
 
@@ -183,24 +54,15 @@ def load_teacher(
     sizes = model_sizes(folder, settings.config)
     longest = max(mesh.gather(longest))
     placement = place_teacher(sizes, settings, memory, mesh.size, longest, gpu=mesh.device.type == "cuda")
-    partitioned, on_host = placement.sharding in ("zero3", "offload"), placement.sharding in ("tensor", "offload")
+    partitioned, on_host = placement.sharding in PARTITIONED, placement.sharding in ("tensor", "offload")
     with patient():
         model = load_model(folder, settings, getattr(torch, settings.dtype), mesh, partitioned, on_host)
         return Teacher(model.requires_grad_(False), settings, placement, mesh, notes)
 
 
-class _Root(nn.Module):
-    """The module that DeepSpeed wraps."""
-
-    def __init__(self, packed: PackedModel) -> None:
-        super().__init__()
-        self.packed = packed
-
-    def forward(self, work: Callable[[], None]) -> None:
-        work()
-
-
 class Teacher:
+    """A frozen, verified model under one sharding. Packs reach it through `attempt` or `run`."""
+
     def __init__(
         self, model: Any, settings: TeacherSettings, placement: Placement, mesh: Mesh, notes: Path | None = None
     ) -> None:
@@ -210,16 +72,15 @@ class Teacher:
         self._budget_file = notes / BUDGET_FILE if notes else None
         learnt = mesh.read_note(self._budget_file)
         self.learnt_tokens: int | None = learnt["tokens"] if learnt.get("layout") == self._layout else None
-        parallel, partitioned = self.sharding == "tensor", self.sharding in ("zero3", "offload")
-        self._partitioned = partitioned
+        parallel, self._partitioned = self.sharding == "tensor", self.sharding in PARTITIONED
         # Tensor-parallel ranks read the same conversations, and the first one writes.
-        self.share, self.shares = (0, 1) if parallel else (mesh.rank, mesh.size)
+        self.share, self.shares = (0, 1) if parallel else (mesh.data_parallel.rank, mesh.data_parallel.size)
         self.writes = mesh.is_first or not parallel
         self.lockstep = self.sharding != "replicate"  # every rank must call `run` equally often
-        self._agreement = Agreement(mesh, split_layers(model, mesh)) if parallel else None
+        self._guard = _AllReduceGuard(mesh, _split_layers(model, mesh)) if parallel else None
         self.packed = PackedModel(model, mesh).eval()
         self._root: Any = _Root(self.packed)
-        if partitioned:
+        if self._partitioned:
             shard_by_layer(model)
             config = _zero3_config(settings.dtype, self.packed.sizes.layer_parameters, placement, mesh)
             mesh.barrier()  # DeepSpeed's own groups would wait only ten minutes for a rank that is still loading
@@ -229,7 +90,7 @@ class Teacher:
         def start(packed: PackedModel) -> Head:
             # A check runs a layer again, and ranks that differ in that would differ in their all-reduces.
             verify_model(packed, compile_layers=not parallel)
-            copy = torch.Tensor.clone if partitioned else torch.Tensor.detach
+            copy = torch.Tensor.clone if self._partitioned else torch.Tensor.detach
             nothing = torch.empty(0, device=mesh.device)
             weight, bias = packed.with_head(nothing, lambda _, head: attrgetter("weight", "bias")(head.map(copy)))
             return replace(packed.method.head, weight=weight, bias=bias)
@@ -241,56 +102,48 @@ class Teacher:
             if fault := mesh.first_fault(product_fault(mesh.device)):
                 self._without_fp8(f"this device cannot multiply in it: {fault}")
             else:
-                self._fp8 = convert(self.packed)
+                self._fp8 = _fp8_candidates(self.packed)
+                self._set_linear_class(Fp8Linear)
 
     def run(self, function: Callable[[PackedModel], T]) -> T:
         """`function(packed)` without gradients. In lockstep, it must run exactly one pack.
 
         Running out of memory raises, and the call still counts: the other ranks are not left waiting, so this one
         can go on with a smaller pack. Tensor-parallel ranks all raise together. Where that cannot hold, as when a
-        gather itself finds no memory, it raises OutOfStep, and the stage has to `restart`.
+        gather itself finds no memory, it raises OutOfStep, and the stage has to start again.
         """
         results: list[T] = []
-        failure, passes = "", self.packed.finished_passes
+        failure, passes = DeferredOutOfMemory(), self.packed.finished_passes
 
-        def work() -> None:  # hands the failure back, so that the engine's forward ends normally
-            nonlocal failure
-            try:
+        def work() -> None:  # defers the failure, so that the engine's forward ends normally
+            with failure.catching():
                 results.append(function(self.packed))
-            except Exception as error:
-                if is_out_of_memory(error) and not (self._partitioned and self.packed.finished_passes == passes):
-                    failure = str(error) or "out of memory"
-                else:
-                    raise
+            if self._partitioned and self.packed.finished_passes == passes:  # some gathers may still be to come
+                failure.raise_if_any()
 
         try:
-            with torch.no_grad(), unrecoverable(self._partitioned):
+            with torch.no_grad(), unrecoverable(when=self._partitioned):
                 self._root(work)
         except RestartNeeded as error:
             raise RestartNeeded(
-                f"The teacher is out of memory while it gathers weights. Give each task more ranks, or set "
+                "The teacher is out of memory while it gathers weights. Give each array task more ranks, or set "
                 f"teacher.sharding to offload. {error}"
             ) from None
-        if self._agreement is not None:
-            failure = self._agreement.settle(failure)
-        if failure:
-            raise torch.OutOfMemoryError(failure)
+        if self._guard is not None:
+            self._guard.share(failure)
+        failure.raise_if_any()
         return results[0]
 
     def attempt(self, function: Callable[[PackedModel], T], pack: Pack) -> T | None:
         """`run`, or None if `pack` does not fit. Where only a restart can help, it asks for one with smaller packs."""
         try:
             return attempt(lambda: self.run(function))
-        except RestartNeeded as failure:
-            raise self.restart(pack, failure) from None
-
-    def restart(self, pack: Pack, failure: RestartNeeded) -> Exception:
-        """What to raise: a request to start again with smaller packs, or `failure` if there can be none."""
-        if self._budget_file is None or len(pack.nodes_of) < 2:
-            return failure
+        except RestartNeeded:
+            if self._budget_file is None or len(pack.nodes_of) < 2:
+                raise
         smaller = min(pack.real_nodes, self.learnt_tokens or pack.real_nodes) // 2
         write_json(self._budget_file, {"layout": self._layout, "tokens": smaller})
-        return Interrupted(f"out of memory while gathering weights; starting again with packs of {smaller:,} tokens")
+        raise Interrupted(f"out of memory while gathering weights; starting again with packs of {smaller:,} tokens")
 
     def head(self) -> Head:
         """The whole head, on this rank's device."""
@@ -306,19 +159,39 @@ class Teacher:
             return None
         pack = self.packed.pack(trees)
         rounded = self.run(lambda packed: packed(pack).last)
-        with switched_off(self.packed, self._fp8):
+        method, self.packed.method = self.packed.method, self.packed.method.uncompiled()  # not worth it for one pack
+        self._set_linear_class(nn.Linear)
+        try:
             exact = self.run(lambda packed: packed(pack).last)
-        sums = self.packed.mesh.gather((summed_kl(exact, rounded, self._head), len(exact)))
+        finally:
+            self.packed.method = method
+            self._set_linear_class(Fp8Linear)
+        sums = self._mesh.gather((_summed_kl(exact, rounded, self._head), len(exact)))
         kl = sum(total for total, _ in sums) / max(1, sum(count for _, count in sums))
         if kl <= MOST_KL:
             return kl
         self._without_fp8(f"its KL to that is {kl:.3g} a token on a sample, and the limit is {MOST_KL}")
         return None
 
+    def _set_linear_class(self, linear: type[nn.Linear]) -> None:
+        for module in self._fp8:
+            module.__class__ = linear
+
     def _without_fp8(self, reason: str) -> None:
-        restore(self._fp8)
+        self._set_linear_class(nn.Linear)
         self._fp8 = []
         fall_back(f"The teacher computes in bfloat16, not in fp8: {reason}.", quietly=not self._mesh.is_first)
+
+
+class _Root(nn.Module):
+    """The module that DeepSpeed wraps."""
+
+    def __init__(self, packed: PackedModel) -> None:
+        super().__init__()
+        self.packed = packed
+
+    def forward(self, work: Callable[[], None]) -> None:
+        work()
 
 
 def _zero3_config(dtype: str, layer_parameters: int, placement: Placement, mesh: Mesh) -> dict[str, Any]:
@@ -334,3 +207,111 @@ def _zero3_config(dtype: str, layer_parameters: int, placement: Placement, mesh:
         zero["offload_param"] = {"device": "cpu", "pin_memory": mesh.device.type == "cuda"}
     precisions = {"bf16": {"enabled": dtype == "bfloat16"}, "fp16": {"enabled": dtype == "float16"}}
     return {"train_micro_batch_size_per_gpu": 1, "zero_optimization": zero, **precisions}
+
+
+def _split_layers(model: Any, mesh: Mesh) -> list[nn.Module]:
+    """Divides the layers as the model's own plan says, from host memory onto the device. The head stays whole.
+
+    Returns the modules that end in an all-reduce.
+    """
+    declared = text_config(model).base_model_tp_plan or {}
+    plan = {name: style for name, style in declared.items() if name.startswith("layers.")}
+    others = sorted(each for each in plan.values() if each not in LINEAR_STYLES and not each.startswith("replicated"))
+    if others or not plan:
+        lack = f"needs the style '{others[0]}'" if others else "has no plan for it"
+        raise KdhpcError(f"Tensor parallelism cannot be used: {type(model).__name__} {lack}. Set `sharding: zero3`.")
+    linear = {name: style for name, style in plan.items() if style in LINEAR_STYLES}
+    reducers = split_linear_layers(decoder(model), linear, mesh.size)
+    model.to(mesh.device)
+    return reducers
+
+
+class _AllReduceGuard:
+    """Lets all tensor-parallel ranks give up a pack when one runs out of memory, before any waits in an all-reduce.
+
+    Each rank reports on the host before every all-reduce, and once more at the end or on failure. The first
+    failure ends the reports for all.
+    """
+
+    def __init__(self, mesh: Mesh, reducers: list[nn.Module]) -> None:
+        self._mesh, self._has_failed = mesh, False
+        for module in reducers:
+            module.register_forward_pre_hook(self._before_reducing)
+
+    @torch.compiler.disable
+    def _before_reducing(self, module: Any, inputs: tuple[Tensor, ...]) -> None:
+        inputs[0].new_empty(*inputs[0].shape[:-1], len(module.weight))  # leaves room for the product in the cache
+        if failure := self._mesh.first_fault(None):
+            self._has_failed = True
+            raise torch.OutOfMemoryError(failure)
+
+    def share(self, failure: DeferredOutOfMemory) -> None:
+        """Gives every rank the failure of any in the run that has just ended."""
+        if not self._has_failed:
+            failure.message = self._mesh.first_fault(failure.message) or ""
+        self._has_failed = False
+
+
+class Fp8Linear(nn.Linear):
+    """Multiplies in 8-bit floating point, with a scale for each token and each output.
+
+    Weights stay in 16 bits and are rounded as they are used. Beside a pack's products that costs little, it works under
+    every kind of sharding, and the exact teacher is at hand to compare with.
+    """
+
+    def forward(self, states: Tensor) -> Tensor:
+        output = _product(states.flatten(0, -2), self.weight).view(*states.shape[:-1], -1)
+        return output if self.bias is None else output + self.bias
+
+
+def _fp8_candidates(packed: PackedModel) -> list[Any]:
+    """The decoder layers' linear modules. Routers stay exact."""
+    modules = [
+        module
+        for name, module in packed.layers.modules.named_modules()
+        if type(module) is nn.Linear
+        and name.rpartition(".")[2] not in ("gate", "router")
+        and module.in_features % 16 == module.out_features % 16 == 0
+    ]
+    if not modules:
+        name = type(packed.model).__name__
+        raise KdhpcError(f"`teacher.precision: fp8` finds no linear layer that it could serve in this {name}.")
+    return modules
+
+
+def _product(states: Tensor, weight: Tensor) -> Tensor:
+    if not states.is_cuda:
+        return _emulated(states, weight)  # the same numbers, no faster
+    (rows, row_scales), (weight, weight_scales) = _rounded(states), _rounded(weight)
+    return scaled_matmul(rows, weight, row_scales, weight_scales)
+
+
+def _emulated(states: Tensor, weight: Tensor) -> Tensor:
+    (rows, row_scales), (weight, weight_scales) = _rounded(states), _rounded(weight)
+    return (rows.float() @ weight.float().T * row_scales * weight_scales.T).to(states.dtype)
+
+
+def _rounded(rows: Tensor) -> tuple[Tensor, Tensor]:
+    scales = rows.abs().amax(1, keepdim=True).float().clamp(min=1e-9) / LARGEST_FP8
+    return (rows / scales).to(torch.float8_e4m3fn), scales
+
+
+def product_fault(device: torch.device) -> str | None:
+    """By a trial, since a GPU's version number does not tell whether its maker and this torch support it."""
+    generator = torch.Generator().manual_seed(0)
+    states, weight = (torch.randn(rows, 512, generator=generator).to(device, torch.bfloat16) for rows in (50, 256))
+    try:
+        error = relative_error(_product(states, weight), _emulated(states, weight))
+    except Exception as failure:
+        return fault_of(failure)
+    return None if error <= 0.02 else f"a trial product is off by {error:.1e}"
+
+
+def _summed_kl(exact: Tensor, rounded: Tensor, head: Head) -> float:
+    """From two sets of last hidden states."""
+    # A quarter of a chunk, because several float32 copies of the logits are held at once.
+    total, rows = 0.0, chunk_rows(len(head.weight), exact.is_cuda) // 4
+    for states in zip(exact.split(rows), rounded.split(rows), strict=True):
+        wanted, got = (head.logits(each).float().log_softmax(-1) for each in states)
+        total += (wanted.exp() * (wanted - got)).sum().item()
+    return total

@@ -1,12 +1,8 @@
-"""Reads a range of one of a model's weights from safetensors files, and puts weights back into those files' form.
+"""A model's weights, one at a time: read from safetensors files, merged with a PEFT adapter, and put back as stored.
 
 Files and model may differ in names and in form: experts are stored one by one and fused in memory. transformers says
-how they map; this applies its steps to the part that is wanted, or undoes them.
-
-Merges a PEFT adapter into a model's weights, one module at a time, and rounds the sum so that the adapter survives.
-
-An adapter's update is often smaller than the gap between two 16-bit numbers, and the base weight is one of those.
-Rounding to the nearest then gives the base weight back. Stochastic rounding keeps the update on average.
+how they map, and `Checkpoint` applies its steps to the range that is wanted, or undoes them. `merged_weights` lets peft
+merge an adapter into one module at a time, so neither ever holds a whole model.
 """
 
 import copy
@@ -32,9 +28,17 @@ from kdhpc.model.structure import sees_more_than_text
 
 # What quantised files hold beside the weights, or in their place.
 QUANTISED_PARTS = ("_scale", "_scale_inv", "_scales", "_blocks")
+NOISE_LENGTH = 1_000_003  # a prime, so that the noise does not repeat from row to row
+# Other initialisations, such as PiSSA's, also change the base weights.
+PLAIN_INITIALISATIONS = (True, False, "gaussian", "eva", "orthogonal")
+TEXT_MODEL_NAMES = {r"^model\.language_model\.": "model.", r"^language_model\.": ""}
+IMAGE_PARTS = re.compile(r"\.(visual|vision_\w+|multi_modal_projector)\.")
+SAVED_COPY = ".modules_to_save.default"
 
 
 class Checkpoint:
+    """The safetensors files in a folder, seen by the names and shapes of `model`'s weights."""
+
     def __init__(self, folder: Path, model: Any) -> None:
         self._model = model
         self._shapes = {name: list(tensor.shape) for name, tensor in model.state_dict().items()}
@@ -158,32 +162,6 @@ def _stacks_experts(converter: Any) -> bool:
     return isinstance(first, conversion.MergeModulelist) and first.dim == 0 and joins
 
 
-NOISE_LENGTH = 1_000_003  # a prime, so that the noise does not repeat from row to row
-# Other initialisations, such as PiSSA's, also change the base weights.
-PLAIN_INITIALISATIONS = (True, False, "gaussian", "eva", "orthogonal")
-TEXT_MODEL_NAMES = {r"^model\.language_model\.": "model.", r"^language_model\.": ""}
-IMAGE_PARTS = re.compile(r"\.(visual|vision_\w+|multi_modal_projector)\.")
-SAVED_COPY = ".modules_to_save.default"
-
-
-@cache
-def _noise() -> Tensor:
-    return torch.randint(2**16, (NOISE_LENGTH,), dtype=torch.int32, generator=torch.Generator().manual_seed(0))
-
-
-def round_stochastically(weight: Tensor, dtype: torch.dtype, name: str) -> Tensor:
-    """Each float32 value goes to a neighbour in `dtype`, the nearer the likelier. The draws depend on `name` alone."""
-    if dtype == torch.float32:
-        return weight
-    dropped = round(math.log2(torch.finfo(dtype).eps / torch.finfo(torch.float32).eps))  # bits of the mantissa
-    noise = _noise().roll(zlib.crc32(name.encode()) % NOISE_LENGTH) >> (16 - dropped)
-    rounded = torch.empty(weight.shape, dtype=dtype)
-    pieces = (tensor.flatten().split(NOISE_LENGTH) for tensor in (weight, rounded))
-    for exact, result in zip(*pieces, strict=True):
-        result.copy_(((exact.view(torch.int32) + noise[: len(exact)]) & -(1 << dropped)).view(torch.float32))
-    return rounded
-
-
 def merged_weights(folder: Path, skeleton: Any, read: Callable[[str], Tensor]) -> Iterator[tuple[str, Tensor]]:
     """Each weight that the adapter in `folder` changes, by name, in float32 and on the host.
 
@@ -252,3 +230,25 @@ def _why_unmergeable(config: Any) -> str | None:
         if getattr(config, key, None):
             return f"it uses {key}"
     return None
+
+
+def round_stochastically(weight: Tensor, dtype: torch.dtype, name: str) -> Tensor:
+    """Each float32 value goes to a neighbour in `dtype`, the nearer the likelier. The draws depend on `name` alone.
+
+    An adapter's update is often smaller than the gap between two 16-bit numbers, and the base weight is one of those.
+    Rounding to the nearest would then give the base weight back, whereas this keeps the update on average.
+    """
+    if dtype == torch.float32:
+        return weight
+    dropped = round(math.log2(torch.finfo(dtype).eps / torch.finfo(torch.float32).eps))  # bits of the mantissa
+    noise = _noise().roll(zlib.crc32(name.encode()) % NOISE_LENGTH) >> (16 - dropped)
+    rounded = torch.empty(weight.shape, dtype=dtype)
+    pieces = (tensor.flatten().split(NOISE_LENGTH) for tensor in (weight, rounded))
+    for exact, result in zip(*pieces, strict=True):
+        result.copy_(((exact.view(torch.int32) + noise[: len(exact)]) & -(1 << dropped)).view(torch.float32))
+    return rounded
+
+
+@cache
+def _noise() -> Tensor:
+    return torch.randint(2**16, (NOISE_LENGTH,), dtype=torch.int32, generator=torch.Generator().manual_seed(0))

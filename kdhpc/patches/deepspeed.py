@@ -5,6 +5,7 @@ padded so that all slices are equal, and `ds_shape` is the whole's shape. DeepSp
 the functions that need it do so. tests/patches fails when a version changes what a function here relies on.
 """
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -64,16 +65,34 @@ def set_state(weight: Any, kind: str, whole: Tensor, rank: int) -> None:
         set_entry(weight, whole, kind)
 
 
-def partition(weight: Any, zero_init: Any, rank: int, read_range: Callable[[int, int], Tensor]) -> None:
-    """Hands an uninitialised weight to ZeRO-3, and fills this rank's slice from that range of the flattened weight.
+class Partitioner:
+    """Makes ZeRO-3 weights of which each rank reads its own slice.
 
-    As a context manager, `zero.Init` would also broadcast each whole weight from the first rank.
+    As a context manager, `zero.Init` would broadcast each whole weight from the first rank instead.
     """
-    zero_init._convert_to_deepspeed_param(weight)
-    weight.partition()
-    size = weight.ds_tensor.numel()
-    start, stop = (min(each * size, weight.ds_numel) for each in (rank, rank + 1))
-    weight.ds_tensor[: stop - start] = read_range(start, stop)
+
+    def __init__(
+        self, dtype: torch.dtype, device: torch.device, rank: int, on_host: bool, gathers_singly: bool
+    ) -> None:
+        """With `gathers_singly`, a module is gathered weight by weight, not through one buffer for all of them."""
+        place = {"remote_device": "cpu", "pin_memory": device.type == "cuda"} if on_host else {}
+        self._init, self._device, self._rank = import_deepspeed().zero.Init(dtype=dtype, **place), device, rank
+        self._init.allgather_sequential = gathers_singly
+
+    def weight(self, shape: torch.Size, dtype: torch.dtype, read_range: Callable[[int, int], Tensor]) -> nn.Parameter:
+        """`read_range(start, stop)` gives that range of the flattened weight."""
+        weight: Any = nn.Parameter(torch.empty(shape, dtype=dtype, device=self._device))
+        self._init._convert_to_deepspeed_param(weight)
+        weight.partition()
+        size = weight.ds_tensor.numel()
+        start, stop = (min(rank * size, shape.numel()) for rank in (self._rank, self._rank + 1))
+        weight.ds_tensor[: stop - start] = read_range(start, stop)
+        return weight
+
+
+def float32_weights(model: nn.Module, dtype: torch.dtype) -> re.Pattern[str] | None:
+    """The names of the weights that an engine of this type will keep in float32, because the model asks for it."""
+    return import_deepspeed().runtime.keep_in_fp32.keep_in_fp32_pattern(model, None, dtype)
 
 
 def gather_as_one(layer: nn.Module, reduce_as_one: bool) -> None:

@@ -25,10 +25,8 @@ WIDE = dict(hidden_size=256, intermediate_size=512, head_dim=64, initializer_ran
 )
 @pytest.mark.parametrize("sinks", [False, True])
 def test_a_fused_kernel_matches_reference_attention(kernel, softcap, reach, sinks):
-    assert (
-        kernel_fault(kernel, [AttentionCall(8, 2, 128, 128, torch.bfloat16, softcap, sinks, reach)], GPU.device, True)
-        is None
-    )
+    call = AttentionCall(8, 2, 128, 128, torch.bfloat16, softcap, sinks, reach)
+    assert kernel_fault(kernel, [call], GPU.device, True) is None
 
 
 @pytest.mark.parametrize("family", ["qwen3", "gemma2"])
@@ -64,8 +62,8 @@ def test_a_pack_never_waits_for_the_gpu():
     assert last.isfinite().all()
 
 
-def fp8_kl(ranks, folder):
-    teacher = load_teacher(folder, TeacherSettings(model="-", precision="fp8", sharding="zero3"), ranks)
+def fp8_kl(mesh, folder):
+    teacher = load_teacher(folder, TeacherSettings(model="-", precision="fp8", sharding="zero3"), mesh)
     return teacher.fp8_kl(families.trees(scale=16))
 
 

@@ -5,7 +5,6 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from torch._subclasses import FakeTensorMode
 
 from kdhpc.data.packing import CostModel, Tree, make_pack
 from kdhpc.model import kernels
@@ -112,12 +111,15 @@ def test_flex_skips_no_visible_block_and_unmasks_no_other(reach):
             assert torch.equal(partial | full, blocks.any(-1))
 
 
-def test_the_cudnn_calls_fit_their_signatures():
-    with FakeTensorMode():
-        query, key = (torch.empty(1, heads, 256, 64, dtype=torch.bfloat16, device="cuda") for heads in (4, 2))
-        output, lse = kernels._call(query, key, key, True, 0.1)
-        gradients = kernels._call_backward((output, query, key, key, output), lse, True, 0.1)
-    assert lse.shape == (1, 4, 256, 1) and [each.shape for each in gradients] == [query.shape, key.shape, key.shape]
+@pytest.mark.parametrize(("softcap", "value_size"), [(None, 16), (1.5, 16), (None, 8)])
+def test_few_queries(softcap, value_size):
+    torch.manual_seed(0)
+    query, key, value = torch.randn(3, 2, 4, 16), torch.randn(3, 2, 50, 16), torch.randn(3, 2, 50, value_size)
+    bias = torch.zeros(3, 1, 4, 50).masked_fill(torch.rand(3, 1, 4, 50) < 0.5, -1e9)
+    scores = 0.3 * query.double() @ key.double().mT
+    scores = (softcap * torch.tanh(scores / softcap) if softcap else scores) + bias
+    output, lse = kernels.attend_few_queries(query, key, value, bias, 0.3, softcap)
+    assert error(output, scores.softmax(-1) @ value.double()) < 1e-5 and error(lse[..., 0], scores.logsumexp(-1)) < 1e-5
 
 
 def test_the_trial_passes_a_right_kernel_and_names_the_fault_of_a_wrong_one(monkeypatch):

@@ -1,4 +1,4 @@
-"""Real ranks that stall, are slow or cannot meet."""
+"""Real ranks: their groups, and ranks that stall, are slow or cannot meet."""
 
 import os
 import signal
@@ -10,9 +10,42 @@ import torch
 
 from kdhpc.errors import KdhpcError
 from kdhpc.launch.local import LocalRanks
-from kdhpc.model.mesh import beat, join_mesh, patient, watched
+from kdhpc.model.mesh import Mesh, beat, default_device, join_mesh, patient, watched
+from tests.ranks import run_ranks
 
 LIMIT = 4
+
+
+def places(mesh):
+    """For each size of the sequence groups: this rank's place in both groups, and the ranks that a collective meets."""
+
+    def place(group):
+        members = [torch.zeros(1) for _ in range(group.size)]
+        torch.distributed.all_gather(members, torch.full((1,), float(mesh.rank)), group=group.process_group)
+        return group.rank, [int(member) for member in members]
+
+    meshes = {1: mesh, 2: mesh.split(2), 4: mesh.split(4)}
+    return {size: (place(each.data_parallel), place(each.sequence_parallel)) for size, each in meshes.items()}
+
+
+def test_ranks_form_a_grid_of_data_parallel_and_sequence_parallel_groups():
+    for rank, found in enumerate(run_ranks(places, 4)):
+        assert found[1] == ((rank, [0, 1, 2, 3]), (0, [rank]))
+        assert found[2] == ((rank // 2, [1, 3] if rank % 2 else [0, 2]), (rank % 2, [0, 1] if rank < 2 else [2, 3]))
+        assert found[4] == ((0, [rank]), (rank, [0, 1, 2, 3]))
+    with pytest.raises(KdhpcError, match="4 ranks cannot form sequence-parallel groups of 3"):
+        Mesh(0, 4).split(3)
+
+
+def test_the_default_device_obeys_the_user_and_changes_no_variable(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setenv("KDHPC_DEVICE", "cpu")
+    before = dict(os.environ)
+    assert default_device().type == "cpu" and os.environ == before
+    monkeypatch.delenv("KDHPC_DEVICE")
+    assert default_device() == torch.device("cuda", 0)
 
 
 def sleep_for_ever():

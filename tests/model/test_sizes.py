@@ -7,7 +7,6 @@ import torch
 import transformers
 
 from kdhpc.errors import KdhpcError
-from kdhpc.model.memory import free_bytes, is_out_of_memory, total_bytes
 from kdhpc.model.sizes import model_sizes, place_teacher, sizes_of
 from kdhpc.spec.sections import TeacherSettings
 from tests.model import families
@@ -71,13 +70,6 @@ def test_settings_come_before_estimates():
 
 def test_planning_needs_no_torch(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(QWEN_8B))
-    script = "import sys, pathlib, kdhpc.model.sizes, kdhpc.model.sizes as s\n"
+    script = "import sys, pathlib, kdhpc.model.sizes as s\n"
     script += "print(s.model_sizes(pathlib.Path(sys.argv[1])).layers, 'torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", script, tmp_path], text=True) == "36 False\n"
-
-
-def test_running_out_of_memory_is_told_from_other_errors():
-    with pytest.raises(RuntimeError) as lack:
-        torch.empty(2**60, dtype=torch.uint8)
-    assert is_out_of_memory(lack.value) and not is_out_of_memory(RuntimeError("shapes differ"))
-    assert 0 < free_bytes(torch.device("cpu")) <= total_bytes(torch.device("cpu"))
