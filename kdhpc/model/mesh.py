@@ -49,7 +49,13 @@ class Group:
 
     rank: int
     size: int
-    process_group: Any  # for collectives on the device; None in a mesh that has not been joined
+    _process_group: Any = None
+
+    @property
+    def process_group(self) -> Any:
+        """For collectives on the device. Never None, which torch would take for all ranks."""
+        assert self._process_group is not None, "A rank that is alone has a process group only after `Mesh.split`."
+        return self._process_group
 
 
 @dataclass(frozen=True)
@@ -64,7 +70,7 @@ class Mesh:
     size: int = 1
     device: torch.device = torch.device("cpu")  # noqa: RUF009 (immutable)
     host_group: Any = None
-    sequence_parallel: Group = Group(0, 1, None)  # neighbouring ranks, which work on the same examples
+    sequence_parallel: Group = Group(0, 1)  # neighbouring ranks, which work on the same examples
     data_process_group: Any = None
 
     @property
@@ -78,8 +84,8 @@ class Mesh:
         if sequence_parallel < 1 or self.size % sequence_parallel:
             raise KdhpcError(f"{self.size} ranks cannot form sequence-parallel groups of {sequence_parallel}.")
         grid = torch.arange(self.size).view(-1, sequence_parallel)
-        sequence = Group(self.rank % sequence_parallel, sequence_parallel, _process_group(grid.tolist()))
-        return replace(self, sequence_parallel=sequence, data_process_group=_process_group(grid.T.tolist()))
+        sequence = Group(self.rank % sequence_parallel, sequence_parallel, _create_groups(grid.tolist()))
+        return replace(self, sequence_parallel=sequence, data_process_group=_create_groups(grid.T.tolist()))
 
     @property
     def is_first(self) -> bool:
@@ -132,7 +138,8 @@ def join_mesh() -> Iterator[Mesh]:
             dist.init_process_group(
                 "nccl" if on_gpu else "gloo", store=own, rank=rank, world_size=size, timeout=COLLECTIVE_TIMEOUT
             )
-            mesh = Mesh(rank, size, device, dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)).split(1)
+            host_group = dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
+            mesh = Mesh(rank, size, device, host_group, data_process_group=dist.group.WORLD)
             if on_gpu and size > 1:
                 _require_own_gpus(mesh)
                 dist.all_reduce(torch.zeros(1, device=device))  # NCCL connects at its first use
@@ -157,7 +164,7 @@ def _rendezvous(size: int) -> dist.Store:
     return store
 
 
-def _process_group(groups: list[list[int]]) -> Any:
+def _create_groups(groups: list[list[int]]) -> Any:
     """Creates each of these groups of ranks, and returns this rank's own."""
     if len(groups) == 1:
         return dist.group.WORLD  # a second one of all ranks would take NCCL's buffers again

@@ -33,7 +33,7 @@ def fresh():
     yield
     torch._dynamo.reset()
     kernels.faults.clear()
-    top_k._tail_sums.cache_clear()
+    top_k._compiled_log_mass.cache_clear()
 
 
 def as_it_is(graph, _):
@@ -271,7 +271,7 @@ def test_the_compiled_loss_is_one_graph_and_a_broken_one_is_left(fault, monkeypa
 def test_wrong_compiled_sums_of_the_remaining_mass_reach_no_cache(monkeypatch):
     hidden, head, contents = torch.randn(20, 8), Head(torch.randn(50, 8)), Contents(top_k=4, min_p=0)
     use_backend(aot_autograd(fw_compiler=scaling(1.1)), monkeypatch)
-    top_k._tail_sums.cache_clear()
+    top_k._compiled_log_mass.cache_clear()
     tails = top_k.top_k_of_states(hidden, head, contents, 50)["tails"][:, 0]
     torch.testing.assert_close(tails, head.logits(hidden).log_softmax(1).sort(1).values[:, :-4].logsumexp(1))
     assert "remaining mass run uncompiled" in progress.fallbacks()[0]

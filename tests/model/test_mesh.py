@@ -24,7 +24,8 @@ def places(mesh):
         torch.distributed.all_gather(members, torch.full((1,), float(mesh.rank)), group=group.process_group)
         return group.rank, [int(member) for member in members]
 
-    meshes = {1: mesh, 2: mesh.split(2), 4: mesh.split(4)}
+    assert place(mesh.data_parallel) == (mesh.rank, [0, 1, 2, 3]) and mesh.sequence_parallel.size == 1
+    meshes = {size: mesh.split(size) for size in (1, 2, 4)}
     return {size: (place(each.data_parallel), place(each.sequence_parallel)) for size, each in meshes.items()}
 
 

@@ -9,6 +9,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from kdhpc.model.loading import load_model, shard_by_layer
 from kdhpc.model.packed import PackedModel
+from kdhpc.model.self_check import verify_model
 from kdhpc.patches.deepspeed import import_deepspeed
 from kdhpc.spec.sections import ModelSettings
 from tests.model import families
@@ -68,7 +69,7 @@ def train(mesh, root):
         trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         optimizer = torch.optim.AdamW(trained.values())
         engine = deepspeed.initialize(model=Root(packed), optimizer=optimizer, config=config)[0]
-        engine(packed.verify)
+        engine(functools.partial(verify_model, packed))
         packed.method = replace(packed.method, compiled=family == "qwen3")  # as on a GPU
 
         gathered, kept = [], []

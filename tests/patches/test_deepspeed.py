@@ -91,9 +91,11 @@ def tensor_parallel(mesh):
 
 
 def use_all(mesh):
-    deepspeed = patches.import_deepspeed()
+    patches.import_deepspeed()
+    from deepspeed.comm.torch import build_shm_op
+
     return {
-        "shared memory": deepspeed.comm.torch.build_shm_op(),
+        "shared memory": build_shm_op(),
         "partitioning": partitioning(mesh),
         **{stage: states(mesh, stage) for stage in (2, 3)},
         "loss scaling": loss_scaling(),
