@@ -49,12 +49,10 @@ from kdhpc.spec.sections import DataSettings, Source
 from kdhpc.stopping import Interrupted, stop_requested
 
 SAMPLED_CHARACTERS = 100_000_000  # of each source
-
+TASK_CHARACTERS = 1 << 17  # of the rows that a worker gets at once
 TASKS_AHEAD = 4  # for each worker
 
-_function: Callable[[Any], Any]
-
-TASK_CHARACTERS = 1 << 17
+_function: Callable[[Any], Any]  # what this process runs, if it is a worker
 
 
 def build_corpus(
@@ -75,7 +73,7 @@ def build_corpus(
         raise KdhpcError(f"No row is left to train on. Dropped: {counts.reasons()}.{cause}")
     rows.tofile(folder / "rows.bin")
 
-    statistics: dict[str, Any] = counts.statistics() | {
+    statistics = counts.statistics() | {
         "train": int((rows["split"] == TRAIN).sum()),
         "eval": int((rows["split"] == EVAL).sum()),
         "prompt_only": int((rows["targets"] == 0).sum()),

@@ -13,9 +13,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kdhpc.data.content import as_text, read_content, text_or_json
 from kdhpc.data.formats import RENDERED, adapted_messages, adapted_row, is_message, response_messages
-from kdhpc.data.messages import EMPTY_ANSWER, as_cut_off, canonical_messages, is_cut_off, role_of
+from kdhpc.data.messages import (
+    EMPTY_ANSWER,
+    as_cut_off,
+    as_text,
+    canonical_messages,
+    is_cut_off,
+    read_content,
+    role_of,
+    text_or_json,
+)
 from kdhpc.data.rows import (
     ANSWERS,
     IS_CONTEXT,

@@ -21,7 +21,7 @@ from kdhpc.data.corpus import Corpus
 from kdhpc.data.layouts import Conversation
 from kdhpc.data.rows import BadRow, Message
 from kdhpc.data.sources import BUILT_IN_TEMPLATES, template_file
-from kdhpc.data.template_probing import OFFER, STUB, TemplateProbe, TemplateRefusal, Tools
+from kdhpc.data.template_probing import STUB, TEMPLATE_HINT, TemplateProbe, TemplateRefusal, Tools
 from kdhpc.data.tokenizer import (
     BREAK,
     Encoder,
@@ -39,7 +39,7 @@ DATE = datetime(2025, 1, 1)  # what templates print as today, so that a corpus c
 ASCII_BREAK = json.dumps(BREAK).strip('"')
 OWN_ARGUMENTS = ("messages", "tools", "add_generation_prompt")
 DICT_ATTRIBUTES = frozenset(dir(dict))
-NO_TEMPLATE = "The model has no chat template. Set `data.chat_template`, to `chatml-tools` or a file."
+NO_TEMPLATE = "The tokenizer has no chat template. Set `data.chat_template`, to `chatml-tools` or a file."
 REMOVED_FLAG = re.compile(r"""replace\(\s*['"](/\w+)['"]""")  # such as /no_think, which a template obeys and takes out
 
 
@@ -65,7 +65,7 @@ class ChatTemplate:
         self._escape_all = Escaper([*self.encoder.controls, *self.probe.stops])
         self._escape_frame = Escaper(self.probe.frame)
         self._tools = lru_cache(64)(lambda text: self._escape_all(json.loads(text)) if text else None)
-        self._probe_under = lru_cache(64)(self._probe_with)
+        self._cached_probe = lru_cache(64)(self._probe_with)
 
     @classmethod
     def of_corpus(cls, corpus: Corpus, trust_remote_code: bool = False) -> "ChatTemplate":
@@ -77,7 +77,7 @@ class ChatTemplate:
     def reads(self, argument: str) -> bool:
         return argument in self._names
 
-    def under(self, arguments: Mapping[str, Any]) -> "ChatTemplate":
+    def with_arguments(self, arguments: Mapping[str, Any]) -> "ChatTemplate":
         """This template with a row's own arguments, which override the job's."""
         if not arguments:
             return self
@@ -86,18 +86,19 @@ class ChatTemplate:
         read = {name: self._escape_all(value) for name, value in arguments.items() if self.reads(name)}
         # Switches change how turns are written. Texts and documents may differ in every row, and need no probing.
         switches = {name: value for name, value in read.items() if len(json.dumps(value, default=str)) <= 24}
-        variant = self._with(read)
-        variant.probe = self._probe_under(json.dumps(switches, sort_keys=True, default=str))
+        variant = self._copy_with(read)
+        variant.probe = self._cached_probe(json.dumps(switches, sort_keys=True, default=str))
         return variant
 
-    def _with(self, arguments: dict[str, Any]) -> "ChatTemplate":
+    def _copy_with(self, arguments: dict[str, Any]) -> "ChatTemplate":
         variant = copy.copy(self)
         variant._variables = self._variables | arguments
         return variant
 
     def _probe_with(self, arguments: str) -> TemplateProbe:
         try:
-            return TemplateProbe(self.source, self._with(json.loads(arguments)).render, self.encoder, self._declared)
+            variant = self._copy_with(json.loads(arguments))
+            return TemplateProbe(self.source, variant.render, self.encoder, self._declared)
         except KdhpcError as error:
             raise BadRow(f"the row's template arguments {arguments} cannot be used. {error}") from None
 
@@ -135,7 +136,7 @@ class ChatTemplate:
 
     def prompt_tokens(self, conversation: Conversation, most: int | None = None) -> np.ndarray:
         """What a model reads before it generates the next turn. Of a prompt beyond `most` tokens, only a part."""
-        template = self.under(conversation.template_args)
+        template = self.with_arguments(conversation.template_args)
         text = template.render(*template.adapt(conversation), prompt=True)
         return np.frombuffer(self.encoder.encode_prefix(text, most), np.int32)
 
@@ -194,7 +195,7 @@ def _compile(text: str) -> jinja2.Template:
 # Where each turn lies
 
 
-class Turn(NamedTuple):
+class TurnSpan(NamedTuple):
     """`text[:start] + forced` is the context, and `text[start:end]` what the model generates."""
 
     message: int  # its place in the conversation
@@ -208,7 +209,7 @@ class Rendering(NamedTuple):
     """Turns of which each is in the context of the next. A template that rewrites history makes several."""
 
     text: str
-    turns: list[Turn]
+    turns: list[TurnSpan]
 
 
 def renderings(template: ChatTemplate, messages: list[Message], tools: Tools) -> Iterator[Rendering]:
@@ -231,7 +232,7 @@ def renderings(template: ChatTemplate, messages: list[Message], tools: Tools) ->
 
 def rendered_alone(
     template: ChatTemplate, messages: list[Message], shaped: list[Message], tools: Tools, index: int
-) -> tuple[str, Turn]:
+) -> tuple[str, TurnSpan]:
     """One turn after all its history. This defines the turn; for all turns it takes quadratic time."""
     history, message = shaped[:index], messages[index]
     context = template.render(history, tools, prompt=True)
@@ -249,7 +250,8 @@ def rendered_alone(
     else:
         role = messages[index + 1]["role"] if index + 1 < len(messages) else "tool" if "tool_calls" in message else ""
         text += template.probe.next_openers["tool" if role == "tool" else "user"]
-    return text, Turn(index, start, len(text), _call_start(template, message, text, start, len(text)), context[start:])
+    call_start = _call_start(template, message, text, start, len(text))
+    return text, TurnSpan(index, start, len(text), call_start, context[start:])
 
 
 def _continued(
@@ -265,9 +267,8 @@ def _continued(
         if shared == len(stub_context) or start < _end_of_history(template, history, tools, context):
             # Where the two renderings part within earlier messages, a branch there would supervise those.
             if not context.endswith(stub_context[shared:]) or shared < stub_context.rfind(STUB["content"]):
-                raise BadRow(
-                    f"message {len(history) + 1} has no place of its own in what the chat template writes. {OFFER}"
-                )
+                cause = f"message {len(history) + 1} has no place of its own in what the chat template writes"
+                raise BadRow(f"{cause}. {TEMPLATE_HINT}")
             start = len(context) - len(stub_context[shared:])
             text = context[:start] + stub_text[shared:]
     return text, start
@@ -304,7 +305,7 @@ def _rendered_once(
             if "weight" not in messages[index]:
                 if not _shows_reasoning(template, messages[index], text, start, end):
                     return None
-                turns.append(Turn(index, start, end, _call_start(template, messages[index], text, start, end)))
+                turns.append(TurnSpan(index, start, end, _call_start(template, messages[index], text, start, end)))
             previous = index
     except BadRow:  # `rendered_alone` decides whether the row is bad
         return None
@@ -349,7 +350,7 @@ def _call_start(template: ChatTemplate, message: Message, text: str, start: int,
         return end
     if any(text.count(name, start, end) < names.count(name) for name in set(names)):
         hint = " It writes calls only for a row that has `tools`." if template.probe.call_tools else ""
-        raise BadRow(f"the chat template drops a call to {' or '.join(names[:3])}.{hint} {OFFER}")
+        raise BadRow(f"the chat template drops a call to {' or '.join(names[:3])}.{hint} {TEMPLATE_HINT}")
     if thought := message.get("reasoning_content", "").strip():  # it may name the tool
         place = text.find(thought, start, end)
         if place >= 0 and text.find(names[0], place + len(thought), end) >= 0:

@@ -26,7 +26,7 @@ CLOSING_TAG = re.compile(r"</[\w:]*(?:think|thought|reason)\w*>|\[/THINK]")
 
 Tools = list[dict[str, Any]] | None
 
-OFFER = "Set `data.chat_template: chatml-tools`, or name a template of your own"
+TEMPLATE_HINT = "Set `data.chat_template: chatml-tools`, or name a template of your own"
 SCHEMAS, CALLS, RESULTS = "tool schemas", "tool calls", "tool results"
 PARALLEL_CALLS, LONE_RESULTS = "parallel tool calls", "tool results that follow no call"
 
@@ -66,7 +66,7 @@ class TemplateProbe:
         except BadRow as error:
             raise KdhpcError(f"Of one question and its answer, {error}") from None
         if "QUESTION" not in answered or "ANSWER" not in answered:
-            raise KdhpcError(f"The chat template leaves out the text of messages. {OFFER}.")
+            raise KdhpcError(f"The chat template leaves out the text of messages. {TEMPLATE_HINT}.")
         self.generation_prompt = prompt.removeprefix(self._asked) if prompt.startswith(self._asked) else ""
 
         self.call_tools, self._arguments_as_text = self._call_form()
@@ -125,10 +125,10 @@ class TemplateProbe:
             other = " To go without the schemas, set `data.fields: {tools: null}`." if essential == [SCHEMAS] else ""
             verb = "refuses" if said else "drops"
             raise KdhpcError(
-                f"the chat template {verb} the {' and '.join(essential)} in this data{said}. {OFFER}.{other}"
+                f"the chat template {verb} the {' and '.join(essential)} in this data{said}. {TEMPLATE_HINT}.{other}"
             )
         if lost:
-            raise BadRow(f"the chat template cannot write {lost[0]}{said}. {OFFER}")
+            raise BadRow(f"the chat template cannot write {lost[0]}{said}. {TEMPLATE_HINT}")
 
     def _try(self, messages: list[Message], tools: Tools) -> str:
         try:

@@ -26,19 +26,22 @@ from kdhpc.data.template import (
     NO_TEMPLATE,
     ChatTemplate,
     Rendering,
-    Turn,
+    TurnSpan,
     declared_stop_tokens,
     leaves,
     rendered_alone,
     renderings,
     template_text,
 )
-from kdhpc.data.template_probing import CALLS, OFFER, TemplateRefusal, Tools
+from kdhpc.data.template_probing import CALLS, TEMPLATE_HINT, TemplateRefusal, Tools
 from kdhpc.data.tokenizer import WIDTH, Encoder, begin_token, load_tokenizer, shared_length
 from kdhpc.errors import KdhpcError
 from kdhpc.files import key_of
 from kdhpc.progress import log
 from kdhpc.spec.sections import DataSettings
+
+COMPARED_CHARACTERS = 1 << 18  # of a plain text, with held-out texts
+BRANCHED = "turns that do not continue the generation prompt branch at the last common token"
 
 MARKER = "7406915283{:06d}1"  # digits, which no filter changes
 ANY_MARKER = re.compile(MARKER.replace("{:06d}", r"\d{6}"))
@@ -48,12 +51,8 @@ KEYS = {THOUGHT: "reasoning_content", CONTENT: "content"}
 NAMES = {"system": "system messages", "user": "user messages", "tool": "tool results", "assistant": "answers"}
 ESSENTIAL = {NAMES["assistant"]: "the answer", CALLS: "a tool call, or its arguments,"}
 
-_as_json = json.JSONEncoder(ensure_ascii=False, default=str).encode
-
 Paths = list[tuple[np.ndarray, np.ndarray]]  # tokens and kinds
-
-COMPARED_CHARACTERS = 1 << 18  # of a plain text, with held-out texts
-BRANCHED = "turns that do not continue the generation prompt branch at the last common token"
+_as_json = json.JSONEncoder(ensure_ascii=False, default=str).encode
 
 
 class RowTokeniser:
@@ -109,7 +108,7 @@ class RowTokeniser:
     def _conversation(self, conversation: Conversation) -> Converted:
         if self.template is None:
             raise KdhpcError(NO_TEMPLATE)
-        template, max_tokens = self.template.under(conversation.template_args), self.settings.max_tokens
+        template, max_tokens = self.template.with_arguments(conversation.template_args), self.settings.max_tokens
         template.probe.require_tool_use(conversation, lambda: template.render(*template.adapt(conversation)))
         messages, tools = template.escaped(conversation)
         coverage, cut, branched = Coverage(template, messages, tools), False, False
@@ -121,7 +120,7 @@ class RowTokeniser:
             branched = branched or any(turn.forced for turn in rendering.turns)
         if not paths and not cut and messages[-1]["role"] in ("user", "tool"):
             text = template.render(list(map(template.probe.shaped, messages)), tools, prompt=True)
-            coverage.add(Rendering(text, [Turn(len(messages), len(text), len(text), len(text))]))
+            coverage.add(Rendering(text, [TurnSpan(len(messages), len(text), len(text), len(text))]))
             tokens = _array(self.encoder.encode_prefix(text, max_tokens))
             if len(tokens) >= max_tokens:
                 raise Dropped("the prompt fills max_tokens")
@@ -265,7 +264,7 @@ class Coverage:
     def notes(self) -> list[str]:
         """What is left out or written twice. A lost answer, call or schema makes the row bad."""
         if self._unseen_tools:
-            raise BadRow(f"the chat template drops the schema of the tool {self._unseen_tools[0]}. {OFFER}")
+            raise BadRow(f"the chat template drops the schema of the tool {self._unseen_tools[0]}. {TEMPLATE_HINT}")
         repeats = []
         for found, gaps in zip(self._found, self._between, strict=True):
             between = "\0".join(gaps)
@@ -282,7 +281,9 @@ class Coverage:
         for kind, what in ESSENTIAL.items():
             if kind in lost:
                 number = lost[kind].message + 1
-                raise BadRow(f"the chat template drops {what} of message {number}, in whole or in part. {OFFER}")
+                raise BadRow(
+                    f"the chat template drops {what} of message {number}, in whole or in part. {TEMPLATE_HINT}"
+                )
         repeated = {self._kind(piece): None for piece, count in counts.items() if count > 1}
         return [
             *(f"the chat template leaves out {kind}" for kind in lost),

@@ -14,7 +14,7 @@ from transformers.utils.chat_parsing import parse_response
 from kdhpc.data.layouts import Conversation
 from kdhpc.data.rows import BadRow, require_shallow
 from kdhpc.data.template import ChatTemplate
-from kdhpc.data.template_probing import CALLS, OFFER, PARALLEL_CALLS, RESULTS, SCHEMAS, STUB, TOOLS
+from kdhpc.data.template_probing import CALLS, PARALLEL_CALLS, RESULTS, SCHEMAS, STUB, TEMPLATE_HINT, TOOLS
 from kdhpc.data.tools import call_id
 from kdhpc.errors import KdhpcError
 
@@ -113,11 +113,11 @@ class CallFormat:
     def require(self, setting: str) -> None:
         """Refuses a template that cannot serve the tools which `setting` names."""
         if lost := [feature for feature in self._template.probe.dropped if feature in (SCHEMAS, CALLS, RESULTS)]:
-            raise KdhpcError(f"{setting}: the chat template drops {' and '.join(lost)}. {OFFER}.")
+            raise KdhpcError(f"{setting}: the chat template drops {' and '.join(lost)}. {TEMPLATE_HINT}.")
         if not self.is_known:
             raise KdhpcError(
                 f"{setting}: kdhpc cannot read calls as this chat template writes them, and the tokenizer has "
-                f"no `response_template` that does. {OFFER}."
+                f"no `response_template` that does. {TEMPLATE_HINT}."
             )
 
     def read(self, turn: str, schemas: Schemas) -> list[Call]:
@@ -171,5 +171,5 @@ class CallFormat:
         ]
         written = calls[:1] if PARALLEL_CALLS in self._template.probe.dropped else calls
         messages = [STUB, {"role": "assistant", "content": "", "tool_calls": written}, *results]
-        template = self._template.under(template_args)
+        template = self._template.with_arguments(template_args)
         return template.render(template.adapt(Conversation(messages))[0], template.probe.call_tools, prompt=True)

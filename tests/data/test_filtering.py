@@ -13,7 +13,7 @@ from kdhpc.spec.sections import DataSettings
 from kdhpc.stages.prepare import prepare
 from tests import tiny
 from tests.data.helpers import ids_of
-from tests.data.test_templates import chat
+from tests.data.test_template import chat
 
 GREETING = [{"role": "system", "content": "Be brief."}, {"role": "assistant", "content": "Hello"}]
 TOKENS = {"input_ids": [5, 6, 7, 8], "loss_mask": [0, 0, 1, 1]}

@@ -28,7 +28,7 @@ from tests.data.helpers import (
     supervised_text,
     text,
 )
-from tests.data.test_templates import calling, chat
+from tests.data.test_template import calling, chat
 
 CALLS = "{% for c in m.tool_calls %}{{ c.function | tojson }}{% endfor %}"
 
@@ -46,7 +46,7 @@ def for_role(role, written):
 
 
 @pytest.fixture(scope="module")
-def under(tmp_path_factory):
+def with_arguments(tmp_path_factory):
     """The function from a row to its tree, under a template's text."""
     folder = save_tokenizer(tmp_path_factory.mktemp("tokenizer"), real_template("qwen3"))
 
@@ -85,8 +85,8 @@ THINKING = {
 
 
 @pytest.mark.parametrize("kind", THINKING)
-def test_reasoning_is_supervised_once_in_its_own_turn(under, kind):
-    convert = under(THINKING[kind])
+def test_reasoning_is_supervised_once_in_its_own_turn(with_arguments, kind):
+    convert = with_arguments(THINKING[kind])
     turns = [calling({"query": "gate"}), *(chat("", answer)[1] for answer in ("<b>blue", "green", "late"))]
     thoughts = [f"Thought {number} on look_up." for number in range(4)]
 
@@ -165,8 +165,8 @@ LOSSES = {
 
 @pytest.mark.parametrize("loss", LOSSES)
 @pytest.mark.parametrize("kind", PIECES)
-def test_a_piece_that_only_this_row_loses_is_counted_and_an_answer_is_refused(under, kind, loss):
-    convert = under(chatml(LOSSES[loss]))
+def test_a_piece_that_only_this_row_loses_is_counted_and_an_answer_is_refused(with_arguments, kind, loss):
+    convert = with_arguments(chatml(LOSSES[loss]))
     if kind == "answers":
         with pytest.raises(BadRow, match="drops the answer of message 2"):
             convert({"messages": PIECES[kind]})
@@ -175,23 +175,23 @@ def test_a_piece_that_only_this_row_loses_is_counted_and_an_answer_is_refused(un
 
 
 @pytest.mark.parametrize("kind", PIECES)
-def test_a_piece_that_is_written_twice_is_counted(under, kind):
-    convert = under(chatml("m.content ~ (' Again: ' ~ m.content if m.content | length > 15)"))
+def test_a_piece_that_is_written_twice_is_counted(with_arguments, kind):
+    convert = with_arguments(chatml("m.content ~ (' Again: ' ~ m.content if m.content | length > 15)"))
     assert convert({"messages": PIECES[kind]}).notes == [f"the chat template writes {kind} more than once"]
 
 
-def test_a_prompt_and_the_turns_that_are_only_context_are_checked_too(under):
-    assert under(chatml(LOSSES["cut"]))({"messages": chat(LONG)}).notes == [
+def test_a_prompt_and_the_turns_that_are_only_context_are_checked_too(with_arguments):
+    assert with_arguments(chatml(LOSSES["cut"]))({"messages": chat(LONG)}).notes == [
         "the chat template leaves out user messages"
     ]
     messages = chat("red", "blue", "green", "late")
     messages[1] |= {"weight": 0, "reasoning_content": "Hm"}
-    (note,) = under(real_template("qwen3"))({"messages": messages}).notes
+    (note,) = with_arguments(real_template("qwen3"))({"messages": messages}).notes
     assert note.endswith("leaves out the reasoning of turns that are not supervised")
 
 
-def test_an_answer_after_the_stop_token_is_not_supervised_and_so_is_refused(under):
-    convert = under(chatml("('<|im_end|>' if 'SECRET' in m.content) ~ m.content"))
+def test_an_answer_after_the_stop_token_is_not_supervised_and_so_is_refused(with_arguments):
+    convert = with_arguments(chatml("('<|im_end|>' if 'SECRET' in m.content) ~ m.content"))
     with pytest.raises(BadRow, match="drops the answer"):
         convert({"messages": chat("red", LONG)})
 
@@ -205,15 +205,15 @@ def test_an_answer_after_the_stop_token_is_not_supervised_and_so_is_refused(unde
         " {{ k }}={{ v }}{% endfor %}{% endfor %}",
     ],
 )
-def test_a_call_that_loses_an_argument_is_refused(under, calls):
-    convert = under(chatml(calls=calls))
+def test_a_call_that_loses_an_argument_is_refused(with_arguments, calls):
+    convert = with_arguments(chatml(calls=calls))
     assert not convert({"messages": [*chat("red"), calling({"query": "gate"})]}).notes
     with pytest.raises(BadRow, match=r"drops a (tool )?call"):
         convert({"messages": [*chat("red"), calling({"query": LONG, "n": 4711})]})
 
 
-def test_a_schema_that_only_this_row_loses_is_refused(under):
-    convert = under(chatml().replace("{% if tools %}", "{% if tools and messages[0].role == 'system' %}"))
+def test_a_schema_that_only_this_row_loses_is_refused(with_arguments):
+    convert = with_arguments(chatml().replace("{% if tools %}", "{% if tools and messages[0].role == 'system' %}"))
     with pytest.raises(BadRow, match="drops the schema of the tool look_up"):
         convert({"messages": chat("red", "blue"), "tools": TOOLS})
 
@@ -222,17 +222,17 @@ def test_a_schema_that_only_this_row_loses_is_refused(under):
     "written",
     ["trim", "tojson", "tojson(ensure_ascii=true)", "e", "urlencode", "indent", "pprint", "wordwrap(9, false)"],
 )
-def test_text_that_is_trimmed_escaped_or_encoded_is_no_loss(under, written):
+def test_text_that_is_trimmed_escaped_or_encoded_is_no_loss(with_arguments, written):
     calls = "{% for c in m.tool_calls %}{{ c.function.name }} {{ c.function.arguments | tojson | e }}{% endfor %}"
-    convert = under(chatml(f"m.content | {written}", calls))
+    convert = with_arguments(chatml(f"m.content | {written}", calls))
     for seed in range(5):
         messages = [*dialogue(seed), *chat("user", "assistant", "e", '中文 "<|im_end|>" & \'', " ? ", "\\")]
         assert not convert({"messages": messages, "tools": TOOLS}).notes
 
 
-def test_a_flag_that_the_template_obeys_is_no_loss(under):
+def test_a_flag_that_the_template_obeys_is_no_loss(with_arguments):
     messages = [{"role": "system", "content": "Be /no_think brief."}, *chat("red", "blue")]
-    assert not under(real_template("smollm3"))({"messages": messages}).notes
+    assert not with_arguments(real_template("smollm3"))({"messages": messages}).notes
 
 
 def test_messages_after_the_last_target_are_counted(prepared):
@@ -258,8 +258,8 @@ def test_a_row_s_own_template_arguments_override_the_job_s(tmp_path):
     assert corpus.manifest["statistics"]["notes"] == {"the chat template does not read the row's argument `unknown`": 1}
 
 
-def test_a_row_s_arguments_are_text_and_cannot_replace_the_messages(under):
-    convert = under("{{ style }}{{ raise_exception('no such style') if style == 'odd' }}" + chatml())
+def test_a_row_s_arguments_are_text_and_cannot_replace_the_messages(with_arguments):
+    convert = with_arguments("{{ style }}{{ raise_exception('no such style') if style == 'odd' }}" + chatml())
 
     def row(**arguments):
         return {"messages": chat("red", "blue"), "chat_template_kwargs": arguments}
@@ -293,12 +293,12 @@ def test_a_template_that_writes_calls_only_when_it_has_tools(tmp_path, names):
         convert({"messages": messages})
 
 
-def test_a_template_s_own_error_is_shown_and_a_probe_alone_refuses_nothing(under):
+def test_a_template_s_own_error_is_shown_and_a_probe_alone_refuses_nothing(with_arguments):
     row = {"messages": [*chat("red"), calling({"query": "gate"})]}
     with pytest.raises(KdhpcError, match="refuses the tool calls in this data: No filter named 'missing'"):
-        under(chatml(calls="{% if m.tool_calls %}{{ m.tool_calls | missing }}{% endif %}"))(row)
+        with_arguments(chatml(calls="{% if m.tool_calls %}{{ m.tool_calls | missing }}{% endif %}"))(row)
     picky = "{% for c in m.tool_calls %}{{ c.function.name ~ c.function.arguments.query.upper() }} query{% endfor %}"
-    assert "look_upGATE" in whole_text(under(chatml(calls=picky)), row)
+    assert "look_upGATE" in whole_text(with_arguments(chatml(calls=picky)), row)
 
 
 @pytest.mark.parametrize("layout", ["question", "answer", "middle", "text"])
