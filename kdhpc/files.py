@@ -1,6 +1,7 @@
 """Files and folders that appear whole or not at all, without locks, as Lustre and NFS need.
 
-What made an output. It is recorded beside the output, and is never part of a key.
+Each is written under a temporary name, flushed and renamed. A folder's manifest comes last, and says what it is and
+what made it. Keys and checksums are XXH3 digests.
 """
 
 import errno

@@ -32,7 +32,7 @@ KL_NOTES = {
     "exact": "KL is exact: it is taken over the whole vocabulary.",
     "lower bound": "KL is a lower bound: it comes from sparse targets, with all other tokens as one more outcome. "
     "The setting cache.last_hidden makes it exact.",
-    "over the stored entries": "KL is over the stored entries alone, as the imported cache has no mass for the other "
+    "over the stored entries": "KL is over the stored top-k alone, as the imported cache has no mass for the other "
     "tokens. It is neither the true KL nor a bound on it.",
 }
 

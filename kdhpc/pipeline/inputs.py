@@ -1,4 +1,8 @@
-"""What a run's models and data are: hub revisions and digests, worked out once and remembered."""
+"""What a run's models, data and plug-ins are: their places, hub revisions and digests.
+
+Each answer is pinned when it is first given, and a frozen job file carries the pins to its SLURM jobs. The digest of
+a file is kept in the store until its size, time or inode changes, so weights are read only once.
+"""
 
 import contextlib
 import glob

@@ -1,17 +1,25 @@
-"""Where each output lives. Its folder is named by a key of all that made it."""
+"""Where each output lives: in a folder of the store that is named by a key of all that made it.
 
-from collections.abc import Mapping
+A key is a digest of settings and of the contents of inputs, never of paths, so it is known before any stage has run.
+The keys of an arm and of a model's scores cover what their `Needs` name. Changed inputs give a new folder, and
+unchanged ones find the finished work.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kdhpc.errors import KdhpcError
+from kdhpc.evaluations.evaluation import Evaluation, Model
 from kdhpc.files import MANIFEST, key_of
 from kdhpc.model.config import merge_configs
 from kdhpc.model.sizes import ModelSizes, model_sizes
 from kdhpc.pipeline.inputs import Inputs, remembered
-from kdhpc.spec.arm import Arm, Needs
+from kdhpc.plugins import is_built_in
+from kdhpc.spec.arm import TEACHER, UNTRAINED, Arm, Needs
 from kdhpc.spec.job import Job
 from kdhpc.spec.sections import Contents, DataSettings, ModelSettings, TeacherSettings
 from kdhpc.training.arm import ArmFolder, ArmSetup
@@ -30,6 +38,7 @@ class Outputs:
     ) -> None:
         self.job, self.store, self.inputs, self.job_file, self.versions = job, store, inputs, job_file, versions
         self._stems: dict[str, Path] = {}
+        self.data_keys: Callable[[], list[str]] = list  # of the stages that make rows of the job's data; Run sets it
 
     def named(self, kind: str, *made_of: Any) -> Path:
         return self.store / f"{kind}-{key_of(self.versions[kind], *made_of)}"
@@ -74,7 +83,8 @@ class Outputs:
         return self.named("corpus", *made_of)
 
     def _corpus_inputs(self, data: DataSettings, tokenizer: ModelSettings) -> list[str]:
-        return [self.job.task, self.inputs.data_digest(data), self.inputs.tokenizer(self.untrained(tokenizer))]
+        own = [self.job.task, self.inputs.data_digest(data), self.inputs.tokenizer(self.untrained(tokenizer))]
+        return [*own, *self.data_keys()]
 
     def corpus_for(self, name: str, needs: Needs | None = None) -> Path:
         """An arm's, or that of an evaluation with these `needs` which measures its result."""
@@ -95,8 +105,8 @@ class Outputs:
         job, corpora = self.job, dict[Path, tuple[DataSettings, ModelSettings]]()
         sources = [(job.data, job.tokenizer_of()) if job.data else None]
         for name, arm in job.arms.items():
-            sources += [self._corpus_source(name, needs) for needs in (arm.needs, *map(job.needs_of, job.evaluations))]
-        for source in {tuple(map(id, source)): source for source in sources if source}.values():
+            sources += [self._corpus_source(name, needs) for needs in (arm.needs, *job.evaluation_needs)]
+        for source in {tuple(map(id, source)): source for source in sources if source}.values():  # most are the job's
             corpora.setdefault(self.corpus_of(*source), source)
         return corpora
 
@@ -156,7 +166,7 @@ class Outputs:
         if self.job.cache.path is not None:
             narrower = {name: asked[name] for name in ("top_k", "min_p") if name in asked}
             return Contents.model_validate(self._given_cache["contents"] | narrower)
-        needs = [*(arm.needs for arm in self.arms.values()), *map(self.job.needs_of, self.job.evaluations)]
+        needs = [*(arm.needs for arm in self.arms.values()), *self.job.evaluation_needs]
         # Any other targets than next tokens are stored as logits, which serve every temperature.
         temperatures = [t for one in needs for t in one.temperatures if self.job.corpus_format.next_tokens]
         derived = {
@@ -238,3 +248,76 @@ class Outputs:
             earlier=tuple(folder for folder in kin if int(folder.name.partition("+")[2] or 0) < arm.train.more_steps),
             arms={other: ArmFolder(self.arm_folder(other)).model for other in needs.arms},
         )
+
+    @cached_property
+    def scorings(self) -> list["Scoring"]:
+        return [scoring for evaluation in self.job.evaluations for scoring in _scorings(self, evaluation)]
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """One model measured by one evaluation."""
+
+    evaluation: Evaluation
+    needs: Needs
+    model: Model
+    destination: Path
+    offspring: tuple[Path, ...]  # of an untrained student: the models of the arms that start from it
+
+    @property
+    def row(self) -> str:
+        return self.model.row
+
+    @property
+    def is_ready(self) -> bool:
+        setup = self.model.setup
+        return all(
+            folder.is_dir() for folder in (self.model.folder, setup.teacher_folder, *setup.arms.values()) if folder
+        )
+
+
+def _identity(outputs: Outputs, model: ModelSettings) -> list[Any]:
+    return [outputs.weights_key(model), model.config]
+
+
+def _scorings(outputs: Outputs, evaluation: Evaluation) -> Iterator[Scoring]:
+    job, needs = outputs.job, outputs.job.needs_of(evaluation)
+    starts: dict[str, list[tuple[ModelSettings, str]]] = {}  # the arms of each untrained student
+    for name, arm in outputs.arms.items():
+        if arm.student and not arm.student.arm:
+            starts.setdefault(key_of(_identity(outputs, arm.student)), []).append((arm.student, name))
+    # Each row's model, and the arm whose settings it is measured with.
+    rows: dict[str, tuple[ModelSettings, str]] = {}
+    offspring = {}
+    for arms in starts.values():
+        row = f"{UNTRAINED} ({arms[0][1]})" if rows else UNTRAINED
+        rows[row], offspring[row] = arms[0], tuple(outputs.arm_folder(name) / "model" for _, name in arms)
+    for name, arm in outputs.arms.items():
+        rows[name] = (
+            ModelSettings(arm=name, trust_remote_code=bool(arm.student and arm.student.trust_remote_code)),
+            name,
+        )
+    if teacher := needs.teacher or job.teacher:
+        rows[TEACHER] = teacher, next(iter(job.arms))
+    for row in evaluation.rows(list(rows)):
+        settings, name = rows[row]
+        setup = outputs.arm_setup(evaluation.arm(job) or name, needs)
+        model = Model(row, outputs.folder_of(settings), settings, setup)
+        measured_on = [evaluation.key(setup, outputs.needs_key(setup.name, needs))]
+        if not is_built_in(reference := evaluation.reference()):
+            measured_on += [reference, outputs.inputs.imports(reference), evaluation.keyed()]
+        destination = outputs.named("scores", evaluation.name, _model_key(outputs, model, teacher), *measured_on)
+        yield Scoring(evaluation, needs, model, destination, offspring.get(row, ()))
+
+
+def _model_key(outputs: Outputs, model: Model, teacher: ModelSettings | None) -> list[Any]:
+    settings, arm = model.settings, outputs.arms.get(model.row, model.setup.arm)
+    key = [*_identity(outputs, settings), arm.train.dtype]
+    if not outputs.job.corpus_format.next_tokens:
+        if not settings.arm and outputs.versions["arm"] > 1:
+            key.append(outputs.inputs.side_files(settings))  # it reads the rows with its own tokenizer
+    elif (arm.student or model.row == TEACHER) and (
+        teacher is None or outputs.sizes_of(settings).vocabulary != outputs.sizes_of(teacher).vocabulary
+    ):
+        key.append("KL over the ids of both heads")  # sets these apart from scores over the shared ids alone
+    return key

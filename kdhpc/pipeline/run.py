@@ -20,8 +20,7 @@ from kdhpc.pipeline import upgrade
 from kdhpc.pipeline.inputs import Inputs
 from kdhpc.pipeline.integrity import Integrity
 from kdhpc.pipeline.links import REPORTS, Links, stored_name
-from kdhpc.pipeline.outputs import VERSIONS, Outputs
-from kdhpc.pipeline.scorings import Scoring, scorings_of
+from kdhpc.pipeline.outputs import VERSIONS, Outputs, Scoring
 from kdhpc.pipeline.stage import DATA, REPORT, Stage, connect
 from kdhpc.plugins import built_in
 from kdhpc.spec.job import Job
@@ -183,7 +182,7 @@ class Run:
         return link if link.resolve() == self.report_file.resolve() else self.report_file
 
     def scorings(self) -> list[Scoring]:
-        return scorings_of(self.outputs)
+        return self.outputs.scorings
 
     def link_results(self, arms: Collection[str] | None = None) -> None:
         """For a command that starts work: points the names under `output` at the current keys, finished or not, so

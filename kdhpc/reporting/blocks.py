@@ -1,43 +1,12 @@
-"""Numbers as a reader wants them.
+"""What a section of the report is made of, and how numbers are written there and in the terminal.
 
-What a section of the report is made of. Every string is shown as text, never as markup.
+An evaluation builds its sections from these blocks. Every string in them is shown as text, never as markup.
 """
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-
-
-def figure(value: float) -> str:
-    """Four decimals for the usual metric, so that a column lines up."""
-    if isinstance(value, int) or (math.isfinite(value) and abs(value) >= 1000):
-        return f"{value:,.0f}"
-    if 0 < abs(value) < 1e-3:
-        return f"{value:.1e}"
-    return f"{value:.4f}" if abs(value) < 100 else f"{value:.1f}"
-
-
-def signed(value: float) -> str:
-    return f"{'+' * (value > 0)}{figure(value)}"
-
-
-def short(value: float) -> str:
-    """Three digits, as in 1.25M."""
-    rounded = float(f"{value:.3g}")
-    for size, suffix in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k")):
-        if abs(rounded) >= size:
-            return f"{rounded / size:g}{suffix}"
-    return f"{rounded:g}"
-
-
-def duration(seconds: float) -> str:
-    return str(timedelta(seconds=math.ceil(seconds)))
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
-
 
 Cell = str | int | float | None
 
@@ -82,3 +51,33 @@ class Section:
 
     title: str
     blocks: Sequence[Block]
+
+
+def figure(value: float) -> str:
+    """Four decimals for the usual metric, so that a column lines up."""
+    if isinstance(value, int) or (math.isfinite(value) and abs(value) >= 1000):
+        return f"{value:,.0f}"
+    if 0 < abs(value) < 1e-3:
+        return f"{value:.1e}"
+    return f"{value:.4f}" if abs(value) < 100 else f"{value:.1f}"
+
+
+def signed(value: float) -> str:
+    return f"+{figure(value)}" if value > 0 else figure(value)
+
+
+def short(value: float) -> str:
+    """Three digits, as in 1.25M."""
+    rounded = float(f"{value:.3g}")
+    for size, suffix in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k")):
+        if abs(rounded) >= size:
+            return f"{rounded / size:g}{suffix}"
+    return f"{rounded:g}"
+
+
+def duration(seconds: float) -> str:
+    return str(timedelta(seconds=math.ceil(seconds)))
+
+
+def counted(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"

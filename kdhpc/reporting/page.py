@@ -1,6 +1,7 @@
-"""Where a chart's marks go. The page's template draws them as SVG.
+"""Writes report.html: one file with no script and no link, in which all text is escaped.
 
-report.html: one file with no script and no link, in which all text is escaped.
+This module works out where a chart's marks go, and the template page.html draws them as SVG. Long curves are averaged
+down, so that the page does not grow with the number of steps.
 """
 
 import math
@@ -13,8 +14,7 @@ from typing import NamedTuple
 import jinja2
 import numpy as np
 
-from kdhpc.reporting import blocks as numbers
-from kdhpc.reporting.blocks import Block, Lines, Section, short
+from kdhpc.reporting.blocks import Block, Lines, Section, figure, short, signed
 from kdhpc.reporting.verdict import Place, Verdict
 
 LEFT, RIGHT, TOP, BOTTOM = 50, 346, 8, 176  # the plot, inside the template's box of 360 x 214
@@ -125,7 +125,7 @@ def render(
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters |= {"figure": numbers.figure, "signed": numbers.signed, "kind": lambda it: type(it).__name__}
+    environment.filters |= {"figure": figure, "signed": signed, "kind": lambda it: type(it).__name__}
     template, style = (files(__package__).joinpath(name).read_text("utf-8") for name in ("page.html", "page.css"))
     page = environment.from_string(template).render(
         title=title,

@@ -1,8 +1,6 @@
-"""What is known of a run, as plain data for the report's sections.
+"""The sections that every report has: the table of metrics, the curves, the cost, the corpus, and what made the run.
 
-The sections on how well the arms did.
-
-The sections on what the run cost, what it read and what made it.
+Each is a function from plain data to blocks. Those that belong to one evaluation are in its own module.
 """
 
 import json
@@ -98,7 +96,8 @@ def curves(arms: Mapping[str, ArmFacts]) -> Section:
         else:
             blocks += [Lines(f"{when} {name.replace('_', ' ')}", "step", "", series) for when, series in both.items()]
     blocks += [Lines(title, "step", "", training[name]) for name, (title, _) in HEALTH.items() if name in training]
-    blocks += [Text(f"The same at every step: {', '.join(constant)}.")] if constant else []
+    if constant:
+        blocks.append(Text(f"The same at every step: {', '.join(constant)}."))
     if blocks and len({str(arm.settings["loss"]) for arm in arms.values()}) > 1:
         blocks.insert(0, Text("Each arm has its own loss, so compare the shapes of these curves, not their heights."))
     return Section("Curves", blocks)
@@ -120,9 +119,9 @@ def fallbacks(stages: Sequence[StageFacts]) -> dict[str, list[str]]:
 def _state(stage: StageFacts) -> str:
     if stage.done or not stage.attempts:
         return "done" if stage.done else "not started"
+    if stage.error:
+        return f"failed: {stage.error}"
     last = max(stage.attempts, key=lambda attempt: attempt.updated)
-    if last.state == "failed":
-        return f"failed: {last.error}"
     return f"unfinished, at {last.done:,.0f} of {last.total:,.0f} {last.unit}" if last.total else "unfinished"
 
 

@@ -1,6 +1,7 @@
-"""Whether the difference between two arms is more than noise: that of the held-out sample, and that of the seed.
+"""The answer that a report opens with: which arm is best, by how much, and whether that is more than noise.
 
-The answer that a report opens with: which arm is best, by how much, and whether that is more than noise.
+The noise of the held-out sample comes from a paired bootstrap over its groups, and that of training from the spread
+over seeds. The two are joined in Welch's interval, which is widened for the number of arms that are compared.
 """
 
 import math

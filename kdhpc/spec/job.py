@@ -214,9 +214,13 @@ class Job(Settings):
         return needs if is_built_in(reference) else replace(needs, plugins=(*needs.plugins, reference))
 
     @cached_property
+    def evaluation_needs(self) -> list[Needs]:
+        return list(map(self.needs_of, self.evaluations))
+
+    @cached_property
     def all_needs(self) -> list[Needs]:
         """Of every arm and evaluation."""
-        return [*(arm.needs for arm in self.arms.values()), *map(self.needs_of, self.evaluations)]
+        return [*(arm.needs for arm in self.arms.values()), *self.evaluation_needs]
 
     @property
     def metrics(self) -> dict[str, Metric]:

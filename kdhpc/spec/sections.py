@@ -1,12 +1,6 @@
-"""The `data` section of a job file.
+"""The sections that a job and its arms are made of: `data`, `cache`, `teacher`, `student`, `train` and `loss`.
 
-The `cache` section of a job file.
-
-The `teacher` and `student` sections of a job file.
-
-The `train` section of a job file.
-
-The terms of an arm's `loss`.
+Each is a frozen pydantic model that checks itself. Checks that span several sections are in job.py and arm.py.
 """
 
 import re
@@ -98,11 +92,11 @@ class Contents(Settings):
     """What is stored for each conversation."""
 
     top_k: int = Field(128, gt=0, le=32767)
-    """The most entries for one supervised token."""
+    """The most log-probabilities that are kept for one supervised token."""
     min_p: float = Field(1e-4, ge=0, lt=1)
-    """Entries below this probability go to the tail. The likeliest is always kept."""
+    """Tokens below this probability count towards the remaining mass. The likeliest is always kept."""
     temperatures: tuple[PositiveFloat, ...] = (1.0,)
-    """Temperatures at which entries and tail are exact. 1 and the arms' own are added."""
+    """Temperatures at which the log-probabilities and the remaining mass are exact. 1 and the arms' own are added."""
     last_hidden: bool = False
     """Store the last hidden state and the head, which give the exact distribution."""
     layers: tuple[Annotated[int, Field(ge=-1)], ...] = ()
@@ -224,7 +218,7 @@ DURATION = re.compile(r"(\d+(?:\.\d+)?) ?(s|m|min|h)")
 
 
 class TrainSettings(Settings):
-    """The schedule, and how the work is laid over GPUs."""
+    """The schedule, and how the work is spread over GPUs."""
 
     epochs: float = Field(1, gt=0)
     """Passes over the training conversations."""
@@ -334,8 +328,8 @@ class LossTerm(Settings):
         if self.kind not in BUILT_IN and not self.is_plugin:
             raise ValueError(f"unknown loss '{self.kind}'. {did_you_mean(self.kind, BUILT_IN)}")
         reads = _READS.get(self.kind, {"temperature", "exact", "options"})
-        for key in sorted(self.model_fields_set - {"kind", "weight"} - reads):
-            raise ValueError(f"'{key}' means nothing to the loss '{self.kind}'.")
+        if unread := sorted(self.model_fields_set - {"kind", "weight"} - reads):
+            raise ValueError(f"'{unread[0]}' means nothing to the loss '{self.kind}'.")
         return self
 
     @property

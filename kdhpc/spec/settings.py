@@ -1,6 +1,7 @@
-"""What all schemas share.
+"""From a YAML file and command-line overrides to checked settings, or to one message that says what is wrong.
 
-From a YAML file and command-line overrides to checked settings, or to one message that says what is wrong.
+`Settings` is the base of every schema. The loader counts values as it reads, so that a file past the limits is
+refused before it is written out in memory.
 """
 
 import re
@@ -139,13 +140,13 @@ def _parse(text: str | bytes, source: str) -> Any:
 
 
 def merged(base: Any, changes: Any) -> Any:
-    """`changes` laid over `base`, section by section."""
+    """`base`, overridden by `changes` section by section."""
     if not (isinstance(base, dict) and isinstance(changes, dict)):
         return changes
-    return _laid_over(base, {key: merged(base.get(key), value) for key, value in changes.items()})
+    return _overridden(base, {key: merged(base.get(key), value) for key, value in changes.items()})
 
 
-def _laid_over(section: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+def _overridden(section: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     displaced = {
         DISPLACES[key] for key, value in changes.items() if key in DISPLACES and isinstance(value, str | int | float)
     }
@@ -166,7 +167,7 @@ def with_setting(section: Any, dotted: str, value: Any) -> Any:
     if isinstance(section, int | float):  # a loss given by its weight alone
         section = {"weight": section}
     section = section if isinstance(section, dict) else {}
-    return _laid_over(section, {key: with_setting(section.get(key), rest, value) if rest else value})
+    return _overridden(section, {key: with_setting(section.get(key), rest, value) if rest else value})
 
 
 def read_settings(path: Path, overrides: Sequence[str] = ()) -> dict[str, Any]:

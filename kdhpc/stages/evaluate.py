@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from kdhpc.errors import KdhpcError
 from kdhpc.evaluations.evaluation import NOT_ACCEPTED, Scores
 from kdhpc.files import MANIFEST, discard
-from kdhpc.pipeline.scorings import Scoring, scorings_of
+from kdhpc.pipeline.outputs import Scoring
 from kdhpc.pipeline.stage import CACHE, CORPUS, REDO, SCORES, Sources, Stage, model_of
 from kdhpc.progress import Progress, log
 from kdhpc.stages.prepare import ensure_corpus
@@ -37,25 +37,20 @@ class Evaluate(Stage):
         return [SCORES]
 
     def sources(self) -> Sources:
-        needs = [self.job.needs_of(evaluation) for evaluation in self.job.evaluations]
-        return Sources(
-            models=[one.teacher for one in needs if one.teacher],
-            plugins=[plugin for one in needs for plugin in one.plugins],
-            tools=[tool for one in needs for tool in one.tools],
-            secrets=[name for one in needs for name in one.secrets],
-        )
+        return Sources.of(self.job, self.job.evaluation_needs)
 
     def sources_left(self) -> Sources:
-        left = [scoring for scoring in scorings_of(self.outputs) if self.integrity.scores_fault(scoring)]
-        models = [model for scoring in left for model in (scoring.model.settings, scoring.needs.teacher) if model]
-        return Sources(models=models, tools=list({code: None for scoring in left for code in scoring.needs.code}))
+        left = [scoring for scoring in self.outputs.scorings if self.integrity.scores_fault(scoring)]
+        needed = Sources.of(self.job, {type(scoring.evaluation): scoring.needs for scoring in left}.values())
+        models = [*needed.models, *(scoring.model.settings for scoring in left)]
+        return Sources(models=models, files=needed.files, plugins=needed.plugins, tools=needed.tools)
 
     def folders(self) -> list[Path]:
-        return [scoring.destination for scoring in scorings_of(self.outputs)]
+        return [scoring.destination for scoring in self.outputs.scorings]
 
     def is_done(self) -> bool:
         self.find_earlier_work()
-        if any(map(self.integrity.scores_fault, scorings_of(self.outputs))):
+        if any(map(self.integrity.scores_fault, self.outputs.scorings)):
             return False
         return all(self.graph[name].is_done() for name in self.after)
 
@@ -67,7 +62,7 @@ class Evaluate(Stage):
         from kdhpc.training.estimate import Workload, estimate_scoring
 
         found, sizes_of = [], self.outputs.sizes_of
-        for scoring in scorings_of(self.outputs):
+        for scoring in self.outputs.scorings:
             model, setup, needs = scoring.model.settings, scoring.model.setup, scoring.needs
             if not scoring.destination.exists() and (not model.arm or self.job.arms[model.arm].student):
                 arm = setup.arm.model_copy(update={"teacher": needs.teacher})
@@ -82,7 +77,7 @@ class Evaluate(Stage):
         super().get_ready()
 
     def run(self, mesh: "Mesh", task: int, tasks: int) -> None:
-        scorings = {scoring.destination: scoring for scoring in scorings_of(self.outputs)}
+        scorings = {scoring.destination: scoring for scoring in self.outputs.scorings}
         missing, damage = mesh.from_first(self._missing(list(scorings.values())) if mesh.is_first else ([], []))
         progress, failures = Progress(len(missing), "models") if mesh.is_first else None, []
         for scoring in map(scorings.__getitem__, missing):

@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any
 from kdhpc.evaluations.evaluation import NOT_ACCEPTED, Evaluation, Model, Scores
 from kdhpc.files import MANIFEST, key_of, new_file, read_json, write_json
 from kdhpc.pipeline.links import REPORTS
-from kdhpc.pipeline.scorings import scorings_of
 from kdhpc.pipeline.stage import CACHE, CORPUS, REPORT, SCORES, Stage, model_of
 from kdhpc.reporting.blocks import Section, Text
 from kdhpc.spec.arm import TEACHER, Arm, without_seed
@@ -114,7 +113,7 @@ class Report(Stage):
         """The sound ones, by the class of their evaluation and then by row, and the models that they are of."""
         scores: dict[type, dict[str, Scores]] = {type(evaluation): {} for evaluation in self.job.evaluations}
         models = {}
-        for scoring in scorings_of(self.outputs):
+        for scoring in self.outputs.scorings:
             if not self.integrity.scores_fault(scoring):
                 kind, found = type(scoring.evaluation), Scores.read(scoring.destination)
                 if NOT_ACCEPTED not in found.extras:
