@@ -21,6 +21,7 @@ from kdhpc.training.arm import ArmSetup
 
 if TYPE_CHECKING:
     from kdhpc.model.mesh import Mesh
+    from kdhpc.training.estimate import Estimate, Machine, Workload
 
 FORMAT, FORMAT_VERSION = "kdhpc scores", 1
 NOT_ACCEPTED = "not accepted"  # marks the empty scores of a model that the evaluation cannot measure
@@ -107,6 +108,12 @@ class Evaluation(EvaluationSettings):
     def summary(self, scores: dict[str, Scores]) -> dict[str, Any]:
         """More keys for report.json."""
         return {}
+
+    def estimate(self, workload: "Workload", machine: "Machine") -> "Estimate":
+        """For `plan`. By default, one pass of the model over the held-out rows, or its episodes on them."""
+        from kdhpc.training.estimate import estimate_scoring
+
+        return estimate_scoring(workload, machine)
 
     def rows(self, candidates: list[str]) -> list[str]:
         """Those of the report that it measures."""

@@ -14,7 +14,7 @@ from kdhpc.evaluations.evaluation import NOT_ACCEPTED, Scores
 from kdhpc.files import MANIFEST, discard
 from kdhpc.pipeline.outputs import Scoring
 from kdhpc.pipeline.stage import CACHE, CORPUS, REDO, SCORES, Sources, Stage, model_of
-from kdhpc.progress import Progress, log
+from kdhpc.progress import Progress, log, log_error
 from kdhpc.stages.prepare import ensure_corpus
 from kdhpc.stopping import Interrupted, stop_requested
 from kdhpc.training.arm import ArmFolder
@@ -59,7 +59,7 @@ class Evaluate(Stage):
 
     def estimate(self, corpora: dict[Path, "CorpusSize"], machine: "Machine") -> "Estimate | None":
         """It scores one model at a time. Results of arms without a student are left out."""
-        from kdhpc.training.estimate import Workload, estimate_scoring
+        from kdhpc.training.estimate import Workload
 
         found, sizes_of = [], self.outputs.sizes_of
         for scoring in self.outputs.scorings:
@@ -68,7 +68,7 @@ class Evaluate(Stage):
                 arm = setup.arm.model_copy(update={"teacher": needs.teacher})
                 teacher = sizes_of(needs.teacher) if needs.teacher else None
                 work = Workload(arm, corpora[setup.corpus], sizes_of(model), teacher, needs.new_tokens)
-                found.append(estimate_scoring(work, machine))
+                found.append(scoring.evaluation.estimate(work, machine))
         largest = max(found, key=lambda one: one.peak_bytes, default=None)
         return largest and replace(largest, seconds=sum(one.seconds for one in found))
 
@@ -150,7 +150,7 @@ def _measure(scoring: Scoring, mesh: "Mesh") -> Scores:
         except Interrupted:
             raise
         except Exception as raised:
-            traceback.print_exc()
+            log_error(traceback.format_exc())
             error = str(raised) if isinstance(raised, KdhpcError) else f"{type(raised).__name__}: {raised}"
         _values_or_failure(mesh.gather((None, error)))
     return scores

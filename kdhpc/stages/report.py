@@ -14,6 +14,7 @@ from kdhpc.evaluations.evaluation import NOT_ACCEPTED, Evaluation, Model, Scores
 from kdhpc.files import MANIFEST, key_of, new_file, read_json, write_json
 from kdhpc.pipeline.links import REPORTS
 from kdhpc.pipeline.stage import CACHE, CORPUS, REPORT, SCORES, Stage, model_of
+from kdhpc.progress import log_error
 from kdhpc.reporting.blocks import Section, Text
 from kdhpc.spec.arm import TEACHER, Arm, without_seed
 from kdhpc.spec.job import Job
@@ -176,7 +177,7 @@ def _own_sections(
         summaries |= evaluation.summary(scores)
         return list(evaluation.sections(scores, best))
     except Exception as error:
-        traceback.print_exc()
+        log_error(traceback.format_exc())
         return [Section(type(evaluation).__name__, [Text(f"Its sections failed: {type(error).__name__}: {error}")])]
 
 
