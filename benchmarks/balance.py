@@ -84,7 +84,7 @@ def measure(bench: Bench) -> Iterator[Result]:
     for workload, count in ((DIALOGUES, 20000), (LONG, 4000)):
         run, folder = Run.open(job(bench, workload.whole())), bench.scratch / f"balance-{count}"
         folder.mkdir()
-        write_entries(folder, _drawn(Corpus(run.corpus_folder), count // 10 if bench.small else count))
+        write_entries(folder, _drawn(Corpus(run.outputs.corpus), count // 10 if bench.small else count))
         write_manifest(folder)
         corpus = Corpus(folder)
         work = f"teach {len(corpus):,} {workload.name}"

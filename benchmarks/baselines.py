@@ -25,7 +25,7 @@ PADDED_TOKENS = 16384 if GPU else 2048
 
 
 def _rows(job: Path, each_turn: bool = False) -> list[Row]:
-    corpus, rows = Corpus(Run.open(job).corpus_folder), []
+    corpus, rows = Corpus(Run.open(job).outputs.corpus), []
     for tree in map(corpus.tree, corpus.supervised_rows()):
         for nodes, mask in tree.paths():
             ids = torch.from_numpy(tree.tokens[nodes]).long()
@@ -92,7 +92,7 @@ def train(job: Path, way: str = "tuned", each_turn: bool = False) -> float:
     """`tuned` and `plain` as for `teach`, from top-k targets in device memory; `live` with TRL's fused loss."""
     model, rows = _load(job, "student", fused=way != "plain"), _rows(job, each_turn)
     adam, cached = torch.optim.AdamW(model.parameters(), 1e-5, fused=True), tuned.CachedLoss(model)
-    steps = -(-len(Corpus(Run.open(job).corpus_folder)) // Run.open(job).job.train.batch)
+    steps = -(-len(Corpus(Run.open(job).outputs.corpus)) // Run.open(job).job.train.batch)
     teacher = _load(job, "teacher").requires_grad_(False) if way == "live" else None
 
     def loss(ids: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:

@@ -96,7 +96,7 @@ def _beside_its_baseline(bench: Bench, case: Case) -> Iterator[Result]:
 
 def _against_the_ceiling(bench: Bench) -> Result:
     path, sizes = job(bench, LONG), model_sizes(model(bench, "teacher"))
-    rows = Corpus(Run.open(path).corpus_folder).rows
+    rows = Corpus(Run.open(path).outputs.corpus).rows
     operations = sizes.cost.of(rows["nodes"], rows["depth_sum"], rows["targets"]).sum() * sizes.flops_per_token
     ours, ceiling = operations * teach_rate(path).steady / tokens(path), in_fresh_process(baselines.matrix_ceiling)
     target = 0.9 if bench.gpu else None

@@ -142,7 +142,7 @@ def job(bench: Bench, workload: Workload, *overrides: str, experts: bool = False
 
 
 def tokens(job_file: Path) -> int:
-    return int(Corpus(Run.open(job_file).corpus_folder).rows["nodes"].sum())
+    return int(Corpus(Run.open(job_file).outputs.corpus).rows["nodes"].sum())
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,7 @@ def inspect(
     with contextlib.redirect_stdout(sys.stderr):
         run = Run.open(job, overrides or [])
         ensure_prepared(run)
-    corpus = Corpus(run.corpus_folder)
+    corpus = Corpus(run.outputs.corpus)
     if row is not None and row >= len(corpus):
         raise KdhpcError(f"There is no row {row}: the corpus has rows 0 to {len(corpus) - 1}.")
     if as_json:

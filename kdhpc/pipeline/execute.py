@@ -33,7 +33,8 @@ def execute(run: Run, stage: Stage, task: int = 0, tasks: int = 1) -> int:
         if rank != 0:
             return _attempt(stage, task, tasks, rank)
         # An arm's lease makes its folder, so whether an earlier one is kept in its place must be known by then.
-        if stage.arm and upgrade.is_pending(run.outputs) and (code := _attempt(run.maker_of(CORPUS), 0, 1, rank)):
+        first = stage.maker_of(CORPUS) if stage.arm and upgrade.is_pending(run.outputs) else None
+        if first and (code := _attempt(first, 0, 1, rank)):
             return code
         with stage.lease():
             return _attempt(stage, task, tasks, rank)

@@ -53,9 +53,6 @@ class Links:
     def __init__(self, output: Path, store: Path, job: Job, job_file: str) -> None:
         self.output, self.store, self.job, self.job_file = output, store, job, job_file
 
-    def target(self, link: Path) -> Path | None:
-        return target_of(link)
-
     def resolve(self, path: str) -> Path:
         """Where one of the job's paths leads. If the job itself has since moved a link on it, where it led before."""
         if (named := self._as_named(path)) and named.name in self.job.arms:

@@ -34,11 +34,18 @@ VERSIONS = {"corpus": 2, "targets": 1, "cache": 1, "arm": 2, "scores": 1}
 
 class Outputs:
     def __init__(
-        self, job: Job, store: Path, inputs: Inputs, job_file: str, versions: Mapping[str, int] = VERSIONS
+        self,
+        job: Job,
+        store: Path,
+        inputs: Inputs,
+        job_file: str,
+        versions: Mapping[str, int],
+        data_keys: Callable[[], list[str]],
     ) -> None:
+        """`data_keys` gives the keys of the stages that make other rows of the job's data."""
+        self._data_keys = data_keys
         self.job, self.store, self.inputs, self.job_file, self.versions = job, store, inputs, job_file, versions
         self._stems: dict[str, Path] = {}
-        self.data_keys: Callable[[], list[str]] = list  # of the stages that make rows of the job's data; Run sets it
 
     def named(self, kind: str, *made_of: Any) -> Path:
         return self.store / f"{kind}-{key_of(self.versions[kind], *made_of)}"
@@ -49,7 +56,9 @@ class Outputs:
         kinds = [kind for kind in self.versions if kind != "scores"]  # scores of an earlier version are never kept
         choices = product(*(range(self.versions[kind], 0, -1) for kind in kinds))
         versions = [{**self.versions, **dict(zip(kinds, choice, strict=True))} for choice in choices]
-        return [Outputs(self.job, self.store, self.inputs, self.job_file, older) for older in versions[1:]]
+        return [
+            Outputs(self.job, self.store, self.inputs, self.job_file, older, self._data_keys) for older in versions[1:]
+        ]
 
     def untrained(self, model: ModelSettings) -> ModelSettings:
         """The model itself or, for an arm's result, the one that it descends from."""
@@ -83,8 +92,8 @@ class Outputs:
         return self.named("corpus", *made_of)
 
     def _corpus_inputs(self, data: DataSettings, tokenizer: ModelSettings) -> list[str]:
-        own = [self.job.task, self.inputs.data_digest(data), self.inputs.tokenizer(self.untrained(tokenizer))]
-        return [*own, *self.data_keys()]
+        digests = self.inputs.data_digest(data), self.inputs.tokenizer(self.untrained(tokenizer))
+        return [self.job.task, *digests, *self._data_keys()]
 
     def corpus_for(self, name: str, needs: Needs | None = None) -> Path:
         """An arm's, or that of an evaluation with these `needs` which measures its result."""

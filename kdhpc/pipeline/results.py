@@ -141,7 +141,7 @@ def _without_defaults(settings: dict[str, Any]) -> dict[str, Any]:
     for name, term in loss.items():
         if term["kind"] == name:
             del term["kind"]
-    schemas = {"student": StudentSettings, "train": TrainSettings, **task_sections()}
+    schemas: dict[str, type[Settings]] = {"student": StudentSettings, "train": TrainSettings, **task_sections()}
     sections = {name: differing(settings[name], schema) for name, schema in schemas.items() if settings.get(name)}
     rest = {name: value for name, value in differing(settings, Arm).items() if name not in ("seeds", "sweep")}
     return rest | {"loss": loss} | sections

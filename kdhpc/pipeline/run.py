@@ -20,7 +20,7 @@ from kdhpc.pipeline import upgrade
 from kdhpc.pipeline.inputs import Inputs
 from kdhpc.pipeline.integrity import Integrity
 from kdhpc.pipeline.links import REPORTS, Links, stored_name
-from kdhpc.pipeline.outputs import VERSIONS, Outputs, Scoring
+from kdhpc.pipeline.outputs import VERSIONS, Outputs
 from kdhpc.pipeline.stage import DATA, REPORT, Stage, connect
 from kdhpc.plugins import built_in
 from kdhpc.spec.job import Job
@@ -45,13 +45,12 @@ class Run:
         self.store = self.output / "store"
         self.links = Links(self.output, self.store, self.job, job_file)
         self.inputs = Inputs(self.store / "inputs", pins, self.links.resolve)
-        self.outputs = Outputs(self.job, self.store, self.inputs, job_file, versions)
+        self.outputs = Outputs(self.job, self.store, self.inputs, job_file, versions, self._data_keys)
         self.integrity = Integrity(self.inputs)
         # With those that the job does not need, whose folders and links are still looked after.
         self._all_stages = [stage for kind in built_in("stages", Stage) for stage in kind.instances(self.outputs)]
         self._graph = connect(self._all_stages)
-        data_makers = [stage for stage in self.stages() if DATA in stage.makes()]
-        self.outputs.data_keys = lambda: [stage.key() for stage in data_makers]
+        self._data_makers = [stage for stage in self.stages() if DATA in stage.makes()]
 
     @classmethod
     def open(cls, job_file: Path, overrides: Sequence[str] = ()) -> "Run":
@@ -74,9 +73,6 @@ class Run:
         if arm is not None:
             raise KdhpcError(f"{self.job_file} has no arm '{arm}'. {did_you_mean(arm, self.job.arms)}")
         raise KdhpcError(f"{self.job_file} needs no `{name}` stage.")
-
-    def maker_of(self, product: str) -> Stage:
-        return next(stage for stage in self._all_stages if product in stage.makes())
 
     def stages_for(self, names: Sequence[str]) -> list[Stage]:
         """Those that some arms need, with the summaries. An entry with seeds or a sweep names all its arms."""
@@ -111,6 +107,9 @@ class Run:
 
     def secrets(self) -> list[str]:
         return sorted({name for stage in self.stages() for name in stage.sources().secrets})
+
+    def _data_keys(self) -> list[str]:
+        return [stage.key() for stage in self._data_makers]
 
     def _data(self) -> list[DataSettings]:
         return [data for stage in self.stages() for data in stage.sources().data]
@@ -168,21 +167,15 @@ class Run:
         return sorted(names)
 
     @property
-    def corpus_folder(self) -> Path:
-        return self.outputs.corpus
-
-    @property
     def report_file(self) -> Path:
-        return self.maker_of(REPORT).folders()[0] / REPORTS[0]
+        [folder] = next(stage for stage in self.stages() if REPORT in stage.makes()).folders()
+        return folder / REPORTS[0]
 
     @property
     def report_link(self) -> Path:
         """`report_file` by its short name, unless other settings own that name by now."""
         link = self.output / REPORTS[0]
         return link if link.resolve() == self.report_file.resolve() else self.report_file
-
-    def scorings(self) -> list[Scoring]:
-        return self.outputs.scorings
 
     def link_results(self, arms: Collection[str] | None = None) -> None:
         """For a command that starts work: points the names under `output` at the current keys, finished or not, so
@@ -194,15 +187,3 @@ class Run:
 
     def move_links(self, targets: Mapping[Path, Path]) -> None:
         self.links.move(targets, [file for data in self._data() for file in self.inputs.data_files(data)])
-
-    def stage_key(self, stage: Stage) -> str:
-        return stage.key()
-
-    def is_done(self, stage: Stage) -> bool:
-        return self.stage(stage.name).is_done()
-
-    def progress_mark(self, stage: Stage, task: int = 0, tasks: int = 1) -> int:
-        return stage.progress(task, tasks)
-
-    def state_folder(self, stage: Stage) -> Path:
-        return stage.state_folder()

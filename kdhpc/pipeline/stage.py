@@ -200,19 +200,8 @@ class Stage(StageKind):
     def name(self) -> str:
         return self.kind if self.arm is None else f"{self.kind}-{self.arm}"
 
-    @property
-    def profile(self) -> str | None:
-        return self.job.arms[self.arm].resources if self.arm else None
-
     def resources(self, site: Site) -> Resources:
-        return site.resources(self.kind, self.profile)
-
-    @property
-    def gpu(self) -> bool:
-        return self.launch != "host"
-
-    def command(self) -> list[str]:
-        return [self.kind, self.outputs.job_file, *(["--arm", self.arm] if self.arm else [])]
+        return site.resources(self.kind, self.job.arms[self.arm].resources if self.arm else None)
 
     def maker_of(self, product: str) -> "Stage | None":
         return next((stage for stage in self.graph.values() if product in stage.makes()), None)
@@ -238,7 +227,8 @@ class Stage(StageKind):
 
     def require_done(self) -> None:
         if not self.is_done():
-            command, job_file = " ".join(self.command()), self.outputs.job_file
+            job_file = self.outputs.job_file
+            command = f"{self.kind} {job_file} --arm {self.arm}" if self.arm else f"{self.kind} {job_file}"
             raise KdhpcError(f"{self.name} has not finished. Run `kdhpc {command}`, or `kdhpc run {job_file}`.")
 
     def find_earlier_work(self) -> None:

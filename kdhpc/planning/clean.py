@@ -14,7 +14,7 @@ from pathlib import Path
 from kdhpc.cache.format import PARTS, is_finished
 from kdhpc.errors import KdhpcError
 from kdhpc.files import KEY, MANIFEST, TEMPORARY_PREFIX, discard, read_json
-from kdhpc.pipeline.links import REPORTS, STORED, stored_name
+from kdhpc.pipeline.links import REPORTS, STORED, stored_name, target_of
 from kdhpc.pipeline.results import Record, read_records
 from kdhpc.pipeline.run import Run
 from kdhpc.training.arm import CARD, LOGS, ArmFolder, is_written_by_kdhpc
@@ -59,7 +59,7 @@ def _results(store: Path, runs: Sequence[Record]) -> list[list[str]]:
 def _in_use(run: Run, records: Sequence[Record], busy: Collection[str]) -> list[list[str]]:
     """What each uses: this job, and the runs that are queued or running."""
     at_work = [record for record in records if not set(busy).isdisjoint(record.keys)]
-    explained = {key for record in at_work for key in record.keys} | {run.stage_key(stage) for stage in run.stages()}
+    explained = {key for record in at_work for key in record.keys} | {stage.key() for stage in run.stages()}
     if not explained.issuperset(busy):
         raise KdhpcError(f"A job with unknown settings is at work in {run.output}. Clean when it has ended.")
     return [run.uses(), *(record.uses for record in at_work)]
@@ -177,7 +177,7 @@ def _describe(kind: str, folder: Path) -> str:
 
 
 def _links_to(run: Run, folder: Path) -> list[Path]:
-    targets = {link: run.links.target(link) for link in run.output.glob("arms/*")}
+    targets = {link: target_of(link) for link in run.output.glob("arms/*")}
     return [link for link, target in targets.items() if target and stored_name(run.store, target) == folder.name]
 
 

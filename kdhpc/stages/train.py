@@ -4,8 +4,8 @@ What an arm waits for, and what is bound into its container and watched for chan
 finished arm whose files are damaged is repaired first, from a sound copy or else from a checkpoint.
 """
 
-from collections.abc import Callable, Collection
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -106,11 +106,13 @@ class Train(Stage):
         if self._is_linked_as_before():  # it was left there until `prepare` had run
             point(self._link, self._folder.path)
 
-    def unchanged_inputs(self, beat: Callable[[], None] | None = None) -> AbstractContextManager[None]:
+    @contextmanager
+    def unchanged_inputs(self, beat: Callable[[], None] | None = None) -> Iterator[None]:
         """Its plug-ins are imported first, so that the user may go on editing them."""
         for plugin in self.sources().plugins:
             load_plugin(plugin)
-        return super().unchanged_inputs(beat)
+        with super().unchanged_inputs(beat):
+            yield
 
     def run(self, mesh: "Mesh", task: int, tasks: int) -> None:
         from kdhpc.training.trainer import train

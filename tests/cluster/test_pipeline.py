@@ -106,7 +106,7 @@ def test_submit_gives_the_results_of_run_though_an_arm_on_two_nodes_is_signalled
 
     for gate, stop in zip(gates, ("USR2", "TERM"), strict=True):
         wait_for(lambda: not gate.exists())  # noqa: B023 (called at once)
-        marks.append(run.progress_mark(stage))
+        marks.append(stage.progress())
         arm = stage.states()[0].slurm_job
         assert job_field(arm, "NumNodes") == "2"
         row = next(line for line in kdhpc("status", *settings).splitlines() if ODD_ARM in line)

@@ -29,7 +29,7 @@ def flip(path, at=-5):
 
 def unfinished(job):
     run = Run.open(job)
-    return [stage.name for stage in run.stages() if not run.is_done(stage)]
+    return [stage.name for stage in run.stages() if not stage.is_done()]
 
 
 def worked(printed):
@@ -42,7 +42,7 @@ def test_every_file_of_a_corpus_a_student_and_a_score_is_covered(job):
     covered = {
         "prepare": run.outputs.corpus.rglob("*"),
         "train-sft": [arm.path / "manifest.json", *arm.model.iterdir(), *arm.best.iterdir()],
-        "evaluate": run.scorings()[1].destination.iterdir(),
+        "evaluate": run.outputs.scorings[1].destination.iterdir(),
     }
     for name, paths in covered.items():
         [stage] = [stage for stage in run.stages() if stage.name == name]
@@ -50,11 +50,11 @@ def test_every_file_of_a_corpus_a_student_and_a_score_is_covered(job):
             whole = path.read_bytes()
             middle = next(at for at in range(len(whole) // 2, len(whole)) if not whole[at : at + 1].isspace())
             flip(path, middle)
-            assert not run.is_done(stage), path
+            assert not stage.is_done(), path
             path.write_bytes(whole[: len(whole) // 2])
-            assert not run.is_done(stage), path
+            assert not stage.is_done(), path
             path.write_bytes(whole)
-            assert run.is_done(stage), path
+            assert stage.is_done(), path
     (arm.model / "README.md").write_text("My own words.")
     assert unfinished(job) == []
 
@@ -73,7 +73,9 @@ def test_damaged_weights_and_scores_are_made_again_without_a_step(job, kdhpc):
     weights, scores = arm_folder(job, "sft") / "model/model.safetensors", report(job)
     saved = weights.read_bytes()
     flip(weights)
-    damaged = next(one.destination for one in Run.open(job).scorings() if one.row == "untrained") / "manifest.json"
+    damaged = (
+        next(one.destination for one in Run.open(job).outputs.scorings if one.row == "untrained") / "manifest.json"
+    )
     damaged.write_bytes(damaged.read_bytes()[:100])
     assert unfinished(job) == ["train-sft", "evaluate"]
     assert "model.safetensors is not as it was saved" in kdhpc("results", job)
@@ -113,7 +115,7 @@ def test_a_bit_that_the_disk_lost_is_found_before_the_model_is_scored(job, kdhpc
     arm = run.arm("sft")
     flip(arm.model / "model.safetensors")
     run.integrity._note([arm.path / "manifest.json", arm.model, arm.best]).write_text("null")  # no time has changed
-    shutil.rmtree(next(one.destination for one in run.scorings() if one.row == "sft"))
+    shutil.rmtree(next(one.destination for one in run.outputs.scorings if one.row == "sft"))
     assert "train-sft" not in unfinished(job)
     assert "is not as it was saved" in kdhpc("evaluate", job, code=1)
     assert "train-sft" in unfinished(job)

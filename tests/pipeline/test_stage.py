@@ -102,7 +102,7 @@ def test_a_new_module_is_a_stage_for_every_launcher_and_command(tmp_path, tiny_j
     assert (out / "logs/shout-0.log").exists() and "sft" in json.loads((out / "report.json").read_text())["arms"]
     corpus, first = Corpus(out / "corpus"), (out / "shouted").resolve()
     assert len(corpus) == 24 and all(str(first) in corpus.record(row)["source"] for row in range(24))
-    assert (out / "corpus").resolve() != Run.open(job).corpus_folder  # which lacks the new stage
+    assert (out / "corpus").resolve() != Run.open(job).outputs.corpus  # which lacks the new stage
 
     python("kdhpc", "clean", job, "--yes")
     assert len(os.listdir(first)) == 4

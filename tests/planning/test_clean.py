@@ -65,7 +65,7 @@ def test_a_dropped_arm_goes_and_the_job_stays_done(job, kdhpc):
 
     kdhpc("clean", job, *ALL)
     assert not list(run.output.glob("arms/*/checkpoints/*"))
-    assert all(run.is_done(stage) for stage in run.stages() if stage.kind != "report")
+    assert all(stage.is_done() for stage in run.stages() if stage.kind != "report")
     assert (run.output / "arms/kd<b>-seed0/model/model.safetensors").exists()
     assert "Nothing to remove" in kdhpc("clean", job, *ALL)
 
@@ -74,7 +74,7 @@ def test_an_edit_supersedes_nothing_until_it_is_run(job, kdhpc):
     old = Run.open(job)
     change(job, train={"steps": 9})
     kdhpc("clean", job, "--yes")
-    assert all(map(old.is_done, old.stages()))
+    assert all(stage.is_done() for stage in old.stages())
 
 
 def test_another_job_file_keeps_its_results_even_when_it_is_renamed(job, kdhpc):
@@ -128,7 +128,7 @@ def test_what_the_job_starts_from_stays(job, kdhpc):
 
 def test_a_running_stage_of_earlier_settings_keeps_what_it_uses(job, kdhpc):
     old = without_sft(job)
-    state = state_file(old.state_folder(old.stage("train", "sft")), 0, 0)
+    state = state_file(old.stage("train", "sft").state_folder(), 0, 0)
     write_json(state, asdict(StageState()))  # this very process
     (leftover := temporary_beside(old.outputs.corpus)).mkdir()
     assert "queued or running" in kdhpc("clean", job, "--yes")
@@ -141,7 +141,7 @@ def test_a_running_stage_of_earlier_settings_keeps_what_it_uses(job, kdhpc):
 
 def test_a_submitted_job_counts_as_queued_where_slurm_cannot_be_asked(job, kdhpc, monkeypatch):
     old = without_sft(job)
-    key = old.stage_key(old.stage("train", "sft"))
+    key = old.stage("train", "sft").key()
     write_record(old.output, "17", record_text("train-sft", key, old.store / "jobs/earlier.yaml", [0], 1))
     monkeypatch.setenv("PATH", "")
     kdhpc("clean", job, "--yes")
@@ -167,14 +167,14 @@ def test_the_last_finished_result_outlives_runs_that_fail(job, kdhpc):
     for record in old.store.glob("jobs/*"):  # as a copy leaves them
         os.utime(record, (0, 0))
     kdhpc("clean", job, *ALL, "--orphans")
-    assert all(old.is_done(stage) for stage in old.stages() if stage.kind in ("train", "evaluate", "report"))
+    assert all(stage.is_done() for stage in old.stages() if stage.kind in ("train", "evaluate", "report"))
 
 
 def test_a_model_that_no_record_explains_is_an_orphan(job, kdhpc):
     old = without_sft(job)
     shutil.rmtree(old.store / "jobs")
     kdhpc("clean", job, *ALL)
-    assert old.is_done(old.stage("train", "sft"))
+    assert old.stage("train", "sft").is_done()
 
 
 def test_what_kdhpc_did_not_write_stays(job, kdhpc):

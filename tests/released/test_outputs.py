@@ -46,7 +46,7 @@ def written(output, *patterns):
 
 def unfinished(job, *overrides):
     run = Run.open(Path(job), overrides)
-    return [stage.name for stage in run.stages() if not run.is_done(stage)]
+    return [stage.name for stage in run.stages() if not stage.is_done()]
 
 
 def losses(path):
@@ -147,7 +147,7 @@ def test_a_job_that_the_release_queued_keeps_its_names():
     frozen.write_text(frozen.read_text().replace("/tmp/example", str(Path.cwd())))
     run = Run.open(frozen)
     assert run.outputs.arm_folder("kd") == Path("half-trained/arms/kd").resolve()
-    assert [stage.name for stage in run.stages() if not run.is_done(stage)] == ["train-kd", "evaluate", "report"]
+    assert [stage.name for stage in run.stages() if not stage.is_done()] == ["train-kd", "evaluate", "report"]
 
 
 def test_an_arm_as_teacher_and_an_on_policy_arm_are_kept_and_a_rounded_lora_is_saved_again(kdhpc):

@@ -41,7 +41,7 @@ def test_the_page_has_every_section_and_keeps_text_as_text(job):
 
 def test_gpu_hours_count_every_attempt(job, kdhpc):
     run = Run.open(job)
-    path = state_file(run.state_folder(run.stage("teach")), 0, 0)
+    path = state_file(run.stage("teach").state_folder(), 0, 0)
     state = json.loads(path.read_text()) | {"started": 0, "gpus": 8}
     path.write_text(json.dumps(state | {"updated": 1800}))
     path.with_name("past-1.json").write_text(json.dumps(state | {"updated": 900, "state": "failed"}))
@@ -57,7 +57,7 @@ def test_an_unfinished_run_shows_what_there_is(job, kdhpc):
     arm = run.outputs.arm_folder("sft")
     (arm / "manifest.json").unlink()
     (arm / "metrics.jsonl").write_text((arm / "metrics.jsonl").read_text() + '{"step": 5, "lo')
-    shutil.rmtree(next(scoring.destination for scoring in run.scorings() if scoring.row == "sft"))
+    shutil.rmtree(next(scoring.destination for scoring in run.outputs.scorings if scoring.row == "sft"))
     kdhpc("report", job)
     report, page = reported(job)
     assert (report["key"], report["verdict"]["best"], "sft" in report["arms"]) == (None, "kd<b>", False)

@@ -241,7 +241,7 @@ def test_a_sharded_thinking_masked_arm_teaches_a_causal_one_with_other_tokens(kd
 def test_only_what_a_change_touches_is_made_again(job):
     def done(*overrides):
         run = Run.open(job, overrides)
-        return {stage.name for stage in run.stages() if run.is_done(stage)}
+        return {stage.name for stage in run.stages() if stage.is_done()}
 
     assert done() - done("arms.E2.think.eval_passes=[7]") == {"evaluate", "report"}
     assert done() - done("arms.E3.loss.forward_kl.temperature=3") == {"train-E3", "evaluate", "report"}
