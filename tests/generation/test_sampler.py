@@ -3,10 +3,15 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from kdhpc import progress
+from kdhpc.data.layouts import Conversation
+from kdhpc.data.template import ChatTemplate, template_text
 from kdhpc.errors import KdhpcError
 from kdhpc.generation import sampler, shared_decoder
 from kdhpc.generation.decoder import Policy, StockDecoder, sample_tokens
+from kdhpc.generation.environment import Environment
+from kdhpc.generation.episode import Episode, Prompt
 from kdhpc.generation.sampler import decoder_for, roll_out
+from kdhpc.generation.settings import EpisodeSettings
 from kdhpc.generation.shared_decoder import SharedDecoder
 from kdhpc.model.kernels import attend_few_queries
 from tests import tiny
@@ -139,6 +144,17 @@ def test_running_out_of_memory_halves_the_batch(llama):
         assert play(llama, episodes(6)) == expected
     with refuse(0), pytest.raises(KdhpcError, match="single episode"):
         play(llama, episodes(2))
+
+
+def test_prompts_are_played_with_no_corpus_and_no_task(llama):
+    tokenizer = tiny.tokenizer()
+    template = ChatTemplate(tokenizer, template_text(tokenizer, None), {}, [tokenizer.eos_token_id])
+    tokens = template.prompt_tokens(Conversation([{"role": "user", "content": "Hi"}])).tolist()
+    played = [Episode(Prompt(0, "", tokens, [], {"answer": "never said"}), seed << 20) for seed in range(3)]
+    with Environment(EpisodeSettings(expected="answer", max_new_tokens=9), "mine", template, 100) as environment:
+        play(llama, played, environment)
+    assert agreement(llama.model, played) == 1
+    assert {(len(one) - len(tokens), one.finish_reason, one.success) for one in played} == {(9, "max_new_tokens", 0)}
 
 
 def test_head_padding_is_never_sampled():

@@ -1,4 +1,4 @@
-"""The `think` and `decision` sections of an arm in a job with `task: decision`."""
+"""The settings of a job with `task: decision`: its corpus format, and an arm's `think` and `decision` sections."""
 
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any, Literal

@@ -1,8 +1,8 @@
-"""How good a distribution over options is. Tensors are [decisions, options], and unused places have probability 0.
+"""Trains a decision model on gold answers and, where a row has a rationale, on what the teacher made of it.
 
-What the teacher leaves for a decision that it has read with its rationale.
-
-Trains a decision model on gold answers and, where a row has a rationale, on what the teacher made of it.
+`DecisionTargets` is the teacher's side: it reads a decision with its rationale, and caches z(Yes) - z(No) and the
+chosen layers at the answer slots. `DecisionTask` is the student's. Each step draws its number of passes, K, from the
+seed and the step, and a micro-batch counts as its tokens times K.
 """
 
 import json
@@ -26,7 +26,7 @@ from kdhpc.data.packing import Pack
 from kdhpc.data.tokenizer import load_tokenizer
 from kdhpc.errors import KdhpcError
 from kdhpc.files import key_of, new_file
-from kdhpc.model.memory import RestartNeeded, is_out_of_memory, to_device
+from kdhpc.model.memory import to_device, unrecoverable
 from kdhpc.model.mesh import Mesh
 from kdhpc.model.packed import PackedModel
 from kdhpc.model.structure import trained_values
@@ -34,85 +34,14 @@ from kdhpc.patches.deepspeed import is_partitioned
 from kdhpc.progress import log
 from kdhpc.tasks.decision.corpus import SCORE, YES_NO, DecisionPrompt, Decisions, Example
 from kdhpc.tasks.decision.decider import Additions, Decider, DecisionBatch, option_logits, require_finite, widths_of
+from kdhpc.tasks.decision.evaluation import cross_entropy, ranked_probability_score
 from kdhpc.tasks.decision.settings import DecisionSettings, ThinkSettings
-from kdhpc.training.arm import ArmSetup
+from kdhpc.training.arm import ArmFolder, ArmSetup
 from kdhpc.training.losses import HiddenLoss, divergence
 from kdhpc.training.student import Student
 from kdhpc.training.task import MicroBatch, Task
 
-BINS = 10
-
-
-def cross_entropy(log_probabilities: Tensor, target: Tensor) -> Tensor:
-    return -(target * log_probabilities).sum(-1)
-
-
-def ranked_probability_score(probabilities: Tensor, target: Tensor, levels: Tensor | int) -> Tensor:
-    """The mean over all levels but the last of the squared gap between the cumulative distributions."""
-    return (probabilities - target).cumsum(-1).square().sum(-1) / (levels - 1)  # from the last level on, the gap is 0
-
-
-def calibration(confidence: np.ndarray, outcome: np.ndarray) -> tuple[np.ndarray, list[tuple[float, float, int]]]:
-    """Each decision's part of the expected calibration error, which is their mean; and the reliability curve.
-
-    The curve has the mean confidence, the mean outcome and the number of decisions of each bin that holds any.
-    """
-    bins = np.minimum(confidence * BINS, BINS - 1).astype(int)
-    sizes, stated, found = (np.bincount(bins, weights, BINS) for weights in (None, confidence, outcome))
-    curve = [(float(stated[b] / sizes[b]), float(found[b] / sizes[b]), int(sizes[b])) for b in np.flatnonzero(sizes)]
-    return np.sign(found - stated)[bins] * (outcome - confidence), curve
-
-
 MARGINS = "margins"  # z(Yes) - z(No) at each answer slot, which give the options' distribution at any temperature
-
-
-class DecisionTargets:
-    def __init__(self, setup: CacheSetup) -> None:
-        self._setup = setup
-        self._decider: Decider | None = None
-
-    def compute(self, packed: PackedModel, pack: Pack) -> dict[str, Tensor]:
-        if self._decider is None:  # a teacher that is a trained arm thinks as it learnt to
-            self._decider = Decider.around(packed, self._setup.teacher_folder, self._setup.teacher)
-        decider, sharded = self._decider, is_partitioned(packed.model)
-        pairs = zip(pack.nodes_of, pack.target_counts, strict=True)
-        prompts = [DecisionPrompt.of_labelled(pack.tokens[nodes], slots) for nodes, slots in pairs] or [
-            decider.idle_prompt
-        ]
-        if decider.takes_packs and decider.additions.passes == 1:
-            return self._read(decider, prompts)
-
-        batches = [members for members, _ in decider.split(prompts, len(pack))]
-        idle = max(packed.mesh.gather(len(batches))) - len(batches) if sharded else 0
-        try:
-            found = [self._read(decider, [prompts[member] for member in members]) for members in batches]
-            for _ in range(idle):
-                self._read(decider, [decider.idle_prompt])
-        except (RuntimeError, MemoryError) as error:
-            if sharded and is_out_of_memory(error):  # the other ranks are in the middle of their passes
-                raise RestartNeeded(str(error)) from None
-            raise
-        owners = np.concatenate([np.full(len(prompts[n].slots), n) for members in batches for n in members])
-        order = to_device(np.argsort(owners, kind="stable"), packed.mesh.device)
-        return {name: torch.cat([each[name] for each in found])[order] for name in found[0]}
-
-    def _read(self, decider: Decider, prompts: list[DecisionPrompt]) -> dict[str, Tensor]:
-        passes, contents = decider.additions.passes, self._setup.contents
-        output = decider(decider.batch(prompts), [passes], contents.layers)
-        return {MARGINS: output.margins[passes]} | stored_layers(output.layers, contents)
-
-    def split(self, computed: Mapping[str, np.ndarray], pack: Pack) -> list[Arrays]:
-        require_finite(computed[MARGINS])
-        ends = np.cumsum(pack.target_counts)
-        return [
-            {name: array[end - slots : end].copy() for name, array in computed.items()}
-            for end, slots in zip(ends, pack.target_counts, strict=True)
-        ]
-
-
-def passes_at(think: ThinkSettings | None, seed: int, step: int) -> int:
-    """K. It has a stream of its own, so that all arms with one seed and the same choices share the sequence."""
-    return think.passes[int(key_of("passes", seed, step), 16) % len(think.passes)] if think else 1
 
 
 @dataclass(frozen=True)
@@ -121,7 +50,7 @@ class LossInputs:
     passes: int
     target: Tensor  # [decisions, most options]
     is_score: Tensor  # [decisions]
-    taught: Tensor  # [decisions]: whether the teacher read it. If not, its rows below are zeros of no weight
+    has_teacher: Tensor  # [decisions]: whether it read them. If not, its rows below are zeros of no weight
     margins: Tensor  # the teacher's, [answer slots]
     layers: dict[int, Tensor]  # the teacher's, [answer slots, its width]
 
@@ -131,10 +60,12 @@ class DecisionTask(Task):
 
     def __init__(self, setup: ArmSetup, mesh: Mesh) -> None:
         super().__init__(setup, mesh)
-        self.arm = setup.arm
-        arm, self.settings = setup.arm, setup.arm.decision or DecisionSettings()
+        self.arm = arm = setup.arm
+        assert isinstance(arm.settings, DecisionSettings) and arm.student and setup.student_folder
+        self.settings, self.think, needs = arm.settings, arm.sections.get("think"), arm.needs
+        self._teacher_layers = needs.layers
         self.corpus = Decisions(setup.corpus)
-        self.cache = Cache(setup.cache) if setup.cache and arm.reads_cache else None
+        self.cache = Cache(setup.cache) if setup.cache and needs.cache else None
         if self.cache and not len(self.corpus.supervised_rows(TRAIN)):
             raise KdhpcError(
                 f"Arm '{setup.name}' learns from the teacher, and no training row has a rationale. "
@@ -142,12 +73,12 @@ class DecisionTask(Task):
             )
         self.student = Student(setup.student_folder, arm, self.corpus, mesh)
         widths = widths_of(self.student.packed)
-        self.additions = Additions(arm.think, self.settings.residual_head, *widths)
+        self.additions = Additions(self.think, self.settings.residual_head, *widths)
         self.additions.start_from(Additions.load(setup.student_folder, *widths))
         tokenizer = load_tokenizer(setup.student_folder, arm.student.trust_remote_code)
         self.decider = Decider(self.student.packed, self.additions, tokenizer)
 
-        self._teacher_width = self.cache.manifest["hidden_size"] if self.cache and arm.teacher_layers else 0
+        self._teacher_width = self.cache.manifest["hidden_size"] if self.cache and needs.layers else 0
         terms = [term for term in arm.loss.values() if term.kind == "hidden"]
         self.hidden = torch.nn.ModuleList(HiddenLoss(term, widths[0], self._teacher_width) for term in terms)
         self._layers = sorted({layer for term in terms for layer in term.layers})
@@ -176,7 +107,7 @@ class DecisionTask(Task):
         if rows and self.ranks.is_first:
             reason = f"longer than {limit:,} tokens with its slots"
             lines = [json.dumps({"source": self.corpus.record(row)["source"], "reason": reason}) for row in rows]
-            with new_file(setup.folder / LISTING) as listing:
+            with new_file(ArmFolder(setup.folder).task_output(LISTING)) as listing:
                 listing.write_text("\n".join(lines) + "\n", encoding="utf-8")
             log(f"Left out: {len(rows):,} decisions, each {reason}. arms/{setup.name}/{LISTING} lists them.")
         return rows
@@ -194,7 +125,7 @@ class DecisionTask(Task):
 
     def micro_batches(self, ids: Sequence[int], step: int, max_tokens: int) -> list[MicroBatch]:
         rows = self.corpus.share(self._rows[ids], self.ranks)
-        return self.split(self._examples(rows, passes_at(self.arm.think, self.arm.train.seed, step)), max_tokens)
+        return self.split(self._examples(rows, passes_at(self.think, self.arm.train.seed, step)), max_tokens)
 
     def held_out(self, step: int, max_tokens: int) -> Iterator[MicroBatch]:
         rows = self.corpus.share(self._held_out, self.ranks)
@@ -215,17 +146,19 @@ class DecisionTask(Task):
             yield MicroBatch(some, size * passes, len(some), self._inputs(some), input_tokens=self._tokens_in(some))
 
     def idle(self, step: int) -> MicroBatch:
-        passes = passes_at(self.arm.think, self.arm.train.seed, step) if self.training else self.additions.passes
+        passes = passes_at(self.think, self.arm.train.seed, step) if self.training else self.additions.passes
         example = Example(None, YES_NO, self.decider.idle_prompt, [0.5, 0.5], passes)
         return MicroBatch([], self._tokens_in([example]) * passes, 0, self._inputs([example]))
 
     def _inputs(self, examples: list[Example]) -> LossInputs:
-        taught = [one.row is not None and bool(self.cache and self.corpus.rows["targets"][one.row]) for one in examples]
+        has_teacher = [
+            bool(self.cache and one.row is not None and self.corpus.rows["targets"][one.row]) for one in examples
+        ]
 
         def stored(read: Any, *shape: int, dtype: torch.dtype) -> Tensor:
             return torch.cat([
                 read(self.cache, one.row) if has else torch.zeros(len(one.prompt.slots), *shape, dtype=dtype)
-                for one, has in zip(examples, taught, strict=True)
+                for one, has in zip(examples, has_teacher, strict=True)
             ])  # fmt: skip
 
         return LossInputs(
@@ -233,22 +166,22 @@ class DecisionTask(Task):
             examples[0].passes,
             pad_sequence([torch.tensor(one.target, dtype=torch.float32) for one in examples], batch_first=True),
             torch.tensor([one.type == SCORE for one in examples]),
-            torch.tensor(taught),
+            torch.tensor(has_teacher),
             stored(lambda cache, row: cache.arrays(row)[MARGINS], dtype=torch.float32),
             {
                 at: stored(lambda cache, row, at=at: cache.layer(row, at), self._teacher_width, dtype=torch.bfloat16)
-                for at in self.arm.teacher_layers
+                for at in self._teacher_layers
             },
         )
 
-    def losses(self, work: MicroBatch) -> dict[str, Tensor]:
-        inputs: LossInputs = work.inputs
+    def losses(self, batch: MicroBatch) -> dict[str, Tensor]:
+        inputs: LossInputs = batch.inputs
         slots, device = inputs.batch.slot_counts, self.ranks.device
         output = self.decider(inputs.batch, [inputs.passes], self._layers)
         logits = option_logits(output.margins[inputs.passes], slots)
-        target, is_score, taught, margins, options = (
+        target, is_score, has_teacher, margins, options = (
             to_device(values, device)
-            for values in (inputs.target, inputs.is_score, inputs.taught, inputs.margins, np.maximum(slots, 2))
+            for values in (inputs.target, inputs.is_score, inputs.has_teacher, inputs.margins, np.maximum(slots, 2))
         )
         rps = (ranked_probability_score(logits.softmax(-1), target, options) * is_score).sum()
         total, sums, hidden = logits.sum() * 0, {"rps": rps}, iter(self.hidden)
@@ -259,9 +192,9 @@ class DecisionTask(Task):
             elif term.kind == "forward_kl":
                 teacher = (option_logits(margins, slots) / term.temperature).log_softmax(-1)
                 each = divergence(term.kind, logits / term.temperature, teacher)
-                sums[name] = (each * taught).sum() * term.temperature**2
+                sums[name] = (each * has_teacher).sum() * term.temperature**2
             else:  # a mean over a decision's slots, so that one with more options weighs no more
-                weights = to_device(np.repeat(inputs.taught.numpy() / slots, slots).astype(np.float32), device)
+                weights = to_device(np.repeat(inputs.has_teacher.numpy() / slots, slots).astype(np.float32), device)
                 teachers = {at: to_device(states, device) for at, states in inputs.layers.items()}
                 sums[name] = next(hidden)(output.layers, teachers, weights)
             total = total + term.weight * sums[name]
@@ -277,3 +210,50 @@ class DecisionTask(Task):
         self.additions.save(
             folder, {name: weights[f"additions.{name}"] for name, _ in self.additions.named_parameters()}
         )
+
+
+def passes_at(think: ThinkSettings | None, seed: int, step: int) -> int:
+    """K. It has a stream of its own, so that all arms with one seed and the same choices share the sequence."""
+    return think.passes[int(key_of("passes", seed, step), 16) % len(think.passes)] if think else 1
+
+
+class DecisionTargets:
+    """What the teacher leaves in the cache for a pack of decisions."""
+
+    def __init__(self, setup: CacheSetup) -> None:
+        self._setup = setup
+        self._decider: Decider | None = None
+
+    def compute(self, packed: PackedModel, pack: Pack) -> dict[str, Tensor]:
+        if self._decider is None:  # a teacher that is a trained arm thinks as it learnt to
+            self._decider = Decider.around(packed, self._setup.teacher_folder, self._setup.teacher)
+        decider, sharded = self._decider, is_partitioned(packed.model)
+        pairs = zip(pack.nodes_of, pack.target_counts, strict=True)
+        prompts = [DecisionPrompt.of_labelled(pack.tokens[nodes], slots) for nodes, slots in pairs] or [
+            decider.idle_prompt
+        ]
+        if decider.takes_packs and decider.additions.passes == 1:
+            return self._read(decider, prompts)
+
+        batches = [members for members, _ in decider.split(prompts, len(pack))]
+        idle = max(packed.mesh.gather(len(batches))) - len(batches) if sharded else 0
+        with unrecoverable(when=sharded):  # the other ranks are in the middle of their passes
+            found = [self._read(decider, [prompts[member] for member in members]) for members in batches]
+            for _ in range(idle):
+                self._read(decider, [decider.idle_prompt])
+        owners = np.concatenate([np.full(len(prompts[n].slots), n) for members in batches for n in members])
+        order = to_device(np.argsort(owners, kind="stable"), packed.mesh.device)
+        return {name: torch.cat([each[name] for each in found])[order] for name in found[0]}
+
+    def _read(self, decider: Decider, prompts: list[DecisionPrompt]) -> dict[str, Tensor]:
+        passes, contents = decider.additions.passes, self._setup.contents
+        output = decider(decider.batch(prompts), [passes], contents.layers)
+        return {MARGINS: output.margins[passes]} | stored_layers(output.layers, contents)
+
+    def split(self, computed: Mapping[str, np.ndarray], pack: Pack) -> list[Arrays]:
+        require_finite(computed[MARGINS])
+        ends = np.cumsum(pack.target_counts)
+        return [
+            {name: array[end - slots : end].copy() for name, array in computed.items()}
+            for end, slots in zip(ends, pack.target_counts, strict=True)
+        ]

@@ -1,5 +1,12 @@
-"""Roll-outs on held-out prompts: success, valid calls, and the KL to the teacher on a model's own samples."""
+"""Roll-outs on held-out prompts: success, valid calls, and the KL to the teacher on a model's own samples.
 
+Every model plays the same prompts with the same random streams, in the environment of one on-policy arm. That arm's
+teacher is loaded once, and reads the episodes of all models. This module loads without torch.
+"""
+
+from collections import ChainMap, Counter
+from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pydantic import Field
@@ -9,28 +16,34 @@ from kdhpc.evaluations.evaluation import Evaluation, Model, Scores
 from kdhpc.reporting.blocks import Block, Section, Table, Text, Transcript
 from kdhpc.spec.arm import TEACHER, UNTRAINED, Needs
 from kdhpc.spec.job import Job, Metric
+from kdhpc.tasks.on_policy.settings import OnPolicySettings
 from kdhpc.training.arm import ArmSetup
 
 if TYPE_CHECKING:
+    from kdhpc.generation.episode import Episode
     from kdhpc.model.mesh import Mesh
+    from kdhpc.tasks.on_policy.teacher import LiveTeacher
 
+SHOWN_TRANSCRIPTS, PROMPT_TOKENS = 3, 60
+# The report's two tables. Each metric has its heading, and its sum and count among an episode's `counts`.
 EPISODES = {
-    "success": "success",
-    "own_kl": "KL on own samples",
-    "rollout/turns": "turns",
-    "rollout/calls": "calls",
-    "rollout/sampled_tokens": "sampled tokens",
-    "rollout/truncated": "truncated",
-    "rollout/failed_checks": "failed checks",
+    "success": ("success", "success", "checked"),
+    "own_kl": ("KL on own samples", "kl", "compared_tokens"),
+    "rollout/turns": ("turns", "turns", "episodes"),
+    "rollout/calls": ("calls", "calls", "episodes"),
+    "rollout/sampled_tokens": ("sampled tokens", "sampled_tokens", "episodes"),
+    "rollout/truncated": ("truncated", "truncated", "episodes"),
+    "rollout/failed_checks": ("failed checks", "failed_checks", "checked"),
 }
 CALLS = {
-    "valid_calls": "valid",
-    "rollout/malformed_calls": "malformed",
-    "rollout/unknown_tools": "unknown tool",
-    "rollout/bad_arguments": "bad arguments",
-    "rollout/tool_errors": "tool raised",
-    "rollout/tool_timeouts": "timed out",
+    "valid_calls": ("valid", "valid_calls", "calls"),
+    "rollout/malformed_calls": ("malformed", "malformed_calls", "calls"),
+    "rollout/unknown_tools": ("unknown tool", "unknown_tools", "calls"),
+    "rollout/bad_arguments": ("bad arguments", "bad_arguments", "calls"),
+    "rollout/tool_errors": ("tool raised", "tool_errors", "calls"),
+    "rollout/tool_timeouts": ("timed out", "tool_timeouts", "calls"),
 }
+_teachers: dict[tuple[Path, str], "LiveTeacher"] = {}  # at most one, which serves all the models of an evaluation
 
 
 class RollOuts(Evaluation):
@@ -75,12 +88,75 @@ class RollOuts(Evaluation):
         return [reads, setup.arm.settings.keyed(), self.keyed("rollouts", "like")]
 
     def run(self, model: Model, mesh: "Mesh") -> Scores:
-        from kdhpc.tasks.on_policy.scorer import score
+        import torch
 
-        return score(model, mesh, self.prompts, self.samples, self.temperature)
+        from kdhpc.data.corpus import Corpus
+        from kdhpc.data.template import ChatTemplate
+        from kdhpc.generation.environment import Environment
+        from kdhpc.generation.episode import evenly_spaced
+        from kdhpc.generation.sampler import roll_out
+        from kdhpc.model.self_check import load_verified
+        from kdhpc.model.sizes import model_sizes
+
+        arm, corpus, teacher = model.setup.arm, Corpus(model.setup.corpus), _teacher_of(model.setup, mesh)
+        settings = arm.settings
+        assert isinstance(settings, OnPolicySettings) and arm.teacher and arm.data
+        sizes = model_sizes(model.folder, model.settings.config)
+        max_tokens = min(filter(None, (arm.data.max_tokens, sizes.context, teacher.sizes.context)))
+        temperature = settings.temperature if self.temperature is None else self.temperature
+        template = ChatTemplate.of_corpus(corpus, arm.teacher.trust_remote_code)
+        with Environment(settings, settings.section, template, max_tokens) as environment:
+            prompts = environment.prompts(corpus, settings.start == "first")
+            rows = evenly_spaced(prompts.held_out, self.prompts)
+            if not rows:
+                return Scores()
+            episodes, left_out = prompts.episodes(rows, self.samples, "evaluate", mesh)
+            play = partial(roll_out, environment=environment, episodes=episodes, temperature=temperature)
+            if model.row == TEACHER:
+                memory, kls = teacher.load_beside(0).room, []
+                teacher.model.run(partial(play, memory=memory))
+            else:
+                dtype = getattr(torch, model.dtype)
+                memory = teacher.load_beside(sizes.parameters * dtype.itemsize).room
+                student = load_verified(model.folder, model.settings, dtype, mesh)
+                play(student, memory=memory)
+                kls = teacher.reverse_kl(student, [episode.tree() for episode in episodes])
+
+        totals: dict[int, Counter[str]] = {row: Counter() for row in rows}  # also those left out, so models line up
+        for counts in mesh.gather(_counts(episodes, kls)):
+            for row, own in counts:
+                totals[row].update(own)
+        firsts = {one.prompt.row: one for one in reversed(episodes) if one.prompt.row in rows[:SHOWN_TRANSCRIPTS]}
+        transcripts = {row: one.transcript(template.tokenizer, PROMPT_TOKENS) for row, one in firsts.items()}
+        shown = ChainMap(*mesh.gather(transcripts))
+        unused = {one.row: [one.source, one.reason] for some in mesh.gather(left_out) for one in some}
+        scores = Scores(extras={"transcripts": [shown[row] for row in sorted(shown)], "left_out": [*unused.values()]})
+        for row, total in totals.items():
+            metrics = {name: (total[above], total[below]) for name, (_, above, below) in (EPISODES | CALLS).items()}
+            scores.add(str(corpus.record(row)["group"]), metrics)
+        return scores
 
     def sections(self, scores: dict[str, Scores], best: Model | None) -> list[Section]:
         return [_section(scores)]
+
+
+def _teacher_of(setup: ArmSetup, mesh: "Mesh") -> "LiveTeacher":
+    from kdhpc.tasks.on_policy.teacher import LiveTeacher
+
+    assert setup.teacher_folder and setup.arm.teacher
+    key = setup.teacher_folder, setup.arm.teacher.model_dump_json()
+    if key not in _teachers:
+        _teachers.clear()
+        _teachers[key] = LiveTeacher(setup.teacher_folder, setup.arm.teacher, mesh)
+    return _teachers[key]
+
+
+def _counts(episodes: list["Episode"], kls: list[float]) -> list[tuple[int, dict[str, float]]]:
+    """Each episode's row and counts. The teacher's own episodes have no `kls`."""
+    counts = [(episode.prompt.row, dict[str, float](episode.counts())) for episode in episodes]
+    for (_, own), kl in zip(counts, kls, strict=False):
+        own.update(kl=kl, compared_tokens=own["sampled_tokens"])
+    return counts
 
 
 def _section(scores: dict[str, Scores]) -> Section:
@@ -92,7 +168,7 @@ def _section(scores: dict[str, Scores]) -> Section:
     ):
         if shown := [name for name in columns if any(name in found for found in means.values())]:
             rows = [[row, *(found.get(name) for name in shown)] for row, found in means.items()]
-            blocks += [Text(text), Table(["model", *(columns[name] for name in shown)], rows)]
+            blocks += [Text(text), Table(["model", *(columns[name][0] for name in shown)], rows)]
     for row, found in scores.items():
         if left_out := found.extras.get("left_out"):
             source, reason = left_out[0]

@@ -238,6 +238,18 @@ def test_a_sharded_thinking_masked_arm_teaches_a_causal_one_with_other_tokens(kd
     assert left_out == {f"{tmp_path}/data.jsonl:{n}" for n, length in enumerate(lengths, 1) if length > 120} != set()
 
 
+def test_a_job_whose_arms_do_not_distil_needs_no_teacher(kdhpc, job, models, tmp_path):
+    other = write_job(tmp_path, models, arms={"E1": {}})
+    settings = yaml.safe_load(other.read_text())
+    del settings["teacher"]
+    other.write_text(yaml.safe_dump(settings))
+    kdhpc("run", other)
+    assert not (tmp_path / "out" / "cache").exists()
+    assert [line["loss"] for line in lines_of(other, "E1")] == [line["loss"] for line in lines_of(job, "E1")]
+    reports = [json.loads((each.parent / "out" / "report.json").read_text())["arms"]["E1"] for each in (other, job)]
+    assert reports[0] == pytest.approx(reports[1])
+
+
 def test_only_what_a_change_touches_is_made_again(job):
     def done(*overrides):
         run = Run.open(job, overrides)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from kdhpc.tasks.decision.task import calibration, ranked_probability_score
+from kdhpc.tasks.decision.evaluation import calibration, ranked_probability_score
 
 
 @pytest.mark.parametrize(
