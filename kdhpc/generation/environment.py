@@ -27,7 +27,7 @@ NUMBER = re.compile(r"(?:(?<![\d)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])
 FINAL_MARK = "####"  # in GSM8K, what follows it is the answer
 
 
-class Turn(NamedTuple):
+class PendingCalls(NamedTuple):
     """The calls of a turn that has ended, and their replies by index: known at once, or still running."""
 
     calls: list[Call]
@@ -54,7 +54,7 @@ class Environment:
         self._implemented = {schema["function"]["name"] for schema in self._server.schemas}
         self._threads = ThreadPoolExecutor(settings.tool_workers)
         self._states: dict[Episode, ToolSession | Reply] = {}  # a worker with the episode's state, or why there is none
-        self._running: dict[Episode, Turn] = {}
+        self._running: dict[Episode, PendingCalls] = {}
         self._closing: list[Future[None]] = []
 
     def __enter__(self) -> Self:
@@ -97,7 +97,7 @@ class Environment:
 
     def respond(self, episode: Episode) -> bool:
         """Waits for the results of the turn that has ended, and appends them. False if the episode is over."""
-        calls, by_index, running = self._running.pop(episode, Turn([], {}, []))
+        calls, by_index, running = self._running.pop(episode, PendingCalls([], {}, []))
         for future in running:
             by_index |= future.result()
         replies = [by_index[index] for index in range(len(calls))]
@@ -135,18 +135,18 @@ class Environment:
             episode.finish_reason = CALLED
         elif episode.turns >= self.settings.max_turns:
             episode.finish_reason = MAX_TURNS  # the calls still run: they may change the state that is checked
-        turn, methods = Turn(calls, {}, []), {}
+        pending, methods = PendingCalls(calls, {}, []), {}
         for index, call in enumerate(calls):
             if reply := self._without_running(episode, call):
-                turn.replies[index] = reply
+                pending.replies[index] = reply
             elif call.name in self._server.methods:
                 methods[index] = call
             else:
                 seed = hash((episode.seed, len(episode), index))
-                turn.running.append(self._threads.submit(self._call_function, seed, index, call))
+                pending.running.append(self._threads.submit(self._call_function, seed, index, call))
         if methods:  # the state takes its calls in order
-            turn.running.append(self._threads.submit(self._call_methods, episode, methods))
-        self._running[episode] = turn
+            pending.running.append(self._threads.submit(self._call_methods, episode, methods))
+        self._running[episode] = pending
 
     def _without_running(self, episode: Episode, call: Call) -> Reply | None:
         if call.fault:
