@@ -201,7 +201,7 @@ def model_card(step: int, facts: dict[str, Any], folder: Path, corpus: Path) -> 
     student = facts["origin"].get("student")
     if student and student["revision"] and not Path(student["model"]).is_absolute():
         header["base_model"] = student["model"]
-    if student and holds_language_model(folder):
+    if student and (not facts["settings"].get("task") or holds_language_model(folder)):
         header["library_name"] = "transformers"
         parts += _how_to_serve(folder, read_json(corpus / MANIFEST).get("template_args"))
     parts += ["## Origin", _fenced({"saved_step": step, **facts})]
@@ -209,8 +209,10 @@ def model_card(step: int, facts: dict[str, Any], folder: Path, corpus: Path) -> 
 
 
 def holds_language_model(folder: Path) -> bool:
-    """For the folder of a task that has a student. It may have saved something else."""
-    return (folder / "config.json").exists()
+    """Whether a task of a user's own has saved a model with a head for the next token."""
+    config = read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
+    endings = "ForCausalLM", "LMHeadModel", "ForConditionalGeneration"
+    return any(name.endswith(endings) for name in config.get("architectures") or ())
 
 
 def _how_to_serve(folder: Path, template_args: dict[str, Any] | None) -> list[str]:

@@ -34,7 +34,7 @@ from kdhpc.files import (
 from kdhpc.model.mesh import Mesh
 from kdhpc.model.saving import follow_umask
 from kdhpc.progress import log
-from kdhpc.training.arm import LOGS, ArmFolder, holds_language_model
+from kdhpc.training.arm import LOGS, ArmFolder
 from kdhpc.training.engine import WEIGHT, Engine
 
 FORMAT, FORMAT_VERSION = "kdhpc checkpoint", 1
@@ -187,7 +187,8 @@ def save_candidate(arm: ArmFolder, step: int, engine: Engine) -> None:
                 engine.task.save(folder, weights)
                 weights.clear()
                 follow_umask(folder)
-                if check and holds_language_model(folder) and (fault := check.fault(folder)):
+                # A task may have a student, and save something else.
+                if student and check and student.saved_in == folder and (fault := check.fault(folder)):
                     raise KdhpcError(f"Loaded afresh, {fault}. Did the files of the model that it began as change?")
         except (KdhpcError, OSError, SafetensorError) as failure:
             error = str(failure)

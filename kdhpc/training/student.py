@@ -65,6 +65,7 @@ class Student(nn.Module):
             decoder(network).requires_grad_(True)
             network.get_output_embeddings().requires_grad_(True)
         self.packed = PackedModel(network, mesh)
+        self.saved_in: Path | None = None  # the folder that it last wrote
 
     @property
     def network(self) -> Any:
@@ -138,6 +139,7 @@ class Student(nn.Module):
     def _save(self, folder: Path, weights: dict[str, Tensor], dtype: torch.dtype) -> None:
         save_model(self.folder, self.settings, weights, dtype, folder)
         save_side_files(self.folder, self.corpus, self.settings.trust_remote_code, folder)
+        self.saved_in = folder
 
     def _source(self) -> Any:
         return load_model(self.folder, self.settings, self.dtype, Mesh(), partitioned=False)
