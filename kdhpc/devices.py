@@ -1,6 +1,7 @@
 """Which GPUs a process has, why torch may be unable to use them, and which fast paths the user allows.
 
-It loads without torch, and counts GPUs without starting their driver.
+It loads without torch. GPUs are counted from their device files and the variables that hide them, so that a launcher
+never starts the driver, which the ranks that it forks could then not use.
 """
 
 import ctypes

@@ -41,7 +41,7 @@ from kdhpc.errors import KdhpcError
 from kdhpc.files import TEMPORARY_PREFIX, write_json
 from kdhpc.model.head import Head
 from kdhpc.model.memory import RestartNeeded, to_device
-from kdhpc.model.mesh import Mesh, patient, watched, with_native_dtype
+from kdhpc.model.mesh import Mesh, unwatched, watched, with_native_dtype
 from kdhpc.model.packed import PackedModel
 from kdhpc.model.teacher import Teacher, load_teacher
 from kdhpc.progress import Progress, log
@@ -339,7 +339,7 @@ class Teaching:
         if computed is None:
             return False
         if self.teacher.writes:
-            with patient():  # the writer holds the teacher back while the disk is slow
+            with unwatched():  # the writer holds the teacher back while the disk is slow
                 writer.add(list(item.trees), computed, partial(self.targets.split, pack=item.pack))
                 if item.ends_part:
                     digests = self.corpus.rows["digest"][self.plan.rows_of(item.part)]

@@ -23,7 +23,7 @@ from kdhpc.generation.episode import Episode, Prompt
 from kdhpc.generation.shared_decoder import SharedDecoder
 from kdhpc.model.compiling import fault_of
 from kdhpc.model.memory import attempt, release_memory
-from kdhpc.model.mesh import beat, patient
+from kdhpc.model.mesh import heartbeat, unwatched
 from kdhpc.model.packed import PackedModel
 from kdhpc.model.self_check import typical_error
 from kdhpc.model.structure import text_config
@@ -53,7 +53,7 @@ def roll_out(
                 most = len(decoder.episodes) // 2
                 del decoder
                 release_memory()
-    with patient():
+    with unwatched():
         environment.wait()
 
 
@@ -68,7 +68,7 @@ def _play(decoder: Decoder, environment: Environment, lockstep: bool) -> bool:
                 sampled = zip(sampling, decoder.next_tokens(sampling), strict=True)
             except CacheFull:
                 return False
-            beat()
+            heartbeat()
             sampling = []
             for episode, token in sampled:
                 (sampling if environment.append(episode, token) else waiting).append(episode)
@@ -77,7 +77,7 @@ def _play(decoder: Decoder, environment: Environment, lockstep: bool) -> bool:
         return True
 
     def respond() -> list[Episode]:
-        with patient():  # tools have time limits of their own
+        with unwatched():  # tools have time limits of their own
             going_on = [episode for episode in waiting if environment.respond(episode)]
         waiting.clear()
         return going_on

@@ -36,8 +36,8 @@ from kdhpc.patches.torch import (
 from kdhpc.progress import fall_back
 
 Span = tuple[int, int]
-MOST_QUERIES = 512  # in one call of reference attention, which also bounds the scores that it holds
-MOST_SCORES = {"cuda": 2**27, "cpu": 2**24}
+MOST_QUERIES = 512  # in one call of reference attention
+MOST_SCORES = {"cuda": 2**27, "cpu": 2**24}  # that such a call holds
 LEAST_FOR_ONEDNN = 256  # queries and keys in one call of the CPU's flash kernel
 CUDNN_BLOCK = 256  # cuDNN plans each new shape for 50 ms, so runs are padded to few shapes
 LEAST_SKIPPED = 64  # queries; a shorter stretch of unread ones is not worth another call
@@ -337,12 +337,12 @@ def _call_cpu(kernel: Callable[..., Any], tensors: Sequence[Tensor], *others: An
 
 def attend_flex(query: Tensor, *others: Any) -> Tensor | None:
     """`_attend`, compiled. None if it cannot be compiled for these inputs, which is then logged as a fall-back."""
-    arguments = query, *others
     if torch.compiler.is_compiling() or _may_run_uncompiled(query):
-        return _attend(*arguments)
+        return _attend(query, *others)
+    errors: tuple[type[Exception], ...] = NotCompiled, *compiler_errors()
     try:
-        return None if faults else _compiled()(*arguments)
-    except (NotCompiled, *compiler_errors()) as error:
+        return None if faults else _compiled()(query, *others)
+    except errors as error:
         faults.append(fault_of(error))
     fall_back(f"Attention goes without FlexAttention from here on: {faults[0]}.")
     return None

@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from kdhpc.model.attention import KeyValueTap, PackMask
 from kdhpc.model.compiling import Results, compiled, disagreement, fault_of
 from kdhpc.model.memory import DeferredOutOfMemory, is_out_of_memory
-from kdhpc.model.mesh import beat
+from kdhpc.model.mesh import heartbeat
 from kdhpc.model.structure import decoder, decoder_layers, first_tensor, mlp_of, text_config, with_first_tensor
 from kdhpc.patches.deepspeed import is_partitioned
 from kdhpc.patches.torch import reset_compiler, traced_graphs
@@ -91,7 +91,7 @@ class Layers:
 
     def _forward(self, current: Pass, index: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         layer, call = self.modules[index], _LayerCall(forward, args, kwargs)
-        beat()
+        heartbeat()
         if not current.out_of_memory:
             with current.out_of_memory.catching(when=not torch.is_grad_enabled() and is_partitioned(layer)):
                 return self._keep(current, index, call.hidden, self._output(current, index, call))
@@ -250,7 +250,7 @@ class _InOrder(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        beat()
+        heartbeat()
         return grad, *[None] * (len(ctx.needs_input_grad) - 1)
 
 

@@ -32,15 +32,16 @@ from kdhpc.patches.torch import main_thread_is_compiling, use_expandable_segment
 from kdhpc.progress import fall_back
 from kdhpc.spec.sections import TeacherSettings, TrainSettings
 
+T = TypeVar("T")
+S = TypeVar("S", TeacherSettings, TrainSettings)
+COLLECTIVE_TIMEOUT = timedelta(hours=3)  # a rank may wait while another reads or writes a whole model
+CPU_FEATURES = ("avx512_bf16", "amx_bf16", "bf16")  # any of them gives bfloat16 in hardware
 STALL_SECONDS = 300
 CHECKS = 60  # of the watchdog, within that time
 BUSY_SHARE = 0.1  # of a core: a CPU rank that uses more is inside a long product, since waiting uses none
+
 _watch: "_Watch | None" = None
-_beats = 0
-T = TypeVar("T")
-COLLECTIVE_TIMEOUT = timedelta(hours=3)  # a rank may wait while another reads or writes a whole model
-S = TypeVar("S", TeacherSettings, TrainSettings)
-CPU_FEATURES = ("avx512_bf16", "amx_bf16", "bf16")  # any of them gives bfloat16 in hardware
+_heartbeats = 0
 
 
 @dataclass(frozen=True)
@@ -93,7 +94,7 @@ class Mesh:
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
-        beat()
+        heartbeat()
         values = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value, group=self.host_group)
@@ -178,10 +179,10 @@ def _require_own_gpus(mesh: Mesh) -> None:
 
 
 def default_device() -> torch.device:
-    """The current GPU, unless there is none or the user wants none. It changes nothing, unlike `take_device`."""
+    """The first GPU, unless there is none or the user wants none. It changes nothing, unlike `take_device`."""
     if devices.cpu_only() or not torch.cuda.is_available():
         return torch.device("cpu")
-    return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cuda", 0)
 
 
 def take_device() -> torch.device:
@@ -241,27 +242,27 @@ def watched(work: str, alone: bool = False, advice: str = "") -> AbstractContext
     return _watching(_Watch(work, alone, advice))
 
 
-def patient() -> AbstractContextManager[None]:
+def unwatched() -> AbstractContextManager[None]:
     """For what may be silent for long inside `watched`: loading, saving and tools. Compiling needs no such mark."""
     return _watching(None)
 
 
-def beat() -> None:
-    """A heartbeat: tells the watchdog that this rank makes progress."""
-    global _beats
-    _beats += 1
+def heartbeat() -> None:
+    """Tells the watchdog that this rank makes progress."""
+    global _heartbeats
+    _heartbeats += 1
 
 
 @contextmanager
 def _watching(watch: _Watch | None) -> Iterator[None]:
     global _watch
     before, _watch = _watch, watch
-    beat()
+    heartbeat()
     try:
         yield
     finally:
         _watch = before
-        beat()
+        heartbeat()
 
 
 def stall_seconds() -> float:
@@ -300,14 +301,14 @@ class Watchdog:
 
     def _judge(self) -> None:
         # Checks are counted, not seconds, so that a job that SLURM suspends has not stalled when it goes on.
-        beats, shared, worked, silent = _beats, 0, time.process_time(), 0
+        beats, shared, worked, silent = _heartbeats, 0, time.process_time(), 0
         while not self._closed.wait(self._interval):
             watch, used = _watch, time.process_time() - worked
             busy = not self._on_gpu and used > BUSY_SHARE * self._interval
-            alive = watch is None or _beats != beats or busy or main_thread_is_compiling()
+            alive = watch is None or _heartbeats != beats or busy or main_thread_is_compiling()
             excused = watch is not None and not watch.alone and self._shared != shared
             self._own += alive
-            beats, shared, worked = _beats, self._shared, worked + used
+            beats, shared, worked = _heartbeats, self._shared, worked + used
             silent = 0 if alive or excused else silent + 1
             if silent >= CHECKS or self._stalled_elsewhere:
                 self._end(watch)

@@ -30,7 +30,7 @@ from kdhpc.model.head import Head
 from kdhpc.model.kernels import CUDNN_BLOCK, Forest, Reach, has_cudnn_attention
 from kdhpc.model.loading import load_model
 from kdhpc.model.memory import is_out_of_memory
-from kdhpc.model.mesh import Mesh, patient
+from kdhpc.model.mesh import Mesh, unwatched
 from kdhpc.model.packed import PackedModel
 from kdhpc.model.sizes import EXPERT_TOKENS
 from kdhpc.model.structure import decoder, text_config
@@ -64,7 +64,7 @@ def verify_model(packed: PackedModel, compile_layers: bool = True) -> None:
 
 def load_verified(folder: Path, settings: ModelSettings, dtype: torch.dtype, mesh: Mesh) -> PackedModel:
     """A frozen model, whole on each rank. All ranks call it together."""
-    with patient():
+    with unwatched():
         packed = PackedModel(load_model(folder, settings, dtype, mesh, partitioned=False), mesh)
         verify_model(packed.eval().requires_grad_(False))
     return packed

@@ -22,7 +22,7 @@ from kdhpc.model.compiling import fault_of, relative_error
 from kdhpc.model.head import Head
 from kdhpc.model.loading import load_model, shard_by_layer
 from kdhpc.model.memory import DeferredOutOfMemory, RestartNeeded, attempt, free_bytes, total_bytes, unrecoverable
-from kdhpc.model.mesh import Mesh, patient
+from kdhpc.model.mesh import Mesh, unwatched
 from kdhpc.model.packed import PackedModel
 from kdhpc.model.self_check import verify_model
 from kdhpc.model.sizes import Placement, chunk_rows, model_sizes, place_teacher
@@ -55,7 +55,7 @@ def load_teacher(
     longest = max(mesh.gather(longest))
     placement = place_teacher(sizes, settings, memory, mesh.size, longest, gpu=mesh.device.type == "cuda")
     partitioned, on_host = placement.sharding in PARTITIONED, placement.sharding in ("tensor", "offload")
-    with patient():
+    with unwatched():
         model = load_model(folder, settings, getattr(torch, settings.dtype), mesh, partitioned, on_host)
         return Teacher(model.requires_grad_(False), settings, placement, mesh, notes)
 

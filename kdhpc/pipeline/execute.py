@@ -77,14 +77,14 @@ def _on_host(stage: Stage, task: int, tasks: int) -> None:
 
 
 def _on_ranks(stage: Stage, task: int, tasks: int) -> None:
-    from kdhpc.model.mesh import beat, join_mesh
+    from kdhpc.model.mesh import heartbeat, join_mesh
 
     with join_mesh() as mesh:
         progress.report_gpus(mesh.size if mesh.device.type == "cuda" else 0)
         if mesh.is_first:
             stage.get_ready()
         mesh.barrier()
-        with stage.unchanged_inputs(beat):
+        with stage.unchanged_inputs(heartbeat):
             stage.run(mesh, task, tasks)
         if mesh.is_first:
             stage.is_collected()  # as on the host

@@ -25,7 +25,7 @@ from kdhpc.data.corpus import Corpus
 from kdhpc.errors import KdhpcError
 from kdhpc.files import MANIFEST, TEMPORARY_PREFIX, discard, provenance, write_json
 from kdhpc.model.memory import RestartNeeded, attempt, peak_bytes, total_bytes, unrecoverable
-from kdhpc.model.mesh import Mesh, patient, watched, with_native_dtype
+from kdhpc.model.mesh import Mesh, unwatched, watched, with_native_dtype
 from kdhpc.model.sizes import model_sizes, value_bytes
 from kdhpc.model.structure import trained_values
 from kdhpc.plugins import load_plugin
@@ -114,7 +114,7 @@ class Trainer:
                 due = self.settings.checkpoint_is_due(self.step, time.monotonic() - saved_at) or self.step == last
                 stop, due = map(any, zip(*self.mesh.gather((stop_requested(), due)), strict=True))
                 if (stop or due) and self.step > saved_step:
-                    with patient():
+                    with unwatched():
                         checkpoints.save(self.folder, self.step, self.engine)
                     saved_step, saved_at = self.step, time.monotonic()
                 if stop or self.step == last:
@@ -124,7 +124,7 @@ class Trainer:
                     self._metrics.write("train", line)
                     progress.advance(1, f"loss {line['loss']:.4f}, {line['tokens_per_second']:,.0f} tokens/s")
             if self._metrics:
-                with patient():
+                with unwatched():
                     self._metrics.close()
         if stop:
             raise Interrupted(f"saved at step {self.step} of {last}")
@@ -270,7 +270,7 @@ class Trainer:
         self._require_finite("held-out loss", means["loss"])
         self.evaluations.append({"step": self.step, **means, **self.task.step_metrics()})
         if checkpoints.best_step(self.evaluations, self.step) == self.step:
-            with patient():
+            with unwatched():
                 checkpoints.save_candidate(self.folder, self.step, self.engine)
         if self._metrics:
             self._metrics.write("eval", self.evaluations[-1])

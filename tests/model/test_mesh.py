@@ -10,7 +10,7 @@ import torch
 
 from kdhpc.errors import KdhpcError
 from kdhpc.launch.local import LocalRanks
-from kdhpc.model.mesh import Mesh, beat, default_device, join_mesh, patient, watched
+from kdhpc.model.mesh import Mesh, default_device, heartbeat, join_mesh, unwatched, watched
 from tests.ranks import run_ranks
 
 LIMIT = 4
@@ -40,7 +40,6 @@ def test_ranks_form_a_grid_of_data_parallel_and_sequence_parallel_groups():
 
 def test_the_default_device_obeys_the_user_and_changes_no_variable(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setenv("KDHPC_DEVICE", "cpu")
     before = dict(os.environ)
@@ -55,7 +54,7 @@ def sleep_for_ever():
 
 def work_for(seconds):
     for _ in range(seconds * 10):
-        beat()
+        heartbeat()
         time.sleep(0.1)
 
 
@@ -90,7 +89,7 @@ def be_slow():
     with join_mesh() as mesh, watched("testing"):
         if mesh.is_first:
             work_for(LIMIT + 1)
-            with patient():
+            with unwatched():
                 time.sleep(LIMIT + 1)
         mesh.barrier()
     return 0

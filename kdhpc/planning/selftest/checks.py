@@ -31,7 +31,7 @@ from kdhpc.generation.sampler import decoder_for
 from kdhpc.model.compiling import relative_error
 from kdhpc.model.kernels import Reach, has_cudnn_attention
 from kdhpc.model.memory import free_bytes, peak_bytes, release_memory, to_device
-from kdhpc.model.mesh import Mesh, patient
+from kdhpc.model.mesh import Mesh, unwatched
 from kdhpc.model.packed import PackedModel
 from kdhpc.model.self_check import AttentionCall, kernel_fault, typical_error, verify_model
 from kdhpc.model.sizes import place_teacher, sizes_of
@@ -357,11 +357,11 @@ def steps(bench: Bench, zero: int) -> Figures:
         arm.path.mkdir(exist_ok=True)
         for log in LOGS:
             (arm.path / log).touch()
-        with patient():
+        with unwatched():
             checkpoints.save(arm, 1, trainer.engine)
         expected = torch.tensor([trainer.update(batches) for _ in range(2)])
     with _training(bench, zero, trees) as trainer:
-        with patient():
+        with unwatched():
             checkpoints.restore(arm.checkpoint(1), trainer.engine)
         restored = torch.tensor([trainer.update(batches) for _ in range(2)])
     shutil.rmtree(arm.path, ignore_errors=True)
