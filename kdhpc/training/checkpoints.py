@@ -38,6 +38,7 @@ from kdhpc.training.arm import LOGS, ArmFolder
 from kdhpc.training.engine import WEIGHT, Engine
 
 FORMAT, FORMAT_VERSION = "kdhpc checkpoint", 1
+BUFFER = "buffer"  # a kind of tensor, beside weights and Adam's moments
 FILE_BYTES = 2 << 30  # about the most that a rank holds on the host while saving
 
 
@@ -55,6 +56,9 @@ def save(arm: ArmFolder, step: int, engine: Engine) -> None:
         if min(loads) - written >= FILE_BYTES:  # on all ranks at once, or each would wait for every other's disk
             files.write()
             written = min(loads)
+    if mesh.is_first:
+        for name, buffer in engine.buffers().items():
+            files.add(f"{BUFFER}/{name}", buffer.detach().contiguous())
     files.write()
     results = mesh.gather((files.digests, files.error))
     error = next((error for _, error in results if error), "")
@@ -164,6 +168,9 @@ def restore(folder: Path, engine: Engine) -> None:
             return holder[f"{kind}/{name}"].get_tensor(f"{kind}/{name}")
 
         engine.restore(read, manifest["counters"])
+        for name, buffer in engine.buffers().items():
+            if f"{BUFFER}/{name}" in holder:
+                buffer.copy_(read(name, BUFFER))
 
 
 def best_step(evaluations: list[dict[str, Any]], until: int) -> int | None:
@@ -182,6 +189,7 @@ def save_candidate(arm: ArmFolder, step: int, engine: Engine) -> None:
         if mesh.is_first
     }
     if mesh.is_first:
+        weights |= {name: buffer.cpu().contiguous() for name, buffer in engine.buffers().items()}
         try:
             with new_folder(arm.candidate(step)) as folder:
                 engine.task.save(folder, weights)

@@ -98,6 +98,14 @@ class Engine:
                 else:
                     yield name, kind, self._fragments.safe_get_full_optimizer_state(parameter, kind)
 
+    def buffers(self) -> dict[str, torch.Tensor]:
+        """The task's own, such as running means, as this rank has them. A student's come with its model."""
+        students = {id(buffer) for buffer in self.task.student.buffers()} if self.task.student else set()
+        stored = self.task.state_dict(keep_vars=True)
+        return {
+            name: buffer for name, buffer in self.task.named_buffers() if name in stored and id(buffer) not in students
+        }
+
     def counters(self) -> dict[str, Any]:
         scaler = patches.loss_scaler_state(self._engine) if self.settings.dtype == "float16" else None
         return {"updates": self.updates, "scaler": scaler}

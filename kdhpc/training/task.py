@@ -70,7 +70,7 @@ class Task(torch.nn.Module, ABC):
         """Sums over the micro-batch's targets: `loss`, which is minimised, and any terms to log."""
 
     def save(self, folder: Path, weights: dict[str, torch.Tensor]) -> None:
-        """Called on the first rank alone, with all trained parameters by name, whole and on the host."""
+        """Called on the first rank alone, with the trained parameters and the task's buffers, whole and on the host."""
         if self.student is None:
             save_file(weights, folder / "model.safetensors")
             return

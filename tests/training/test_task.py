@@ -34,6 +34,7 @@ class Line(Task):
     def __init__(self, setup, mesh):
         super().__init__(setup, mesh)
         self.line = torch.nn.Linear(3, 1)
+        self.register_buffer("steps_seen", torch.zeros(6))
 
     def micro_batches(self, ids, step, max_tokens):
         own, size = ids[self.ranks.rank :: self.ranks.size], max(1, max_tokens // 10)
@@ -46,6 +47,7 @@ class Line(Task):
         if os.environ.get("KDHPC_TEST_FAULT") and batch.step == 3 and len(batch.examples) > 3:
             torch.empty(2**60, dtype=torch.uint8)
         points, values = batch.inputs
+        self.steps_seen[batch.step] = 1
         return {"loss": (self.line(points)[:, 0] - values).square().sum()}
 
 
@@ -83,7 +85,7 @@ def test_the_smallest_task_trains_as_plain_torch_does(train, fault, tiny_job, kd
     printed = kdhpc("train", job, "--arm", "line", "--ranks", 2)
     losses, trained = plain_training()
     assert column(job, "line") == pytest.approx(losses, rel=1e-4)
-    torch.testing.assert_close(weights(job, "line"), trained)
+    torch.testing.assert_close(weights(job, "line"), trained | {"steps_seen": torch.tensor([0.0, 1, 1, 1, 1, 1])})
     assert "serve" not in (arm_folder(job, "line") / "model" / "README.md").read_text()
     if fault:
         assert "Going on from step 2" in printed
