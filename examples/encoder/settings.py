@@ -1,5 +1,7 @@
 """The encoder's settings, and what it needs. Login nodes import this module, so it loads no torch."""
 
+from collections.abc import Callable
+
 from pydantic import Field
 
 from kdhpc.spec.arm import Arm, Needs, TaskSettings
@@ -24,3 +26,7 @@ class EncoderSettings(TaskSettings):
     def check_arm(self, arm: Arm) -> None:
         if arm.loss:
             raise ValueError("the encoder has one loss, the cosine distance. Remove 'loss'.")
+
+    def for_rehearsal(self, teacher_layer: Callable[[int], int]) -> dict[str, int]:
+        """A rehearsal's tiny teacher has fewer layers."""
+        return {"layer": teacher_layer(self.layer)}

@@ -91,15 +91,15 @@ def with_zero_stage(
         return arm
     # Stage 1 keeps whole gradients on the device, which leaves little for offloading to save.
     least = 2 if arm.train.offload else 1
-    stages = [arm.train.model_copy(update={"zero": zero}) for zero in range(max(lowest, least), 4)]
+    choices = [arm.train.model_copy(update={"zero": zero}) for zero in range(max(lowest, least), 4)]
     if sizes is None:  # no student
-        return arm.model_copy(update={"train": stages[0]})
+        return arm.model_copy(update={"train": choices[0]})
     trained, recomputes = trained_parameters(sizes, arm), arm.train.checkpointing is not False
     activations = max(longest, LEAST_ROOM) * bytes_per_token(sizes, arm.train, compiled=False, checkpointed=recomputes)
-    needed = [state_bytes(sizes, stage, trained, ranks) + activations for stage in stages]
+    needed = [state_bytes(sizes, choice, trained, ranks) + activations for choice in choices]
     rooms = [memory * USABLE_SHARE - held for held in (teacher_bytes, teacher_bytes // ranks, 0)]
-    fitting = (stage for room in rooms for stage, need in zip(stages, needed, strict=True) if need <= room)
-    return arm.model_copy(update={"train": next(fitting, stages[needed.index(min(needed))])})
+    fitting = (choice for room in rooms for choice, need in zip(choices, needed, strict=True) if need <= room)
+    return arm.model_copy(update={"train": next(fitting, choices[needed.index(min(needed))])})
 
 
 def choose_budget(

@@ -26,6 +26,8 @@ LEAST_PREFETCHED, LEAST_GATHERED = 50_000_000, 1_000_000_000  # parameters; Deep
 
 
 class Engine:
+    """All ranks build it together, and call each of its methods together."""
+
     def __init__(self, task: Task, settings: TrainSettings, mesh: Mesh) -> None:
         assert settings.zero != "auto"
         self.task, self.settings, self.mesh = task, settings, mesh
