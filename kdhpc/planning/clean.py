@@ -1,6 +1,8 @@
-"""What an output folder holds that no run needs any more. Only what kdhpc can show to be its own is offered.
+"""Finds what an output folder holds that no run needs any more, and removes it.
 
-The stages that may be at work in an output folder, under any settings.
+Every run leaves a record of the store's folders that it uses (`Run.uses`). What this job, a running job or a job
+file's last results use is kept. Of the rest, only what kdhpc can show to be its own is offered for removal: a folder
+must be named by a key and be vouched for by a record or a manifest, and an arm must hold no file of the user's.
 """
 
 import contextlib
@@ -9,6 +11,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 from kdhpc.cache.format import PARTS, is_finished
@@ -17,17 +20,19 @@ from kdhpc.files import KEY, MANIFEST, TEMPORARY_PREFIX, discard, read_json
 from kdhpc.pipeline.links import REPORTS, STORED, stored_name, target_of
 from kdhpc.pipeline.results import Record, read_records
 from kdhpc.pipeline.run import Run
-from kdhpc.training.arm import CARD, LOGS, ArmFolder, is_written_by_kdhpc
+from kdhpc.training.arm import CARD, LOGS, TASK_OUTPUTS, ArmFolder, is_written_by_kdhpc
 
 SUPERSEDED, CHECKPOINTS, TARGETS, ORPHANS, KEPT = "superseded", "checkpoints", "targets", "orphans", "kept"
 REHEARSAL = "rehearsal"  # its folder, under the output
 TEMPORARY = re.compile(rf"{re.escape(TEMPORARY_PREFIX)}[0-9a-f]{{12}}-.+")
 PART = re.compile(rf"({KEY}(-[0-9a-f]{{8}})?|head)\.safetensors")
-# What kdhpc writes into an arm's folder.
+# What the trainer writes into an arm's folder. A task's own files are recorded there, by `ArmFolder.task_output`.
 IN_AN_ARM = re.compile(
-    rf"model|best|candidates|checkpoints|set-aside|transcripts|tensorboard|wandb|{MANIFEST}|{'|'.join(LOGS)}"
-    rf"|left_out\.jsonl|dropped\.jsonl|([\w-]+-)?budget\.json|lease-\d+\.json|{TEMPORARY.pattern}"
+    rf"model|best|candidates|checkpoints|set-aside|tensorboard|wandb|{MANIFEST}|{'|'.join(LOGS)}"
+    rf"|{re.escape(TASK_OUTPUTS)}|([\w-]+-)?budget\.json|lease-\d+\.json|{TEMPORARY.pattern}"
 )
+UNRECORDED_OUTPUTS = ("transcripts", "left_out.jsonl", "dropped.jsonl")  # version 0.1.0 kept no such record
+INTERMEDIATE = ("corpus-", "targets-", "cache-")  # all other folders of the store are results
 
 
 @dataclass(frozen=True)
@@ -37,23 +42,65 @@ class Removable:
     paths: tuple[Path, ...]
 
 
-def _results(store: Path, runs: Sequence[Record]) -> list[list[str]]:
-    """What one job file keeps: all of its last run and, back to the last run that finished, the newest results.
+def removables(run: Run, busy: Collection[str]) -> list[Removable]:
+    """`busy` holds the keys of the stages that are queued or running."""
+    store = _Store(run, busy)
+    found = list(store.unused_folders())
+    if not busy and (leftovers := tuple(_leftovers(run.store, store.kept))):
+        found.append(Removable(SUPERSEDED, "left by killed jobs", leftovers))
+    return [*found, *store.checkpoints(), *store.unused_targets()]
 
-    Version 0.1.0 recorded no arms and no time, and a copy changes files' times. So any of its runs may be the last.
-    """
-    dated = [record for record in runs if record.arms]
-    kept, trained = [record.uses for record in dated[-1:]], set[str]()
-    for record in reversed(dated):
-        made = [name for name in record.uses if name.startswith(("arm-", "scores-", "report-"))]
-        finished = {name for name, folder in record.arms.items() if (store / folder / MANIFEST).exists()}
-        is_scored = all((store / name).exists() for name in made if name.startswith("scores-"))
-        if is_scored and len(finished) == len(record.arms):
-            return [*kept, made]
-        if finished - trained:
-            kept.append(made)
-        trained |= finished
-    return kept + [record.uses for record in runs if not record.arms]
+
+class _Store:
+    """The folders of a store, by who uses them. Each set of names includes the targets of those that are links."""
+
+    def __init__(self, run: Run, busy: Collection[str]) -> None:
+        self.run, store, records = run, run.store, read_records(run.output)
+        by_job_file: dict[Path, list[Record]] = {}
+        for record in records:
+            if record.is_run:
+                by_job_file.setdefault(record.job_file, []).append(record)
+        needed, orphaned = _in_use(run, records, busy), list[list[str]]()
+        for job_file, own in by_job_file.items():
+            (needed if job_file.exists() else orphaned).extend(_last_results(store, own))
+        self.runs = needed + orphaned
+        self.kept = _with_link_targets(store, chain(*needed))
+        self.orphans = _with_link_targets(store, chain(*orphaned)) - self.kept
+        self.resumed_from = _earlier_arms(store, self.kept)
+        self.of_a_run = _with_link_targets(store, chain(*(record.uses for record in records if record.is_run)))
+        recorded = _with_link_targets(store, chain(*(record.uses for record in records)))
+        self.ours = [folder for folder in sorted(store.glob("*")) if _is_ours(folder, recorded)]
+
+    def unused_folders(self) -> Iterator[Removable]:
+        for folder in self.ours:
+            name, is_arm = folder.name, folder.name.startswith("arm-")
+            if name.startswith("targets-") or name in self.kept | self.resumed_from:
+                continue
+            if is_arm and (files := _users_files(ArmFolder(folder))):
+                yield Removable(KEPT, _describe(folder), tuple(files))
+            else:
+                # No record says whose an arm is that was trained under srun before such runs left one.
+                group = ORPHANS if name in self.orphans or (is_arm and name not in self.of_a_run) else SUPERSEDED
+                yield Removable(group, _describe(folder), (*_links_to(self.run, folder), folder))
+
+    def checkpoints(self) -> Iterator[Removable]:
+        """Of finished, sound arms. A damaged arm is saved again from its checkpoints."""
+        for folder in self.ours:
+            arm, is_kept = ArmFolder(folder), folder.name in self.kept - self.resumed_from and not folder.is_symlink()
+            if is_kept and folder.name.startswith("arm-") and not self.run.integrity.arm_fault(arm):
+                set_aside = () if _users_files_set_aside(arm) else folder.glob(arm.set_aside.name)
+                if paths := (*arm.checkpoints().values(), *set_aside):
+                    yield Removable(CHECKPOINTS, _describe(folder), paths)
+
+    def unused_targets(self) -> Iterator[Removable]:
+        used = self.kept | self.orphans
+        for pool in (folder for folder in self.ours if folder.name.startswith("targets-")):
+            if pool.name not in used:
+                yield Removable(TARGETS, "of another teacher", (pool,))
+            elif not pool.is_symlink():
+                readers = [names for names in self.runs if pool.name in _with_link_targets(pool.parent, names)]
+                if parts := _unused_parts(pool, readers, used):
+                    yield Removable(TARGETS, "of other rows or cache settings", parts)
 
 
 def _in_use(run: Run, records: Sequence[Record], busy: Collection[str]) -> list[list[str]]:
@@ -65,7 +112,26 @@ def _in_use(run: Run, records: Sequence[Record], busy: Collection[str]) -> list[
     return [run.uses(), *(record.uses for record in at_work)]
 
 
-def _with_targets(store: Path, names: Iterable[str]) -> set[str]:
+def _last_results(store: Path, runs: Sequence[Record]) -> list[list[str]]:
+    """What one job file keeps: all of its last run and, back to the last run that finished, the newest results.
+
+    Version 0.1.0 recorded no arms and no time, and a copy changes files' times. So any of its runs may be the last.
+    """
+    dated = [record for record in runs if record.arms]
+    kept, trained = [record.uses for record in dated[-1:]], set[str]()
+    for record in reversed(dated):
+        made = [name for name in record.uses if not name.startswith(INTERMEDIATE)]
+        finished = {name for name, folder in record.arms.items() if (store / folder / MANIFEST).exists()}
+        is_scored = all((store / name).exists() for name in made if name.startswith("scores-"))
+        if is_scored and len(finished) == len(record.arms):
+            return [*kept, made]
+        if finished - trained:
+            kept.append(made)
+        trained |= finished
+    return kept + [record.uses for record in runs if not record.arms]
+
+
+def _with_link_targets(store: Path, names: Iterable[str]) -> set[str]:
     """With the folders that an upgrade has given these names to."""
     found = set()
     for name in names:
@@ -76,57 +142,10 @@ def _with_targets(store: Path, names: Iterable[str]) -> set[str]:
     return found
 
 
-def _with_earlier_arms(store: Path, names: set[str]) -> set[str]:
+def _earlier_arms(store: Path, names: set[str]) -> set[str]:
     """An unfinished arm with `more_steps` goes on from the checkpoints of the same arm with fewer."""
     stems = [name.partition("+")[0] for name in names if "+" in name and not (store / name / MANIFEST).exists()]
-    return _with_targets(store, (folder.name for stem in stems for folder in store.glob(f"{stem}*")))
-
-
-def removables(run: Run, busy: Collection[str]) -> list[Removable]:
-    """`busy` holds the keys of the stages that are queued or running."""
-    store, records = run.store, read_records(run.output)
-    by_job_file: dict[Path, list[Record]] = {}
-    for record in records:
-        if record.is_run:
-            by_job_file.setdefault(record.job_file, []).append(record)
-    runs = _in_use(run, records, busy)
-    orphaned: list[list[str]] = []
-    for job_file, own in by_job_file.items():
-        (runs if job_file.exists() else orphaned).extend(_results(store, own))
-    kept = _with_targets(store, (name for names in runs for name in names))
-    orphans = _with_targets(store, (name for names in orphaned for name in names)) - kept
-    sources = _with_earlier_arms(store, kept)
-    recorded = _with_targets(store, (name for record in records for name in record.uses))
-    of_a_run = _with_targets(store, (name for record in records if record.is_run for name in record.uses))
-    ours = [folder for folder in sorted(store.glob("*")) if _is_ours(folder, recorded)]
-
-    found = []
-    for folder in ours:
-        kind, name = folder.name.partition("-")[0], folder.name
-        if kind == "targets" or name in kept | sources:
-            continue
-        if kind == "arm" and (foreign := _foreign_files(ArmFolder(folder))):
-            found.append(Removable(KEPT, _describe(kind, folder), tuple(foreign)))
-            continue
-        # No record says whose an arm is that was trained under srun before such runs left one.
-        group = ORPHANS if name in orphans or (kind == "arm" and name not in of_a_run) else SUPERSEDED
-        found.append(Removable(group, _describe(kind, folder), (*_links_to(run, folder), folder)))
-    if not busy and (leftovers := tuple(_leftovers(store, kept))):
-        found.append(Removable(SUPERSEDED, "left by killed jobs", leftovers))
-    for folder in ours:
-        if folder.name in kept - sources and not folder.is_symlink() and _is_sound_arm(run, folder):
-            arm = ArmFolder(folder)
-            set_aside = () if _foreign_files_set_aside(arm) else folder.glob(arm.set_aside.name)
-            if paths := (*arm.checkpoints().values(), *set_aside):
-                found.append(Removable(CHECKPOINTS, _describe("arm", folder), paths))
-    for pool in ours:
-        if pool.name.startswith("targets-") and pool.name not in kept | orphans:
-            found.append(Removable(TARGETS, "of another teacher", (pool,)))
-        elif pool.name.startswith("targets-") and not pool.is_symlink():
-            readers = [names for names in runs + orphaned if pool.name in _with_targets(store, names)]
-            if parts := _unused_parts(pool, readers, kept | orphans):
-                found.append(Removable(TARGETS, "of other rows or cache settings", parts))
-    return found
+    return _with_link_targets(store, (folder.name for stem in stems for folder in store.glob(f"{stem}*")))
 
 
 def _is_ours(folder: Path, recorded: Collection[str]) -> bool:
@@ -141,34 +160,37 @@ def _is_ours(folder: Path, recorded: Collection[str]) -> bool:
     return folder.name in recorded
 
 
-def _is_sound_arm(run: Run, folder: Path) -> bool:
-    """A damaged arm is saved again from its checkpoints."""
-    return folder.name.startswith("arm-") and not run.integrity.arm_fault(ArmFolder(folder))
-
-
-def _foreign_files(arm: ArmFolder) -> list[Path]:
+def _users_files(arm: ArmFolder) -> list[Path]:
     """What a user has put into an arm's folder, such as a converted model."""
     try:
         listed = arm.read_manifest().get("files")
     except KdhpcError:
         listed = None
-    found = [entry for entry in sorted(arm.path.glob("*")) if not IN_AN_ARM.fullmatch(entry.name)]
+    of_its_task = [marker.name for marker in (arm.path / TASK_OUTPUTS).glob("*")]
+    if not (of_its_task or listed):
+        of_its_task = list(UNRECORDED_OUTPUTS)
+    found = [
+        path
+        for path in sorted(arm.path.glob("*"))
+        if path.name not in of_its_task and not IN_AN_ARM.fullmatch(path.name)
+    ]
     for file in sorted([*_files_in(arm.model), *_files_in(arm.best)]):
         is_listed = str(file.relative_to(arm.path)) in listed if listed else is_written_by_kdhpc(file)
         if not is_listed and file.name != CARD:
             found.append(file)
-    return found + _foreign_files_set_aside(arm)
+    return found + _users_files_set_aside(arm)
 
 
-def _foreign_files_set_aside(arm: ArmFolder) -> list[Path]:
+def _users_files_set_aside(arm: ArmFolder) -> list[Path]:
     """A repair moves them there with the model that they lie in."""
     return [file for file in sorted(_files_in(arm.set_aside)) if not is_written_by_kdhpc(file)]
 
 
-def _describe(kind: str, folder: Path) -> str:
+def _describe(folder: Path) -> str:
+    kind = folder.name.partition("-")[0]
     if folder.is_symlink():
         return f"second name of {os.readlink(folder)}"
-    if kind != "report" and not (folder / MANIFEST).exists():
+    if not any((folder / name).exists() for name in (MANIFEST, *REPORTS)):
         return f"unfinished {kind}"
     try:
         return f"arm {read_json(folder / MANIFEST)['arm']}" if kind == "arm" else kind

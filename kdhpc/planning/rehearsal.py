@@ -1,10 +1,12 @@
-"""A tiny random model with the architecture, vocabulary and tokenizer of a real one, made from its small files.
+"""A rehearsal runs a job's whole graph at the smallest size, in a folder of its own.
 
-A job's whole graph at the smallest size: a few rows and steps, tiny random models, and a folder of its own.
+It is an ordinary job file, with a few rows and steps. Each model is replaced by a tiny random one with the same
+architecture, vocabulary and tokenizer, which is made from the real one's config and needs none of its weights.
 """
 
 import shutil
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +16,17 @@ from kdhpc.errors import KdhpcError, printable
 from kdhpc.files import TEMPORARY_PREFIX, key_of, new_file, new_folder
 from kdhpc.model.config import EXPERT_COUNT_KEYS, HEAD_KEYS, LAYER_KEYS, MLP_WIDTH_KEYS, SIDE_FILES, WIDTH_KEYS
 from kdhpc.model.sizes import model_sizes
+from kdhpc.patches.transformers import random_model
 from kdhpc.pipeline.checks import check
 from kdhpc.pipeline.inputs import TOKENIZER_FILES
 from kdhpc.pipeline.run import Run
 from kdhpc.planning.clean import REHEARSAL, rehearsal_paths
 from kdhpc.spec.arm import Arm, without_seed
+from kdhpc.spec.job import Job
 from kdhpc.spec.sections import ModelSettings, TeacherSettings
 from kdhpc.spec.settings import Settings
 
+ROWS, HELD_OUT_SHARE, STEPS, BATCH = 16, 0.25, 3, 4
 # The largest value of each size, under the names that configs give it. Heads keep their size, which kernels, RoPE
 # sections and recurrent layers depend on.
 LIMITS = {
@@ -39,8 +44,122 @@ LAYER_NUMBERS = ("mlp_only_layers", "moe_layers")  # lists that name layers, whe
 FEWEST_LAYERS, WIDTH = 2, 64
 
 
-def _first(config: Mapping[str, Any], keys: tuple[str, ...]) -> str | None:
-    return next((key for key in keys if isinstance(config.get(key), int)), None)
+def rehearsal(run: Run) -> Run:
+    """The real job is checked first, since tiny models would hide a layer id that the real ones lack."""
+    run.inputs.reads_weights = False
+    check(run.outputs)
+    folder = run.output / REHEARSAL
+    _require_own(folder)
+    settings = _small_job(run) | {"output": str(folder)}
+    with new_file(folder / "job.yaml") as temporary:
+        temporary.write_text(yaml.safe_dump(settings, sort_keys=False), encoding="utf-8")
+    place = printable(str(folder))
+    print(f"Rehearsing in {place}, with {ROWS} rows and tiny random models: the scores mean nothing.", flush=True)
+    return Run.open(folder / "job.yaml")
+
+
+def _require_own(folder: Path) -> None:
+    if rehearsal_paths(folder):
+        return
+    for path in folder.rglob("*"):
+        if path.is_file() and TEMPORARY_PREFIX not in str(path.relative_to(folder)):  # as a killed rehearsal leaves
+            raise KdhpcError(f"A rehearsal works in {folder}, which holds your {path.name}. Move that folder.")
+
+
+def _given(section: Settings) -> dict[str, Any]:
+    return section.model_dump(mode="json", exclude_unset=True)
+
+
+def _small_job(run: Run) -> dict[str, Any]:
+    job = run.job
+    # Each arm already has the job's `student` and `train` under its own.
+    settings = {key: value for key, value in _given(job).items() if key not in ("student", "train")}
+    settings |= _small_teacher_and_data(run, job) | {"arms": {}}
+    if job.cache.layers:
+        settings["cache"]["layers"] = [_tiny_layer(run, job.teacher, layer) for layer in job.cache.layers]
+    for name, arm in job.arms.items():
+        settings["arms"].setdefault(without_seed(name, arm), _small_arm(run, name, arm))
+    return settings
+
+
+def _small_arm(run: Run, name: str, arm: Arm) -> dict[str, Any]:
+    schedule = {"steps": STEPS, "more_steps": 0, "batch": min(BATCH, arm.train.batch), "eval_every": STEPS}
+    settings = _given(arm) | _small_teacher_and_data(run, arm) | {"sweep": {}, "train": _given(arm.train) | schedule}
+    if arm.student:
+        settings["student"] = _small_model(run, arm.student)
+    student_layer = partial(_tiny_layer, run, run.outputs.student_of(name) if arm.student else None)
+    teacher_layer = partial(_tiny_layer, run, arm.teacher or run.job.teacher)
+    for term, loss in arm.loss.items():
+        if loss.layers:
+            settings["loss"][term]["layers"] = {student_layer(a): teacher_layer(b) for a, b in loss.layers.items()}
+    if smaller := arm.settings.for_rehearsal(teacher_layer):
+        settings[arm.settings.section] = (settings.get(arm.settings.section) or {}) | smaller
+    return settings
+
+
+def _small_teacher_and_data(run: Run, owner: Job | Arm) -> dict[str, Any]:
+    sections = {"teacher": _small_model(run, owner.teacher)} if owner.teacher else {}
+    if data := owner.data:
+        few = {"limit": min(ROWS, data.limit or ROWS), "eval_fraction": data.eval_fraction and HELD_OUT_SHARE}
+        # Among so few rows, one bad row would be too large a share.
+        sections["data"] = _given(data) | few | {"skip_bad_rows": data.skip_bad_rows and 0.9}
+    return sections
+
+
+def _small_model(run: Run, model: ModelSettings) -> dict[str, Any]:
+    if model.arm:
+        return _given(model)
+    return _given(model) | {"model": str(_tiny_model(run, model)), "revision": None, "config": {}}
+
+
+def _tiny_layer(run: Run, model: ModelSettings | None, layer: int) -> int:
+    """The tiny model's layer at the same relative depth. Without a model, as with `cache.path`, the layer stays."""
+    if model is None or layer < 0:
+        return layer
+    tiny = model_sizes(_tiny_model(run, run.outputs.untrained(model)))
+    return layer * tiny.layers // run.outputs.sizes_of(model).layers
+
+
+def _tiny_model(run: Run, model: ModelSettings) -> Path:
+    inputs, source = run.inputs, run.inputs.model_folder(model)
+    is_split = isinstance(model, TeacherSettings) and model.sharding == "tensor"
+    heads = model_sizes(source, model.config).key_value_heads if is_split else 1
+    made_of = model.model, inputs.digest([source / "config.json"]), inputs.tokenizer(model), model.config, heads
+    folder = run.output / REHEARSAL / "models" / f"model-{key_of(made_of)}"
+    if not folder.exists():
+        _write_tiny_model(source, model, heads, folder)
+    return folder
+
+
+def _write_tiny_model(source: Path, settings: ModelSettings, key_value_heads: int, destination: Path) -> None:
+    import torch
+    import transformers
+
+    from kdhpc.model.loading import load_config
+
+    transformers.logging.disable_progress_bar()
+    real = load_config(source, settings)
+    named = getattr(transformers, (real.architectures or [""])[0], None)
+    torch.manual_seed(int(destination.name.rpartition("-")[2], 16) % 2**32)
+    try:
+        config = type(real).from_dict(shrunk(real.to_dict(), key_value_heads))
+        if named:
+            model = random_model(named, config, torch.float32)
+        else:
+            trusted = settings.trust_remote_code
+            model = transformers.AutoModelForCausalLM.from_config(
+                config, dtype=torch.float32, trust_remote_code=trusted
+            )
+    except Exception as error:  # each architecture has its own checks, and its own classes of error
+        raise KdhpcError(
+            f"Cannot make a tiny '{real.model_type}' model to stand for {settings.model}: {error}"
+        ) from None
+    with new_folder(destination) as folder:
+        model.save_pretrained(folder)
+        patterns = (*TOKENIZER_FILES, *SIDE_FILES, "*.py")
+        for file in {file for pattern in patterns for file in source.glob(pattern) if file.is_file()}:
+            (copy := folder / file.relative_to(source)).parent.mkdir(exist_ok=True)  # named templates have a folder
+            shutil.copyfile(file, copy)
 
 
 def shrunk(config: Mapping[str, Any], key_value_heads: int = 1) -> dict[str, Any]:
@@ -83,124 +202,5 @@ def _shallower(config: Mapping[str, Any]) -> dict[str, Any]:
     return small
 
 
-def write_miniature(source: Path, settings: ModelSettings, key_value_heads: int, destination: Path) -> None:
-    import torch
-    import transformers
-
-    from kdhpc.model.loading import load_config
-
-    transformers.logging.disable_progress_bar()
-    real = load_config(source, settings)
-    named = getattr(transformers, (real.architectures or [""])[0], None)
-    torch.manual_seed(int(destination.name.rpartition("-")[2], 16) % 2**32)
-    try:
-        config = type(real).from_dict(shrunk(real.to_dict(), key_value_heads))
-        if named:
-            model = named._from_config(config, dtype=torch.float32)
-        else:
-            trusted = settings.trust_remote_code
-            model = transformers.AutoModelForCausalLM.from_config(
-                config, dtype=torch.float32, trust_remote_code=trusted
-            )
-    except Exception as error:  # each architecture has its own checks, and its own classes of error
-        raise KdhpcError(
-            f"Cannot make a tiny '{real.model_type}' model to stand for {settings.model}: {error}"
-        ) from None
-    with new_folder(destination) as folder:
-        model.save_pretrained(folder)
-        patterns = (*TOKENIZER_FILES, *SIDE_FILES, "*.py")
-        for file in {file for pattern in patterns for file in source.glob(pattern) if file.is_file()}:
-            (copy := folder / file.relative_to(source)).parent.mkdir(exist_ok=True)  # named templates have a folder
-            shutil.copyfile(file, copy)
-
-
-ROWS, HELD_OUT_SHARE = 16, 0.25
-STEPS, BATCH, NEW_TOKENS = 3, 4, 16
-
-
-def rehearsal(run: Run) -> Run:
-    """The real job is checked first, since tiny models would hide a layer id that the real ones lack."""
-    run.inputs.reads_weights = False
-    check(run.outputs)
-    folder = run.output / REHEARSAL
-    _require_own(folder)
-    settings = _Shrinker(run).settings() | {"output": str(folder)}
-    with new_file(folder / "job.yaml") as temporary:
-        temporary.write_text(yaml.safe_dump(settings, sort_keys=False), encoding="utf-8")
-    place = printable(str(folder))
-    print(f"Rehearsing in {place}, with {ROWS} rows and tiny random models: the scores mean nothing.", flush=True)
-    return Run.open(folder / "job.yaml")
-
-
-def _require_own(folder: Path) -> None:
-    if rehearsal_paths(folder):
-        return
-    for path in folder.rglob("*"):
-        if path.is_file() and TEMPORARY_PREFIX not in str(path.relative_to(folder)):  # as a killed rehearsal leaves
-            raise KdhpcError(f"A rehearsal works in {folder}, which holds your {path.name}. Move that folder.")
-
-
-def _given(section: Settings) -> dict[str, Any]:
-    return section.model_dump(mode="json", exclude_unset=True)
-
-
-class _Shrinker:
-    def __init__(self, run: Run) -> None:
-        self.run, self.job = run, run.job
-
-    def settings(self) -> dict[str, Any]:
-        job = self.job
-        # Each arm already has the job's `student` and `train` under its own.
-        settings = {key: value for key, value in _given(job).items() if key not in ("student", "train")}
-        settings |= self._lessons(job)
-        if job.teacher and job.cache.layers:
-            settings["cache"]["layers"] = [self._layer(job.teacher, layer) for layer in job.cache.layers]
-        settings["arms"] = {}
-        for name, arm in job.arms.items():
-            settings["arms"].setdefault(without_seed(name, arm), self._arm(name, arm))
-        return settings
-
-    def _lessons(self, owner: Any) -> dict[str, Any]:
-        """The `teacher` and `data` of the job, or of an on-policy arm."""
-        sections = {"teacher": self._model(owner.teacher)} if owner.teacher else {}
-        if data := owner.data:
-            few = {"limit": min(ROWS, data.limit or ROWS), "eval_fraction": data.eval_fraction and HELD_OUT_SHARE}
-            # Among so few rows, one bad row would be too large a share.
-            sections["data"] = _given(data) | few | {"skip_bad_rows": data.skip_bad_rows and 0.9}
-        return sections
-
-    def _arm(self, name: str, arm: Arm) -> dict[str, Any]:
-        settings = _given(arm) | self._lessons(arm) | {"sweep": {}, "student": self._model(arm.student)}
-        schedule = {"steps": STEPS, "more_steps": 0, "batch": min(BATCH, arm.train.batch), "eval_every": STEPS}
-        settings["train"] = _given(arm.train) | schedule
-        student, teacher = self.run.outputs.student_of(name), self.job.teacher
-        for term, loss in arm.loss.items():
-            if loss.layers:
-                settings["loss"][term]["layers"] = {
-                    self._layer(student, own): self._layer(teacher, its) if teacher else its
-                    for own, its in loss.layers.items()
-                }
-        if arm.on_policy:
-            settings["on_policy"]["max_new_tokens"] = min(NEW_TOKENS, arm.on_policy.max_new_tokens)
-        return settings
-
-    def _model(self, model: ModelSettings) -> dict[str, Any]:
-        if model.arm:
-            return _given(model)
-        return _given(model) | {"model": self._miniature(model), "revision": None, "config": {}}
-
-    def _miniature(self, model: ModelSettings) -> str:
-        inputs = self.run.inputs
-        source = inputs.model_folder(model)
-        split = isinstance(model, TeacherSettings) and model.sharding == "tensor"
-        heads = model_sizes(source, model.config).key_value_heads if split else 1
-        made_of = model.model, inputs.digest([source / "config.json"]), inputs.tokenizer(model), model.config, heads
-        folder = self.run.output / REHEARSAL / "models" / f"model-{key_of(made_of)}"
-        if not folder.exists():
-            write_miniature(source, model, heads, folder)
-        return str(folder)
-
-    def _layer(self, model: ModelSettings, layer: int) -> int:
-        """The tiny model's layer at the same relative depth."""
-        real, tiny = self.run.outputs.sizes_of(model), self._miniature(self.run.outputs.untrained(model))
-        return layer if layer < 0 else layer * model_sizes(self.run.output / tiny).layers // real.layers
+def _first(config: Mapping[str, Any], keys: tuple[str, ...]) -> str | None:
+    return next((key for key in keys if isinstance(config.get(key), int)), None)

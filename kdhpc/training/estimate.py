@@ -73,6 +73,7 @@ class Workload:
     new_tokens: int = 0  # sampled in one episode
     samples: int = 1  # episodes for each conversation
     passes: int = 1  # over each conversation, all kept for the backward pass
+    most_scored: int | None = None  # of the held-out rows, in one evaluation
 
 
 @dataclass(frozen=True)
@@ -137,11 +138,13 @@ def _training(work: Workload, machine: Machine) -> Estimate:
     largest = (longest + (work.samples - 1) * work.new_tokens) * work.passes
     evaluations = 1 + schedule.steps / (train.eval_every or schedule.planned / 4)
     evaluation = estimate_scoring(work, machine).seconds
+    zero = f"ZeRO-{train.zero} with offload" if train.offload else f"ZeRO-{train.zero}"
+    checkpointing = ", checkpointing" if packs.checkpoints(largest) else ""
     optimizer = 0 if train.offload or arm.student.lora else 12 * trained // ranks  # an adapter's size is a guess
     return Estimate(
         seconds=schedule.steps * (rows * row + _sampling_seconds(work, sizes)) + evaluations * evaluation,
         peak_bytes=max(held(largest), held(min(packs.tokens, rows * typical * work.samples))),
-        layout=f"{schedule.steps:,} steps, ZeRO-{train.zero}, {packs}{beside.layout}",
+        layout=f"{schedule.steps:,} steps, {zero}, packs of {packs.tokens:,} tokens{checkpointing}{beside.layout}",
         fits=beside.fits and held(largest) <= machine.memory * budget.USABLE_SHARE,
         least_bytes=weights // (1 if arm.train.zero in (1, 2) else ranks) + optimizer + beside.least_bytes,
         host_bytes=(16 * trained if train.offload else 0) + beside.host_bytes,
@@ -156,7 +159,7 @@ def estimate_scoring(work: Workload, machine: Machine) -> Estimate:
     assert work.student
     data, sizes, width = work.data, work.student, value_bytes(work.arm.train.dtype)
     weights = 0 if sizes == work.teacher else sizes.parameters * width  # the teacher may be the one that acts
-    rows = math.ceil(data.held_out / machine.ranks)
+    rows = math.ceil(min(data.held_out, work.most_scored or data.held_out) / machine.ranks)
     beside = _live_teacher(work, weights, machine)
     row = _row_seconds(work, sizes, machine, budget.EVALUATION_PACK, data.rows) + beside.seconds
     tokens = max(data.largest, min(budget.EVALUATION_PACK, rows * data.tokens // data.rows))
@@ -171,7 +174,9 @@ def _live_teacher(work: Workload, student_bytes: int, machine: Machine) -> Estim
     if not (settings and sizes):
         return Estimate(0)
     shares = budget.share_with_teacher(settings, sizes, student_bytes, machine.ranks, machine.memory)
-    seconds = _row_seconds(work, sizes, machine, shares.teacher.pack_tokens, 1)
+    seconds = _row_seconds(
+        work, sizes, machine, shares.teacher.pack_tokens, math.ceil(work.arm.train.batch / machine.ranks)
+    )
     return replace(_placed_teacher(settings, sizes, shares.teacher, machine.ranks), seconds=seconds)
 
 

@@ -10,6 +10,7 @@ from kdhpc.launch.jobs import record_text, write_record
 from kdhpc.pipeline.run import Run
 from kdhpc.planning import clean
 from kdhpc.progress import StageState, state_file
+from kdhpc.training.arm import ArmFolder
 from tests import tiny
 from tests.finished import ARMS, change, finished_job, rows
 
@@ -196,3 +197,24 @@ def test_a_model_that_the_job_starts_from_stays_in_a_store_on_another_disk(job, 
     without_sft(job)
     kdhpc("clean", job, *ALL, f"arms.next={{loss: {{ce: 1}}, student: {{model: {model}}}}}")
     assert (model / "model.safetensors").exists()
+
+
+def test_the_files_that_a_task_records_go_with_its_arm_and_others_of_the_same_names_stay(job, kdhpc):
+    arm = ArmFolder(without_sft(job).outputs.arm_folder("sft"))
+    arm.task_output("samples").mkdir()
+    arm.task_output("samples/step-1.bin").write_text("the task's")
+    for name in ("notes.jsonl", "dropped.jsonl"):
+        (arm.path / name).write_text("mine")
+        assert "files that kdhpc did not write" in kdhpc("clean", job, "--yes")
+        (arm.path / name).unlink()
+    kdhpc("clean", job, "--yes")
+    assert not arm.path.exists()
+
+
+def test_the_task_files_of_version_0_1_0_go_without_a_record(job, kdhpc):
+    arm = without_sft(job).outputs.arm_folder("sft")
+    manifest = json.loads((arm / "manifest.json").read_text())
+    write_json(arm / "manifest.json", {key: manifest[key] for key in manifest.keys() - {"files", "checksum"}})
+    (arm / "left_out.jsonl").write_text("{}")
+    kdhpc("clean", job, "--yes")
+    assert not arm.exists()

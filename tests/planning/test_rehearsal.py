@@ -59,6 +59,44 @@ def test_it_has_the_same_stages_and_is_made_once(large_job):
     assert rehearsal(real).freeze() == small.freeze()
 
 
+OWN_TASK = """
+from kdhpc.spec.arm import Needs, TaskSettings
+
+
+class ProbeSettings(TaskSettings):
+    takes = ("train",)
+    layer: int
+    width: int = 1024
+
+    def needs(self, arm):
+        return Needs(layers=(self.layer,))
+
+    def for_rehearsal(self, teacher_layer):
+        return {"layer": teacher_layer(self.layer)}
+
+
+class Probe:
+    settings: ProbeSettings
+"""
+
+
+def test_a_task_shrinks_its_own_settings_with_or_without_a_student(large_job, tmp_path, monkeypatch):
+    (tmp_path / "rehearsed_task.py").write_text(OWN_TASK)
+    monkeypatch.chdir(tmp_path)
+    arms = {"probe": {"task": "rehearsed_task:Probe", "options": {"layer": 23, "width": 7}}, "live": {"on_policy": {}}}
+    small = rehearsal(Run.open(large_job(arms=arms)))
+    probe, live = small.job.arms["probe"], small.job.arms["live"]
+    assert (probe.student, probe.settings.layer, probe.settings.width, probe.train.steps) == (None, 1, 7, 3)
+    assert list(small.outputs.contents.layers) == [1]
+    assert live.settings.max_new_tokens == 16
+
+
+def test_a_job_without_a_teacher_is_rehearsed(tmp_path, tiny_job, kdhpc):
+    student = without_weights(tmp_path / "student", "qwen3")
+    kdhpc("run", tiny_job(tmp_path, teacher=None, student=student, arms={"sft": {"loss": {"ce": 1}}}), "--rehearse")
+    assert list(json.loads((tmp_path / "out/rehearsal/report.json").read_text())["arms"]) == ["untrained", "sft"]
+
+
 def test_a_folder_of_the_user_s_own_is_left_alone(large_job, tmp_path):
     (tmp_path / "out/rehearsal").mkdir(parents=True)
     (tmp_path / "out/rehearsal/job.yaml").write_text("mine")
@@ -98,7 +136,7 @@ def test_a_decision_job_is_rehearsed_with_a_masked_student(tmp_path, tiny_job, k
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt_oss", "gemma3_text", "deepseek_v3", "qwen3_next", "jamba", "gpt2"])
-def test_a_miniature_runs_and_keeps_each_kind_of_layer(family):
+def test_a_tiny_model_runs_and_keeps_each_kind_of_layer(family):
     real = transformers.AutoConfig.for_model(family, vocab_size=272, pad_token_id=0, bos_token_id=0, eos_token_id=2)
     model = transformers.AutoModelForCausalLM.from_config(type(real).from_dict(shrunk(real.to_dict())))
     assert model.num_parameters() < 3e6

@@ -51,7 +51,8 @@ class OnPolicySettings(TaskSettings, EpisodeSettings):
         from kdhpc.training.estimate import estimate_training
 
         new_tokens = self.max_new_tokens * (self.max_turns if self.tools else 1)
-        return estimate_training(replace(workload, new_tokens=new_tokens, samples=self.samples), machine)
+        workload = replace(workload, new_tokens=new_tokens, samples=self.samples, most_scored=self.eval_prompts)
+        return estimate_training(workload, machine)
 
     def for_rehearsal(self, teacher_layer: Callable[[int], int]) -> dict[str, Any]:
         return {"max_new_tokens": min(16, self.max_new_tokens)}
