@@ -5,6 +5,7 @@ the prefixes that its packs share, at an assumed rate. No GPU has checked either
 """
 
 import math
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -118,7 +119,7 @@ def _training(work: Workload, machine: Machine) -> Estimate:
     arm, data, sizes, ranks = work.arm, work.data, work.student, machine.ranks
     assert sizes and arm.student
     teacher, cut = work.teacher or sizes, arm.train.max_tokens
-    longest, typical = (min(n + work.new_tokens, cut or math.inf) for n in (data.largest, data.tokens // data.rows))
+    longest, typical = (min(n + work.new_tokens, cut or sys.maxsize) for n in (data.largest, data.tokens // data.rows))
     live = teacher.parameters * value_bytes(arm.teacher.dtype) if arm.teacher else 0
     train = budget.with_zero_stage(sizes, arm, ranks, machine.memory, longest, live).train
     trained, weights = budget.trained_parameters(sizes, arm), sizes.parameters * value_bytes(train.dtype)

@@ -176,6 +176,17 @@ def test_a_live_teacher_counts_beside_its_student(large_job):
     assert problems(found)[0].startswith("train-live needs")
 
 
+def test_sampling_is_priced_by_its_limits(large_job):
+    def seconds(*overrides):
+        found = planned(large_job, "arms={live: {on_policy: {}}}", "data.eval_fraction=0.5", *overrides, gpus=1)
+        return [stage(found, name).estimate.seconds for name in ("train-live", "evaluate")]
+
+    (train, score), (longer, _) = seconds(), seconds("arms.live.on_policy.max_new_tokens=512")
+    assert longer == pytest.approx(2 * train, rel=0.1)
+    fewer = seconds("evaluate.prompts=1")
+    assert fewer[0] == train and fewer[1] < score
+
+
 def test_a_cache_beyond_the_free_space_is_refused(large_job, monkeypatch):
     monkeypatch.setattr(plan, "free_bytes", lambda folder: 10**9)
     states = ["cache.last_hidden=true", "student.lora={rank: 1}"]

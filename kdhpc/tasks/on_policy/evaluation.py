@@ -5,6 +5,7 @@ teacher is loaded once, and reads the episodes of all models. This module loads 
 """
 
 from collections import ChainMap, Counter
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from kdhpc.generation.episode import Episode
     from kdhpc.model.mesh import Mesh
     from kdhpc.tasks.on_policy.teacher import LiveTeacher
+    from kdhpc.training.estimate import Estimate, Machine, Workload
 
 SHOWN_TRANSCRIPTS, PROMPT_TOKENS = 3, 60
 # The report's two tables. Each metric has its heading, and its sum and count among an episode's `counts`.
@@ -83,6 +85,12 @@ class RollOuts(Evaluation):
 
     def rows(self, candidates: list[str]) -> list[str]:
         return candidates if self.rollouts is None else self.rollouts
+
+    def estimate(self, workload: "Workload", machine: "Machine") -> "Estimate":
+        settings = workload.arm.settings
+        assert isinstance(settings, OnPolicySettings)
+        workload = replace(workload, new_tokens=settings.sampled_tokens, samples=self.samples, most_scored=self.prompts)
+        return super().estimate(workload, machine)
 
     def key(self, setup: ArmSetup, reads: list[Any]) -> Any:
         return [reads, setup.arm.settings.keyed(), self.keyed("rollouts", "like")]

@@ -46,12 +46,18 @@ class OnPolicySettings(TaskSettings, EpisodeSettings):
         if arm.data and self.expected not in (None, *arm.data.keep):
             raise ValueError(f"on_policy.expected: add the column '{self.expected}' to data.keep.")
 
+    @property
+    def sampled_tokens(self) -> int:
+        """The most in one episode. Without tools it has one turn."""
+        return self.max_new_tokens * (self.max_turns if self.tools else 1)
+
     def estimate(self, workload: "Workload", machine: "Machine") -> "Estimate":
         """As if every step sampled, and every turn reached its limit."""
         from kdhpc.training.estimate import estimate_training
 
-        new_tokens = self.max_new_tokens * (self.max_turns if self.tools else 1)
-        workload = replace(workload, new_tokens=new_tokens, samples=self.samples, most_scored=self.eval_prompts)
+        workload = replace(
+            workload, new_tokens=self.sampled_tokens, samples=self.samples, most_scored=self.eval_prompts
+        )
         return estimate_training(workload, machine)
 
     def for_rehearsal(self, teacher_layer: Callable[[int], int]) -> dict[str, Any]:
