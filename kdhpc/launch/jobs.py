@@ -112,7 +112,7 @@ def unfinished_stages(run: Run) -> list[Stage]:
     for stage in run.stages():
         stands_for[stage.name] = first.setdefault(stage.key(), stage.name)
         needs, after = (tuple(dict.fromkeys(stands_for[n] for n in names)) for names in (stage.needs, stage.after))
-        outdated = stage.always_runs and any(earlier.name in needs for earlier in stages)
+        outdated = stage.always_runs and any(earlier.name in needs + after for earlier in stages)
         if stands_for[stage.name] == stage.name and (outdated or not stage.is_done()):
             stages.append(replace(stage, needs=needs, after=after))
     return stages

@@ -125,6 +125,8 @@ class Snapshot:
             arms = [s.arm for s in self.run.stages() if s.arm and not s.is_done()]
             if arms and stage.summarizes:
                 return replace(tasks[0], detail=f"without {', '.join(arms)}")
+            if unfinished := [name for name in stage.after if not stage.graph[name].is_done()]:
+                return replace(tasks[0], detail=f"incomplete, as {', '.join(unfinished)} has not finished")
             return Status(stage.name, "not started", "its output is gone or out of date")
         return _array_status(stage, tasks) if stage.is_array else tasks[0]
 

@@ -71,6 +71,7 @@ def test_the_graph_is_queued_with_its_resources_and_never_twice(kdhpc, job, subm
     assert waits_for(of["train-kd"]) == {("afterok", of["finalize"])}
     arms = {("afterany", of["train-sft"]), ("afterany", of["train-kd"])}
     assert waits_for(of["evaluate"]) == {("afterok", of["finalize"]), *arms}
+    assert waits_for(of["report"]) == {("afterok", of["finalize"]), ("afterany", of["evaluate"])}
 
     assert set(states(kdhpc("status", job)).values()) == {"queued"}
     assert kdhpc("cancel", job) == "Cancelled 10 jobs.\n"
@@ -239,7 +240,7 @@ def test_waiting_asks_the_controller_once_a_minute(submit, wrap, monkeypatch):
         if sum(seconds for _, seconds in waited) >= 600:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(slurm, "SECONDS_BETWEEN_QUESTIONS", USUAL_PAUSE)
+    monkeypatch.setattr("kdhpc.launch.slurm.SECONDS_BETWEEN_QUESTIONS", USUAL_PAUSE)
     monkeypatch.setattr(
         submitting, "time", SimpleNamespace(sleep=sleep, monotonic=time.monotonic, strftime=time.strftime)
     )

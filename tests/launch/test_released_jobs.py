@@ -54,6 +54,9 @@ def test_a_submitted_arm_goes_on_and_status_reads_its_record(frozen, kdhpc, monk
     status = kdhpc("status", frozen)
     assert re.search(r"train-kd +done", status) and re.search(r"evaluate +failed +18 +this node cannot see", status)
 
+    kdhpc("report", frozen)  # which a failed evaluation does not hold up
+    assert re.search(r"report +done +incomplete, as evaluate has not finished", kdhpc("status", frozen))
+
 
 @pytest.mark.parametrize(("key", "code"), [(KEYS["finalize"], 0), ("0" * 16, 1)])
 def test_an_exported_script_runs_its_stage_only_under_the_key_that_it_was_given(frozen, key, code):
