@@ -110,7 +110,7 @@ class Teacher:
 
         Running out of memory raises, and the call still counts: the other ranks are not left waiting, so this one
         can go on with a smaller pack. Tensor-parallel ranks all raise together. Where that cannot hold, as when a
-        gather itself finds no memory, it raises OutOfStep, and the stage has to start again.
+        gather itself finds no memory, it raises RestartNeeded, and the stage has to start again.
         """
         results: list[T] = []
         failure, passes = DeferredOutOfMemory(), self.packed.finished_passes
