@@ -14,13 +14,14 @@ from kdhpc import open_cache
 from kdhpc.cache.finalize import finalize
 from kdhpc.cache.format import LAST, layer_name, summarise
 from kdhpc.cache.other_formats import DEEPSPEC_INDEX, DEEPSPEC_RECORD, Imported, Importer, export_cache, write_imported
-from kdhpc.cache.part import BFLOAT16, write_part
+from kdhpc.cache.part import BFLOAT16, Arrays, write_part
 from kdhpc.cache.plan import plan_parts
 from kdhpc.cache.reader import Cache
 from kdhpc.cache.writer import Teaching, TokenTargets
 from kdhpc.data.corpus import ROW, TRAIN, Corpus, Entry, write_entries, write_manifest
-from kdhpc.data.packing import Tree
+from kdhpc.data.packing import Pack, Tree
 from kdhpc.model.mesh import Mesh, default_device, with_native_dtype
+from kdhpc.model.packed import PackedModel
 from kdhpc.model.teacher import load_teacher
 from kdhpc.pipeline.run import Run
 from kdhpc.spec.sections import Contents
@@ -123,10 +124,12 @@ def hidden_reads(bench: Bench) -> Result:
 
 
 class Discarded(TokenTargets):
-    def compute(self, packed, pack):
+    """Computes everything, and stores one value."""
+
+    def compute(self, packed: PackedModel, pack: Pack) -> dict[str, torch.Tensor]:
         return {"one": super().compute(packed, pack)["tails"][:1].clone()}
 
-    def split(self, computed, pack):
+    def split(self, computed: Arrays, pack: Pack) -> list[Arrays]:
         return [computed] * len(pack.nodes_of)
 
 

@@ -105,7 +105,7 @@ def _trl_rate(job_file: Path, batch: int, cache: str | None) -> float:
     settings = DistillationConfig(
         output_dir=str(job_file.parent / "trl"), max_steps=STEPS, learning_rate=RATE, beta=1.0,
         per_device_train_batch_size=micro_batch, gradient_accumulation_steps=batch // micro_batch,
-        max_completion_length=TURNS * (job.arms["acting"].on_policy.max_new_tokens + 64),
+        max_completion_length=TURNS * (job.arms["acting"].settings.max_new_tokens + 64),
         max_tool_calling_iterations=TURNS - 1, cache_implementation=cache, gradient_checkpointing=False,
         optim="adamw_torch_fused", bf16=False, use_cpu=not gpu, logging_steps=1, save_strategy="no", report_to=[],
         disable_tqdm=True,

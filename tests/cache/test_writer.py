@@ -209,10 +209,10 @@ def test_a_kill_in_the_middle_of_a_write_loses_that_part_alone(teacher, tmp_path
     assert before.items() < files_in(setup.pool).items() and not half.exists()
 
 
-def teach_on_a_full_disk(ranks, setup, hard_limit):
+def teach_on_a_full_disk(mesh, setup, hard_limit):
     resource.setrlimit(resource.RLIMIT_FSIZE, (9000, hard_limit))
     with pytest.raises(KdhpcError) as failure:
-        teach(setup, ranks)
+        teach(setup, mesh)
     return str(failure.value)
 
 

@@ -7,8 +7,8 @@ from tests.cache.building import assert_sparse, make_setup, plain_targets, rando
 from tests.ranks import run_ranks
 
 
-def teach_one(ranks, setup):
-    teach(setup, ranks)
+def teach_one(mesh, setup):
+    teach(setup, mesh)
 
 
 def test_copies_beside_the_next_pack_arrive_whole(tiny_models, tmp_path):
