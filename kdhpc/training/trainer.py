@@ -169,7 +169,8 @@ class Trainer:
             return method(*args)
         self.task.eval()
         with torch.no_grad():
-            return self.engine(method, *args)
+            # In a list, because ZeRO-3's hook fails on a result without attributes, such as a generator.
+            return self.engine(lambda: [method(*args)])[0]
 
     def train_step(self, batches: list[MicroBatch], rate: float) -> tuple[dict[str, float], float]:
         """One update, at this share of the learning rate. Returns the mean losses and the gradient's norm."""
