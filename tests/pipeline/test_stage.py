@@ -14,12 +14,26 @@ import pytest
 import kdhpc as package
 from kdhpc.data.corpus import Corpus
 from kdhpc.errors import KdhpcError
+from kdhpc.files import write_json
 from kdhpc.pipeline.run import Run
 from kdhpc.pipeline.stage import Stage, connect
 from tests import tiny
 from tests.launch.test_released_jobs import SRUN
 
 SFT = {"sft": {"loss": {"ce": 1}}}
+OWN_TASK = """\
+from kdhpc.spec.arm import Needs, TaskSettings
+
+class ProbeSettings(TaskSettings):
+    takes = ("train",)
+    words: str
+
+    def needs(self, arm):
+        return Needs(arms=("sft",), files=(self.words,), secrets=("PROBE_TOKEN",))
+
+class Probe:
+    settings: ProbeSettings
+"""
 
 
 def graph_of(job):
@@ -110,3 +124,21 @@ def test_a_new_module_is_a_stage_for_every_launcher_and_command(tmp_path, tiny_j
     export()
     python("kdhpc", "clean", job, "--yes")
     assert not first.exists()
+
+
+def test_the_graph_binds_secrets_and_watched_files_follow_from_an_arms_needs(tmp_path, tiny_job, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    Path("staged_probe.py").write_text(OWN_TASK)
+    words = tmp_path / "words.txt"
+    words.write_text("one")
+    arms = {"probe": {"task": "staged_probe:Probe", "options": {"words": "words.txt"}}, **SFT}
+    run = Run.open(Run.open(tiny_job(tmp_path, teacher=None, arms=arms)).freeze())
+    stage = run.stage("train", "probe")
+    assert stage.needs == ("prepare", "train-sft")
+    assert words in run.paths_used() and run.secrets() == ["PROBE_TOKEN"] and run.plugins() == ["staged_probe:Probe"]
+    with stage.unchanged_inputs():
+        words.write_text("three")
+        with pytest.raises(KdhpcError, match=r"Changed since .*: file words\.txt"):
+            write_json(tmp_path / "result.json", {})
+    assert not (tmp_path / "result.json").exists()
