@@ -122,7 +122,8 @@ class JobPlan:
             self.warnings.append(f"{name} needs about {found.peak_bytes / GIB:,.0f} GiB, and room to work, {gpus}")
         if found.host_bytes > machine.host_memory:
             sizes = f"{found.host_bytes / GIB:,.0f} GiB to its nodes, which have {machine.host_memory / GIB:,.0f} GiB"
-            self.errors.append(f"{name} offloads {sizes} (`memory` in the site file). What would fit: {remedies}.")
+            fault = f"{name} offloads {sizes} (`memory` in the site file). What would fit: {remedies}."
+            self._report(fault, machine.is_known)  # larger GPUs than the assumed ones may need no offloading
         model = found.partitioned  # an arm's result is never quantised
         config = read_config(self.run.outputs.folder_of(model)) | model.config if model and not model.arm else {}
         if model and config.get("quantization_config"):
@@ -182,9 +183,8 @@ def _sampled(data: DataSettings, converter: Convert, weigh: Callable[[float], fl
     trees = list({entry.tree.digest(): entry.tree for entry in entries}.values())  # prepare drops duplicates
     rows, eval_rows, seen = max(1, round(rows * len(trees) / len(entries))), 0, [largest, *entries]
     if data.eval_path:
-        _, eval_rows, largest = sample_corpus(
-            data.model_copy(update={"path": data.eval_path}), converter, SAMPLED_ROWS, notes
-        )
+        eval_data = data.model_copy(update={"path": data.eval_path})
+        _, eval_rows, largest = sample_corpus(eval_data, converter, SAMPLED_ROWS, notes)
         rows, seen = rows + eval_rows, [*seen, largest]
     longest = max(seen, key=lambda entry: entry.tree.depth.max())
     return CorpusSize(

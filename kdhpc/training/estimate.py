@@ -26,6 +26,7 @@ DECODE_SECONDS, MEMORY_RATE = 0.005, 2e12  # sampling a token takes this long, a
 TEACHING_REMEDIES = {
     "teacher.sharding: zero3": {"sharding": "zero3"},
     "teacher.sharding: offload": {"sharding": "offload"},
+    "teacher.pack_tokens: null": {"pack_tokens": None},
 }
 TRAINING_REMEDIES = {
     "train.zero: 3": {"train": {"zero": 3}},
@@ -96,13 +97,11 @@ class Estimate:
 def estimate_teaching(teacher: TeacherSettings, sizes: ModelSizes, data: CorpusSize, machine: Machine) -> Estimate:
     def attempt(settings: TeacherSettings, on: Machine) -> Estimate:
         placed = place_teacher(sizes, settings, on.memory, on.ranks, data.largest)
+        flops = data.rows * _row_flops(data, sizes, placed.pack_tokens, together=data.rows, cut=data.longest)
         tokens = max(data.largest, min(placed.pack_tokens, data.tokens))
         return replace(
             _placed_teacher(settings, sizes, placed, on.ranks),
-            seconds=data.rows
-            * _row_flops(data, sizes, placed.pack_tokens, data.rows, data.longest)
-            / on.flops
-            / on.ranks,
+            seconds=flops / on.flops / on.ranks,
             peak_bytes=placed.weight_bytes + logits_bytes(sizes) + tokens * placed.token_bytes,
             layout=f"{placed.sharding}, packs of {placed.pack_tokens:,} tokens",
         )
@@ -125,7 +124,7 @@ def _training(work: Workload, machine: Machine) -> Estimate:
     trained, weights = budget.trained_parameters(sizes, arm), sizes.parameters * value_bytes(train.dtype)
     state = budget.state_bytes(sizes, train, trained, ranks)
     beside = _live_teacher(work, state, machine)
-    reserved = 2 * teacher.vocabulary * teacher.hidden if arm.needs.last_hidden else beside.peak_bytes
+    reserved = beside.peak_bytes + (2 * teacher.vocabulary * teacher.hidden if arm.needs.last_hidden else 0)  # its head
     packs = budget.choose_budget(sizes, train, trained, ranks, machine.memory - reserved, typical, compiled=True)
 
     def held(tokens: int) -> int:
@@ -175,9 +174,8 @@ def _live_teacher(work: Workload, student_bytes: int, machine: Machine) -> Estim
     if not (settings and sizes):
         return Estimate(0)
     shares = budget.share_with_teacher(settings, sizes, student_bytes, machine.ranks, machine.memory)
-    seconds = _row_seconds(
-        work, sizes, machine, shares.teacher.pack_tokens, math.ceil(work.arm.train.batch / machine.ranks)
-    )
+    rows = math.ceil(work.arm.train.batch / machine.ranks)
+    seconds = _row_seconds(work, sizes, machine, shares.teacher.pack_tokens, rows)
     return replace(_placed_teacher(settings, sizes, shares.teacher, machine.ranks), seconds=seconds)
 
 

@@ -248,6 +248,7 @@ def test_offload_is_offered_only_where_the_host_can_hold_it(large_job):
 
     refused = planned(large_job, *taken[1:], **site, memory="40G")
     assert refused.errors and not refused.warnings
+    assert not planned(large_job, *taken[1:], gpus=1, memory="40G").errors
     assert "2 GPUs with teacher.sharding: zero3" in offers(refused, "teach offloads 61 GiB")
 
 
