@@ -131,7 +131,7 @@ def require_length_fits(outputs: Outputs, corpus: Path, longest: int, source: st
     job = outputs.job
     teachers = [job.teacher if job.teaches and corpus == outputs.corpus else None]
     teachers += [arm.teacher for name, arm in job.arms.items() if arm.teacher and corpus == outputs.corpus_for(name)]
-    readers = [("the teacher", teacher) for teacher in teachers if teacher]
+    readers: list[tuple[str, ModelSettings]] = [("the teacher", teacher) for teacher in teachers if teacher]
     if job.corpus_format.next_tokens:  # each is measured on whole conversations, whatever its own train.max_tokens
         readers += [(f"the student of arm '{name}'", student) for name, student in _students(outputs).items()]
     for who, model in readers:

@@ -93,7 +93,8 @@ class _Comparison:
             teacher, corpora = ours.needs.teacher or job.teacher, (ours.model.setup.corpus, theirs.model.setup.corpus)
             if (
                 _only_the_old_exists(ours.destination, theirs.destination)
-                and all(map(self._same_model, [ours.model.settings.arm, teacher and teacher.arm, *ours.needs.arms]))
+                and all(map(self._same_model, [ours.model.settings.arm, teacher.arm if teacher else None]))
+                and all(map(self.same_arm, ours.needs.arms))
                 and self._same_rows(*corpora, held_out=True, with_records=True)
             ):
                 yield ours.destination, theirs.destination

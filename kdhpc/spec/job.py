@@ -154,7 +154,7 @@ class Job(Settings):
             if unknown := [other for other in arm.needs.arms if other not in self.arms]:
                 raise ValueError(f"arms.{name}: no arm '{unknown[0]}'. {did_you_mean(unknown[0], self.arms)}")
             teacher = arm.teacher or self.teacher
-            for other in filter(None, [self.parent_of(name), teacher and teacher.arm]):
+            for other in filter(None, [self.parent_of(name), teacher.arm if teacher else None]):
                 if self.arms[other].student is None:
                     raise ValueError(f"arms.{name}: arm '{other}' trains no student that could serve as a model.")
         chains: dict[str, int] = {}
