@@ -111,9 +111,9 @@ class RowConverter:
 
     def finish(self, statistics: dict[str, Any]) -> dict[str, Any]:
         decisions = statistics["train"] + statistics["eval"]
-        taught = decisions - statistics["prompt_only"]
-        hint = "" if taught else " If the data has rationales, name their column in `data.fields`."
-        log(f"{taught:,} of {decisions:,} decisions have a rationale for a teacher.{hint}")
+        with_rationale = decisions - statistics["prompt_only"]
+        hint = "" if with_rationale else " If the data has rationales, name their column in `data.fields`."
+        log(f"{with_rationale:,} of {decisions:,} decisions have a rationale for a teacher.{hint}")
         return {"task": "decision"}
 
 

@@ -113,8 +113,7 @@ class Decider:
         except (RuntimeError, AttributeError, TypeError, ValueError) as failure:
             fault = f"a trial raised {first_line(failure)}"
         # Replicas need not agree, and a teacher's come here at different times, or never.
-        faults = self.packed.mesh.gather(fault) if is_partitioned(self.packed.model) else [fault]
-        return next(filter(None, faults), None)
+        return self.packed.mesh.first_fault(fault) if is_partitioned(self.packed.model) else fault
 
     def _head_alone(self) -> tuple[Tensor, Tensor]:
         tokens = to_device(self.idle_prompt.tokens, self.packed.mesh.device).long()[None]

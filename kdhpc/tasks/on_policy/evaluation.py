@@ -140,8 +140,8 @@ class RollOuts(Evaluation):
         unused = {one.row: [one.source, one.reason] for some in mesh.gather(left_out) for one in some}
         scores = Scores(extras={"transcripts": [shown[row] for row in sorted(shown)], "left_out": [*unused.values()]})
         for row, total in totals.items():
-            metrics = {name: (total[above], total[below]) for name, (_, above, below) in (EPISODES | CALLS).items()}
-            scores.add(str(corpus.record(row)["group"]), metrics)
+            group, metrics = str(corpus.record(row)["group"]), (EPISODES | CALLS).items()
+            scores.add(group, {name: (total[above], total[below]) for name, (_, above, below) in metrics})
         return scores
 
     def sections(self, scores: dict[str, Scores], best: Model | None) -> list[Section]:
