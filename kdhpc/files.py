@@ -13,7 +13,6 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -182,6 +181,9 @@ PACKAGES = ("kdhpc", "torch", "transformers", "deepspeed", "tokenizers", "peft",
 
 
 def provenance() -> dict[str, Any]:
+    """What made an output. It is recorded beside the output, and is never part of a key."""
+    from importlib import metadata  # which `kdhpc --help` should not wait for
+
     versions = {name: found.version for name in PACKAGES for found in metadata.distributions(name=name)}
     return {
         "time": datetime.now(UTC).isoformat(timespec="seconds"),

@@ -10,11 +10,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kdhpc.evaluations.evaluation import Evaluation, Model, Scores
-from kdhpc.files import read_json
 from kdhpc.reporting.blocks import Block, Section, Table, Text, Transcript, figure
 from kdhpc.spec.arm import Needs
 from kdhpc.spec.job import Job, Metric
-from kdhpc.training.arm import ArmSetup
+from kdhpc.training.arm import ArmSetup, holds_language_model
 
 if TYPE_CHECKING:
     import numpy as np
@@ -57,12 +56,7 @@ class HeldOutLosses(Evaluation):
 
     def accepts(self, model: Model) -> bool:
         """A user's task may have saved a model that has no head for the next token."""
-        if not super().accepts(model):
-            return False
-        if not (model.settings.arm and model.setup.arm.task):
-            return True
-        classes = read_json(model.folder / "config.json").get("architectures") or ()
-        return any(name.endswith(("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")) for name in classes)
+        return not (model.settings.arm and model.setup.arm.task) or holds_language_model(model.folder)
 
     def run(self, model: Model, mesh: "Mesh") -> Scores:
         import torch

@@ -26,7 +26,6 @@ from kdhpc.pipeline.run import Run
 from kdhpc.pipeline.stage import Stage
 from kdhpc.spec.sections import DataSettings
 from kdhpc.spec.site import Resources, Site
-from kdhpc.stages.prepare import converter_for
 from kdhpc.training.estimate import GIB, CorpusSize, Estimate, Machine
 
 SAMPLED_ROWS = 256
@@ -150,7 +149,7 @@ def _measure(run: Run, folder: Path) -> CorpusSize:
         return replace(whole, without_repeats=_counted(corpus, np.sort(first))) if len(first) < len(corpus) else whole
     data, model = run.outputs.corpora[folder]
     tokenizer, data = run.inputs.model_folder(run.outputs.untrained(model)), run.inputs.data(data)
-    converter = converter_for(data, tokenizer, run.job.corpus_format, model.trust_remote_code)
+    converter = run.job.corpus_format.make_converter(data, tokenizer, model.trust_remote_code)
     plain = _sampled(data, converter, lambda weight: 1)
     if all(source.weight == 1 for source in data.path):
         return plain

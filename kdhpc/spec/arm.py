@@ -95,6 +95,12 @@ class CorpusFormat:
     next_tokens = True  # students read the corpus's own tokens, and learn to predict the next
 
     @classmethod
+    def make_converter(cls, data: DataSettings, tokenizer_folder: Path, trust_remote_code: bool = False) -> Any:
+        """It is called with each row's fields. It has the `tokenizer` that the corpus stores, and `finish(statistics)`,
+        which tells the user what is odd about the corpus and returns more facts for its manifest."""
+        return load_plugin(cls.converter)(data, tokenizer_folder, trust_remote_code)
+
+    @classmethod
     def check(cls, data: DataSettings | None, cache: CacheSettings) -> None:
         """Raises ValueError for a setting of the job that means nothing to it."""
 
@@ -306,13 +312,6 @@ class Arm(Settings):
         if self.student:
             keyed["student"] = self.student.keyed("model", "arm", "revision", "trust_remote_code")
         return keyed | {"train": self.train.keyed(*UNKEYED)}
-
-    # TEMPORARY: use `needs`.
-    reads_cache = property(lambda self: self.needs.cache)
-    temperatures = property(lambda self: list(self.needs.temperatures))
-    reads_last_hidden = property(lambda self: self.needs.last_hidden)
-    teacher_layers = property(lambda self: list(self.needs.layers))
-    plugins = property(lambda self: list(self.needs.code))
 
 
 def without_seed(name: str, arm: Arm) -> str:

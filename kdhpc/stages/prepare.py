@@ -7,7 +7,6 @@ upgrade, since only the new corpus shows which of an earlier kdhpc's work is sti
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
 
 from kdhpc.errors import KdhpcError
 from kdhpc.files import discard, new_folder
@@ -15,14 +14,9 @@ from kdhpc.pipeline import checks, upgrade
 from kdhpc.pipeline.links import is_ours
 from kdhpc.pipeline.outputs import VERSIONS
 from kdhpc.pipeline.stage import CORPUS, DATA, Sources, Stage
-from kdhpc.plugins import load_plugin
 from kdhpc.progress import log
 from kdhpc.spec.arm import CorpusFormat
 from kdhpc.spec.sections import DataSettings
-
-if TYPE_CHECKING:
-    from kdhpc.data.filtering import Converted
-    from kdhpc.data.rows import Fields
 
 
 class Prepare(Stage):
@@ -102,26 +96,6 @@ def ensure_corpus(reader: Stage) -> None:
         stage.run(None, 0, 1)
 
 
-class Converter(Protocol):
-    """What a task's rows mean."""
-
-    tokenizer: Any  # as the corpus stores it
-
-    def __call__(self, fields: "Fields") -> "Converted": ...
-
-    def finish(self, statistics: dict[str, Any]) -> dict[str, Any]:
-        """Tells the user what is odd about the corpus, and returns the task's own facts for its manifest."""
-
-
-def converter_for(
-    settings: DataSettings,
-    tokenizer_folder: Path,
-    corpus_format: type[CorpusFormat] = CorpusFormat,
-    trust_remote_code: bool = False,
-) -> Converter:
-    return load_plugin(corpus_format.converter)(settings, tokenizer_folder, trust_remote_code)
-
-
 def prepare(
     settings: DataSettings,
     tokenizer_folder: Path,
@@ -138,7 +112,7 @@ def prepare(
     from kdhpc.data.filtering import HeldOut
 
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # each core has a process, and threads do not survive a fork
-    converter = converter_for(settings, tokenizer_folder, corpus_format, trust_remote_code)
+    converter = corpus_format.make_converter(settings, tokenizer_folder, trust_remote_code)
     others = HeldOut.of_corpus(Corpus(held_out), settings.group_by) if held_out else None
     with new_folder(destination) as folder:
         statistics = build_corpus(folder, settings, converter, workers, others)

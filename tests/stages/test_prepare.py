@@ -15,8 +15,8 @@ from kdhpc.data import tokenizer as encoder
 from kdhpc.data.build import TASKS_AHEAD, ordered_map
 from kdhpc.data.corpus import EVAL, TRAIN
 from kdhpc.errors import KdhpcError
+from kdhpc.spec.arm import CorpusFormat
 from kdhpc.spec.sections import DataSettings
-from kdhpc.stages.prepare import converter_for
 from tests import tiny
 from tests.data.helpers import TOOLS, corpus_of, dialogue, ids_of, save_tokenizer
 
@@ -207,7 +207,7 @@ def test_a_sample_estimates_the_corpus(tmp_path, tokenizer_folder, monkeypatch):
     rows = [row | {"ok": n % 2} for n, row in enumerate(tiny.dialogues(600))]
     rows[51]["messages"][1]["content"] = "long " * 100
     settings = DataSettings(path=str(tiny.write_jsonl(tmp_path / "data.jsonl", rows)), where={"ok": 1})
-    converter = converter_for(settings, tokenizer_folder)
+    converter = CorpusFormat.make_converter(settings, tokenizer_folder)
     for budget in (10**9, 900_000):
         monkeypatch.setattr(build, "SAMPLED_CHARACTERS", budget)
         entries, total, longest = build.sample_corpus(settings, converter, 200)
@@ -224,5 +224,5 @@ def test_unread_columns_and_files_are_told_by_prepare_and_by_a_sample(prepared, 
     assert len(counts["notes"]) == filtering.MOST_NOTES + 1 and "more.xlsx" in counts["passed_over"][0]
     assert re.search(r"`hint` is not read.*\(60 rows, first at .*rows.jsonl:1\)", printed) and "more.xlsx" in printed
     settings, notes = DataSettings(path=str(data)), []
-    build.sample_corpus(settings, converter_for(settings, tokenizer_folder), 20, notes)
+    build.sample_corpus(settings, CorpusFormat.make_converter(settings, tokenizer_folder), 20, notes)
     assert "`hint`" in notes[0] and "20 of 20 sampled rows" in notes[0] and "more.xlsx" in notes[-1]
