@@ -35,7 +35,7 @@ from kdhpc.model.mesh import Mesh, default_device
 from kdhpc.model.packed import PackedModel
 from kdhpc.model.self_check import load_verified
 from kdhpc.patches.deepspeed import is_partitioned
-from kdhpc.progress import log
+from kdhpc.progress import fall_back
 from kdhpc.spec.sections import ModelSettings
 from kdhpc.tasks.decision.corpus import FALSE_TRUE, YES_NO, DecisionPrompt, Prompter, Question, read_id, read_question
 from kdhpc.tasks.decision.passes import PackedPasses, PaddedPasses, Passes, Size, split_by_length
@@ -102,8 +102,8 @@ class Decider:
             raise KdhpcError(f"{name} is not supported: its head cannot run on the slots alone ({fault}).")
         if self.takes_packs and self.additions.think and (fault := self._fault(self._slots_alone)):
             self.takes_packs = False
-            if self.packed.mesh.is_first:
-                log(f"{name} thinks in whole passes: it cannot run on the slots alone ({fault}).")
+            line = f"{name} thinks in whole passes: it cannot run on the slots alone ({fault})."
+            fall_back(line, quietly=not self.packed.mesh.is_first)
 
     def _fault(self, trial: Callable[[], tuple[Tensor, Tensor]]) -> str | None:
         try:

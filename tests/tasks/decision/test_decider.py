@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 
+from kdhpc import progress
 from kdhpc.data.rows import Fields
 from kdhpc.errors import KdhpcError
 from kdhpc.model.mesh import Mesh
@@ -114,6 +115,12 @@ def test_later_passes_of_a_causal_model_compute_the_slots_alone():
     prompts = prompts_of(decider, decisions(3))
     decider(decider.batch(prompts), [4])
     assert rows[0] > 150 and rows[1:] == [3 * 4 + 1 + 3 + 4] * 3
+
+
+def test_a_model_that_cannot_run_on_the_slots_alone_falls_back_to_whole_passes(monkeypatch):
+    monkeypatch.setattr(Decider, "_slots_alone", lambda _: (torch.zeros(4), torch.ones(4)))
+    assert not make().takes_packs
+    assert "LlamaForCausalLM thinks in whole passes" in progress.fallbacks()[-1]
 
 
 def test_the_first_answer_slot_of_a_causal_model_sees_the_last_option():
