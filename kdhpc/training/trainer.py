@@ -80,6 +80,8 @@ class Trainer:
     ) -> None:
         """With `chooses_zero`, the job left the ZeRO stage open, so a restart may take a higher one."""
         self.task, self.settings, self.mesh, self.folder = task, settings, mesh, folder
+        if task.num_examples < 1:
+            raise KdhpcError(f"{type(task).__name__} has no training example: its `num_examples` is 0.")
         self.schedule = Schedule(settings, task.num_examples)
         self.engine = Engine(task, settings, mesh)
         with torch.no_grad():
@@ -156,7 +158,7 @@ class Trainer:
         if ahead := self._ahead.get((step, max_tokens)):
             batches = ahead.result()
         else:
-            for outdated in self._ahead.values():  # so that the task is never in two threads
+            for outdated in self._ahead.values():  # or two threads would be in `micro_batches`
                 outdated.result()
             batches = self._build(self.task.micro_batches, self.schedule.batch(step), step, max_tokens)
         if self.task.looks_ahead and step < self.schedule.steps:
@@ -234,10 +236,17 @@ class Trainer:
             self.task.student.packed.set_checkpointing(learn and checkpointed)
         try:
             with torch.set_grad_enabled(learn):
-                return attempt(partial(self.engine, self.task.losses, batch), recoverable=self.settings.zero != 3)
+                return attempt(partial(self._losses, batch), recoverable=self.settings.zero != 3)
         except RestartNeeded:
             self._shrink(batch.tokens, len(batch.examples), checkpointed, alone=True)
             raise self._restart() from None
+
+    def _losses(self, batch: MicroBatch) -> dict[str, torch.Tensor]:
+        losses = self.engine(self.task.losses, batch)
+        terms = losses if isinstance(losses, dict) else {}
+        if "loss" not in terms or not all(torch.is_tensor(value) and value.ndim == 0 for value in terms.values()):
+            raise KdhpcError(f"{type(self.task).__name__}.losses must return a dict of scalar tensors, with 'loss'.")
+        return losses
 
     def _backward(self, loss: torch.Tensor, batch: MicroBatch, checkpointed: bool) -> None:
         try:

@@ -158,7 +158,7 @@ def test_mistral3_teaches_experts_whose_adapter_alone_then_is_the_same_model(tmp
     assert report(job)["untrained"]["kl"] == pytest.approx(trained, rel=1e-4)
 
 
-def test_entries_for_every_token_of_a_padded_teacher_give_the_exact_kl(tmp_path, tiny_job, kdhpc):
+def test_top_k_of_every_token_of_a_padded_teacher_give_the_exact_kl(tmp_path, tiny_job, kdhpc):
     student = tiny.save_model(tmp_path / "unpadded", vocab_size=len(tiny.tokenizer()))
     loss = {"sparse": {"kind": "forward_kl"}, "exact": {"kind": "forward_kl", "exact": True}}
     sections = {"cache": {"top_k": 300, "min_p": 0}, "train": {"steps": 1}, "student": {"model": str(student)}}

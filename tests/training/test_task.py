@@ -56,6 +56,11 @@ class PackedOnce(Line):
         raise AssertionError("While nothing runs out of memory, a task's micro-batches are final.")
 
 
+class Unsummed(Line):
+    def losses(self, batch):
+        return {"loss": self.line(batch.inputs[0])}
+
+
 def line_job(tiny_job, folder, task="Line", **train):
     train |= {"steps": 5, "batch": 9, "lr": 0.1, "warmup": 0, "lr_floor": 1, "clip": 0, "weight_decay": 0}
     return tiny_job(folder, arms={"line": {"task": f"{__name__}:{task}"}}, train=train | {"checkpoint_every": 1})
@@ -92,9 +97,13 @@ def test_the_smallest_task_trains_as_plain_torch_does(train, fault, tiny_job, kd
         assert json.loads((arm_folder(job, "line") / "budget.json").read_text())["budget"]["tokens"] < 40
 
 
-def test_a_task_that_ignores_its_budget_is_not_restarted_for_ever(tiny_job, kdhpc, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("task", "message"), [("Line", "must keep to `max_tokens`"), ("Unsummed", "Unsummed.losses must return a dict of")]
+)
+def test_a_task_that_breaks_the_rules_is_told_which(task, message, tiny_job, kdhpc, tmp_path, monkeypatch):
     monkeypatch.setenv("KDHPC_TEST_FAULT", "ignores-the-budget")
-    assert "must keep to `max_tokens`" in kdhpc("train", line_job(tiny_job, tmp_path), "--arm", "line", code=1)
+    job = line_job(tiny_job, tmp_path, task, pack_tokens=50)
+    assert message in kdhpc("train", job, "--arm", "line", code=1)
 
 
 class Apart(CachedTask):
