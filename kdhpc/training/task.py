@@ -14,6 +14,7 @@ import torch
 from safetensors.torch import save_file
 
 from kdhpc.data.packing import Pack
+from kdhpc.errors import KdhpcError
 from kdhpc.model.mesh import Mesh
 from kdhpc.model.packed import PackedModel
 from kdhpc.model.self_check import verify_model
@@ -32,7 +33,6 @@ class MicroBatch:
     inputs: Any  # whatever the task's `losses` reads
     cost: float = 0  # its time; each rank takes its slowest micro-batch first
     input_tokens: int | None = None  # for tokens a second, where merging prefixes has made `tokens` fewer
-    step: int = 0  # the trainer fills it in
 
     @classmethod
     def of_pack(cls, examples: list[Any], pack: Pack, targets: Targets, model: PackedModel) -> "MicroBatch":
@@ -47,9 +47,21 @@ class Task(torch.nn.Module, ABC):
     # Whether `micro_batches` reads no weights and enters no collective, so that a thread can build the next step.
     # If not, it and `held_out` run on all ranks together, without gradients and with the weights at hand.
     looks_ahead = True
+    step = 0  # the one whose `losses` are being computed; the trainer sets it
     # These two serve to size a student's packs.
     typical_tokens = 0  # of a median example
     reserved_bytes = 0  # device memory that the task holds beside the student
+
+    # Methods through which version 0.1.0 built every step. An override of one of them alone would now be passed over.
+    _former_hooks: tuple[str, ...] = ("share",)
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if "micro_batches" not in vars(cls) and (found := [name for name in cls._former_hooks if name in vars(cls)]):
+            raise KdhpcError(
+                f"{cls.__name__} overrides `{found[0]}`, through which steps no longer go. Move that code into "
+                "`micro_batches(ids, step, max_tokens)`, which returns this rank's micro-batches (docs/extending.md)."
+            )
 
     def __init__(self, setup: ArmSetup, mesh: Mesh) -> None:
         super().__init__()

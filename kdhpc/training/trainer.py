@@ -231,7 +231,7 @@ class Trainer:
 
     def _forward(self, batch: MicroBatch, learn: bool, checkpointed: bool) -> dict[str, torch.Tensor] | None:
         """None if memory ran out. Below ZeRO-3 a forward pass has no collectives, and leaves nothing to undo."""
-        batch.step = self.step
+        self.task.step = self.step
         if self.task.student is not None:
             self.task.student.packed.set_checkpointing(learn and checkpointed)
         try:

@@ -143,7 +143,7 @@ from kdhpc.tasks.cached.task import CachedTask
 
 class Task(CachedTask):
     def losses(self, batch):
-        if batch.step == 2:
+        if self.step == 2:
             shutil.copy({!r}, "copy")
             shutil.move("copy", {!r})
         return super().losses(batch)

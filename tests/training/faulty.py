@@ -44,12 +44,12 @@ class FaultyTask(CachedTask):
 
     def losses(self, batch):
         losses = super().losses(batch)
-        if batch.step >= 3 and self.training and batch.tokens > self.number:
+        if self.step >= 3 and self.training and batch.tokens > self.number:
             if self.fault == "memory-forward":
                 exhaust_memory()
             elif self.fault == "memory-backward":
                 losses["loss"].register_hook(exhaust_memory)
-        if batch.step == self.number and self.training:
+        if self.step == self.number and self.training:
             if self.fault == "nan-loss":
                 losses["loss"] = losses["loss"] * torch.nan
             elif self.fault == "nan-gradient":

@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 
+from kdhpc.errors import KdhpcError
 from kdhpc.model.mesh import Mesh
 from kdhpc.pipeline.run import Run
 from kdhpc.spec.arm import Needs, TaskSettings
@@ -44,10 +45,10 @@ class Line(Task):
         return [MicroBatch(some, 10 * len(some) + 1, len(some), (POINTS[some], VALUES[some])) for some in groups]
 
     def losses(self, batch):
-        if os.environ.get("KDHPC_TEST_FAULT") and batch.step == 3 and len(batch.examples) > 3:
+        if os.environ.get("KDHPC_TEST_FAULT") and self.step == 3 and len(batch.examples) > 3:
             torch.empty(2**60, dtype=torch.uint8)
         points, values = batch.inputs
-        self.steps_seen[batch.step] = 1
+        self.steps_seen[self.step] = 1
         return {"loss": (self.line(points)[:, 0] - values).square().sum()}
 
 
@@ -104,6 +105,13 @@ def test_a_task_that_breaks_the_rules_is_told_which(task, message, tiny_job, kdh
     monkeypatch.setenv("KDHPC_TEST_FAULT", "ignores-the-budget")
     job = line_job(tiny_job, tmp_path, task, pack_tokens=50)
     assert message in kdhpc("train", job, "--arm", "line", code=1)
+
+
+@pytest.mark.parametrize(("base", "method"), [(Task, "share"), (CachedTask, "share"), (CachedTask, "split")])
+def test_an_override_that_steps_no_longer_go_through_is_refused(base, method):
+    with pytest.raises(KdhpcError, match=f"Released overrides `{method}`.*`micro_batches"):
+        type("Released", (base,), {method: lambda *_: []})
+    assert issubclass(type("Upgraded", (base,), dict.fromkeys([method, "micro_batches"], lambda *_: [])), base)
 
 
 class Apart(CachedTask):

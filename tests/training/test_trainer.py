@@ -90,10 +90,10 @@ class TroubledTask(CachedTask):
         super().__init__(setup, mesh)
 
     def losses(self, batch):
-        if self.fault == "zeros" and batch.step == 2:
+        if self.fault == "zeros" and self.step == 2:
             self.fault, self.backend = None, BROKEN["backward of zeros"][0]
             torch._dynamo.reset()
-        if self.fault == "memory" and batch.step == 2 and self.zero == 1:
+        if self.fault == "memory" and self.step == 2 and self.zero == 1:
             torch.empty(2**60, dtype=torch.uint8)
         return super().losses(batch)
 

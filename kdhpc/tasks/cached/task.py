@@ -23,6 +23,7 @@ from kdhpc.training.task import MicroBatch, Task
 class CachedTask(Task):
     student: Student
     merge: Merge = "across_trees"  # with "within_trees", the conversations of a pack share no node
+    _former_hooks = ("share", "split")
 
     def __init__(self, setup: ArmSetup, mesh: Mesh) -> None:
         super().__init__(setup, mesh)
