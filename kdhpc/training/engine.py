@@ -56,6 +56,8 @@ class Engine:
             for p in task.parameters():  # beside a model that is already partitioned, DeepSpeed casts nothing
                 if not is_partitioned(p):
                     p.data = p.data.to(mesh.device, getattr(torch, settings.dtype))
+            for buffer in task.buffers():  # and moves nothing
+                buffer.data = buffer.data.to(mesh.device)
         config = _deepspeed_config(settings, mesh, trained_values(task), layer)
         mesh.barrier()  # DeepSpeed's own groups would wait only ten minutes for a rank that is still loading
         self._engine = deepspeed.initialize(model=task, optimizer=self._adam, config=config)[0]

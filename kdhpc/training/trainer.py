@@ -41,6 +41,7 @@ from kdhpc.training.student import merge_candidates_again, merge_finished_again
 from kdhpc.training.task import MicroBatch, Task
 
 HELD_OUT_SLICE = 8  # micro-batches of an evaluation that are in memory at once
+SAMPLING = 1  # the random stream of a task that builds its micro-batches with the weights at hand
 
 
 def train(setup: ArmSetup, mesh: Mesh) -> None:
@@ -82,6 +83,9 @@ class Trainer:
         self.task, self.settings, self.mesh, self.folder = task, settings, mesh, folder
         if task.num_examples < 1:
             raise KdhpcError(f"{type(task).__name__} has no training example: its `num_examples` is 0.")
+        if not task.looks_ahead and type(task).idle is Task.idle:
+            # The default would call `micro_batches` on some ranks only, and the others would never join them.
+            raise KdhpcError(f"{type(task).__name__} sets `looks_ahead = False`, so it needs an `idle` of its own.")
         self.schedule = Schedule(settings, task.num_examples)
         self.engine = Engine(task, settings, mesh)
         with torch.no_grad():
@@ -170,16 +174,20 @@ class Trainer:
         if self.task.looks_ahead:
             return method(*args)
         self.task.eval()
+        self._seed(SAMPLING)
         with torch.no_grad():
             # In a list, because ZeRO-3's hook fails on a result without attributes, such as a generator.
             return self.engine(lambda: [method(*args)])[0]
+
+    def _seed(self, *stream: int) -> None:
+        """Dropout, and a task that samples, draw from streams that a resumed run finds again."""
+        torch.manual_seed(hash((self.settings.seed, self.step, self.mesh.data_parallel.rank, *stream)))
 
     def train_step(self, batches: list[MicroBatch], rate: float) -> tuple[dict[str, float], float]:
         """One update, at this share of the learning rate. Returns the mean losses and the gradient's norm."""
         built_for = self.budget.tokens
         while True:
-            # Dropout draws from a stream that a resumed run finds again.
-            torch.manual_seed(hash((self.settings.seed, self.step, self.mesh.data_parallel.rank)))
+            self._seed()
             means = self._forward_backward(batches, built_for, learn=True)
             assert means is not None
             self._require_finite("loss", means["loss"])

@@ -2,17 +2,23 @@
 
 import json
 import os
+from types import SimpleNamespace
 
 import pytest
 import torch
 import transformers
 
 from kdhpc.errors import KdhpcError
+from kdhpc.files import discard
 from kdhpc.model.mesh import Mesh
 from kdhpc.pipeline.run import Run
 from kdhpc.spec.arm import Needs, TaskSettings
+from kdhpc.spec.sections import TrainSettings
 from kdhpc.tasks.cached.task import CachedTask
+from kdhpc.training.arm import ArmFolder
 from kdhpc.training.task import MicroBatch, Task
+from kdhpc.training.trainer import Trainer
+from tests.ranks import run_ranks
 from tests.results import arm_folder, column, weights
 
 POINTS = torch.randn(9, 3, generator=torch.Generator().manual_seed(0))
@@ -112,6 +118,47 @@ def test_an_override_that_steps_no_longer_go_through_is_refused(base, method):
     with pytest.raises(KdhpcError, match=f"Released overrides `{method}`.*`micro_batches"):
         type("Released", (base,), {method: lambda *_: []})
     assert issubclass(type("Upgraded", (base,), dict.fromkeys([method, "micro_batches"], lambda *_: [])), base)
+
+
+class WithoutIdle(Line):
+    looks_ahead = False
+
+
+class Sampling(WithoutIdle):
+    def micro_batches(self, ids, step, max_tokens):
+        return super().micro_batches(torch.randint(len(POINTS), (len(ids),)).tolist(), step, max_tokens)
+
+    def idle(self, step):
+        return super().micro_batches([0], step, 1)[0]
+
+
+def trainer_of(task_class, mesh, folder):
+    torch.manual_seed(0)
+    task = task_class(SimpleNamespace(arm=SimpleNamespace(settings=None)), mesh)
+    settings = TrainSettings(zero=1, dtype="float32", steps=3, batch=4, lr=0.1, checkpoint_every=2, keep_checkpoints=2)
+    return Trainer(task, settings, mesh, ArmFolder(folder))
+
+
+def test_a_task_that_builds_on_all_ranks_together_must_have_its_own_idle(tmp_path):
+    with pytest.raises(KdhpcError, match="needs an `idle` of its own"):
+        trainer_of(WithoutIdle, Mesh(), tmp_path)
+
+
+def trained_through_and_resumed(mesh, folder):
+    results = []
+    for _ in range(2):
+        trainer = trainer_of(Sampling, mesh, folder)
+        trainer.resume([])
+        began = trainer.step
+        trainer.train()
+        results.append((began, trainer.task.line.weight.tolist()))
+        discard(trainer.folder.checkpoint(3))
+    return results
+
+
+def test_a_task_that_samples_with_torch_resumes_exactly(tmp_path):
+    [[(first_step, through), (resumed_step, resumed)]] = run_ranks(trained_through_and_resumed, 1, tmp_path)
+    assert (first_step, resumed_step) == (0, 2) and resumed == through
 
 
 class Apart(CachedTask):
