@@ -22,7 +22,7 @@ class Bare(torch.nn.Module):
         super().__init__()
         self.packed = PackedModel(tiny.model("qwen3", head_dim=8, tie_word_embeddings=True), mesh)
         self.student = SimpleNamespace(
-            network=self.packed.model, dtype=torch.float32, settings=StudentSettings(model="-")
+            network=self.packed.model, buffers=self.packed.buffers, settings=StudentSettings(model="-")
         )
         verify_model(self.packed)
         kinds = np.where(np.arange(40) < 20, CONTEXT, PROSE).astype(np.uint8)
