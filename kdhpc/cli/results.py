@@ -108,8 +108,9 @@ def clean(
         rows.append([item.group, item.what, decimal(size), f"{item.paths[-1].relative_to(run.output)}{more}"])
     print_table(["kind", "what", "frees", f"under {run.job.output}"], rows, numbers=[2])
     freed = decimal(sum(cleaning.bytes_freed(chosen)))
-    for item in chosen if yes else ():
-        cleaning.remove(item)
+    if yes:
+        for item in chosen:
+            cleaning.remove(item)
     print(f"\nFreed {freed}." if yes else f"\nNothing was removed. With --yes, this frees {freed}.")
     for group in dict.fromkeys(item.group for item in items):
         if group == cleaning.KEPT:

@@ -21,8 +21,8 @@ from kdhpc.launch.scripts import BatchScript
 from kdhpc.launch.status import AT_WORK, Snapshot, Status, each_task, render
 from kdhpc.spec.site import minutes_of
 
-SECONDS_TO_SETTLE = 120
-SECONDS_CLAIMED = 300
+SECONDS_TO_SETTLE = 120  # for a job that is ending to leave the queue
+SECONDS_CLAIMED = 300  # after which a submission that has gone quiet counts as dead
 SECONDS_BETWEEN_TABLES = 600  # in a log, while no stage changes its state
 SECONDS_OF_SILENCE = 1800  # that a restart of the scheduler may take
 LOOKS_AT_A_STUCK_RUN = 5  # SLURM gives some reasons only for a moment
@@ -38,7 +38,8 @@ def submit_unfinished(maker: JobMaker, only: Collection[str] | None = None) -> l
         room = (site.max_queued or math.inf) - len(slurm.own_live_jobs(snapshot.queue or {}) - set(replaced))
         orders, later = _within_limit(orders, room)
         first_jobs = [order.new[0] for order in orders if order.new]
-        for job in {str(j.batch.arguments("job-name", "output")): j for j in reversed(first_jobs)}.values():
+        by_request = {str(job.batch.arguments("job-name", "output")): job for job in reversed(first_jobs)}
+        for job in by_request.values():
             if caveat := require_acceptable(job.batch, job.stage.name):
                 print(f"{job.stage.name}: {caveat}", flush=True)
         slurm.cancel_jobs(replaced, site.cluster)

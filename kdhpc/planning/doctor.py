@@ -96,7 +96,8 @@ def try_site(site: Site, nodes: int, run: Run | None) -> Iterator[tuple[str, lis
     frozen = str(run.freeze(only_looks=True)) if run else ""
     output = run.output if run else Path.cwd()
     folder = output / ("doctor" if run else "kdhpc-doctor")
-    place = Workplace(site, folder, Path.cwd(), run.paths_used() if run else [output])
+    paths, plugins = (run.paths_used(), run.plugins()) if run else ([output], [])  # opening a job imports its settings
+    place = Workplace(site, folder, Path.cwd(), paths, plugins)
     requests = site.requests()
     answers = {name: _ask_about(place, name, resources) for name, resources in requests.items()}
     yield "requests", list(answers.values())
