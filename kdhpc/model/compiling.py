@@ -15,7 +15,7 @@ from torch import Tensor
 from kdhpc.devices import fast_paths
 from kdhpc.model.memory import is_out_of_memory
 from kdhpc.patches.torch import configure_compiler, traced_graphs
-from kdhpc.progress import fall_back
+from kdhpc.progress import fall_back, log_error
 
 CHECKED_ROWS = 128
 Results = Mapping[str, Tensor]
@@ -90,7 +90,7 @@ def fault_of(error: Exception) -> str:
     """For a fall-back's message, with the whole traceback left in the log. Running out of memory is no such fault."""
     if is_out_of_memory(error):
         raise error
-    traceback.print_exception(error)
+    log_error("".join(traceback.format_exception(error)))
     return f"it raised {first_line(error)}"
 
 

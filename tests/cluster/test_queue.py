@@ -241,9 +241,7 @@ def test_waiting_asks_the_controller_once_a_minute(submit, wrap, monkeypatch):
             raise KeyboardInterrupt
 
     monkeypatch.setattr("kdhpc.launch.slurm.SECONDS_BETWEEN_QUESTIONS", USUAL_PAUSE)
-    monkeypatch.setattr(
-        submitting, "time", SimpleNamespace(sleep=sleep, monotonic=time.monotonic, strftime=time.strftime)
-    )
+    monkeypatch.setattr(submitting, "time", SimpleNamespace(**vars(time) | {"sleep": sleep}))
     submit("--wait", code=75)
     assert waited[-1][0] - waited[0][0] == 9
 
