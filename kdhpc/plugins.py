@@ -130,8 +130,8 @@ def annotated_class(reference: str, attribute: str, seen: tuple[str, ...] = ()) 
     imported = dict(_imports(module, source))
 
     def resolved(written: str) -> str:
-        start, dot, last = written.strip("'").rpartition(".")
-        whole = f"{imported.get(start, start)}.{last}" if dot else imported.get(last, f"{module}.{last}")
+        first, dot, rest = written.strip("'").partition("[")[0].partition(".")
+        whole = f"{imported.get(first, first)}.{rest}" if dot else imported.get(first, f"{module}.{first}")
         return ":".join(whole.rsplit(".", 1))
 
     candidates = [resolved(name)]  # a package may only hand the class on

@@ -30,19 +30,17 @@ def results(
     as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each.")] = False,
 ) -> None:
     """List every finished model under the job's output, with its settings."""
-    from kdhpc.pipeline.results import finished_results
-    from kdhpc.pipeline.run import Run
+    from kdhpc.pipeline.results import finished_results, output_of
 
-    run = Run.open(job, overrides or ())
-    run.inputs.reads_weights = False
-    found = finished_results(run)
+    output = output_of(job, overrides or ())
+    found = finished_results(output)
     if as_json:
         for result in found:
             print(json.dumps(asdict(result), default=str))
     elif found:
         print(printable("\n\n".join("\n".join(_lines(result)) for result in found)))
     else:
-        print(f"No arm has finished under {run.output}.")
+        print(f"No arm has finished under {output}.")
 
 
 def _as_overrides(settings: dict[str, Any], start: str = "") -> Iterator[str]:

@@ -17,7 +17,7 @@ from kdhpc.reporting.blocks import Section
 from kdhpc.spec.arm import TEACHER
 from kdhpc.spec.job import EvaluationSettings, Job
 from kdhpc.spec.sections import ModelSettings
-from kdhpc.training.arm import ArmSetup
+from kdhpc.training.arm import ArmSetup, holds_language_model
 
 if TYPE_CHECKING:
     from kdhpc.model.mesh import Mesh
@@ -35,6 +35,11 @@ class Model:
     folder: Path
     settings: ModelSettings
     setup: ArmSetup  # of the arm that it is measured with, but with the corpus and teacher that the evaluation needs
+    is_from_own_task: bool = False  # a user's task saved it, so it may be any kind of model
+
+    @property
+    def is_language_model(self) -> bool:
+        return not self.is_from_own_task or holds_language_model(self.folder)
 
     @property
     def dtype(self) -> str:

@@ -13,7 +13,7 @@ from kdhpc.evaluations.evaluation import Evaluation, Model, Scores
 from kdhpc.reporting.blocks import Block, Section, Table, Text, Transcript, figure
 from kdhpc.spec.arm import Needs
 from kdhpc.spec.job import Job, Metric
-from kdhpc.training.arm import ArmSetup, holds_language_model
+from kdhpc.training.arm import ArmSetup
 
 if TYPE_CHECKING:
     import numpy as np
@@ -55,8 +55,7 @@ class HeldOutLosses(Evaluation):
         return [reads[0], setup.contents.last_hidden, setup.contents.top_k, setup.contents.min_p]
 
     def accepts(self, model: Model) -> bool:
-        """A user's task may have saved a model that has no head for the next token."""
-        return not (model.settings.arm and model.setup.arm.task) or holds_language_model(model.folder)
+        return model.is_language_model
 
     def run(self, model: Model, mesh: "Mesh") -> Scores:
         import torch

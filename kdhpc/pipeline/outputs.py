@@ -311,10 +311,11 @@ def _scorings(outputs: Outputs, evaluation: Evaluation) -> Iterator[Scoring]:
     for row in evaluation.rows(list(rows)):
         settings, name = rows[row]
         setup = outputs.arm_setup(evaluation.arm(job) or name, needs)
-        model = Model(row, outputs.folder_of(settings), settings, setup)
-        measured_on = [evaluation.key(setup, outputs.needs_key(setup.name, needs))]
-        if not is_built_in(reference := evaluation.reference()):
-            measured_on += [reference, outputs.inputs.imports(reference), evaluation.keyed()]
+        model = Model(row, outputs.folder_of(settings), settings, setup, row in job.arms and bool(job.arms[row].task))
+        reads = outputs.needs_key(setup.name, needs)
+        measured_on = [evaluation.key(setup, reads)]
+        if not is_built_in(reference := evaluation.reference()):  # it may inherit a `key` that covers less
+            measured_on += [reference, reads, evaluation.keyed()]
         destination = outputs.named("scores", evaluation.name, _model_key(outputs, model, teacher), *measured_on)
         yield Scoring(evaluation, needs, model, destination, offspring.get(row, ()))
 

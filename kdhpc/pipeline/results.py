@@ -8,6 +8,7 @@ import contextlib
 import os
 import re
 import shlex
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,11 +18,13 @@ from pydantic_core import to_jsonable_python
 from kdhpc.errors import KdhpcError, printable
 from kdhpc.files import KEY, MANIFEST, read_json
 from kdhpc.pipeline import upgrade
+from kdhpc.pipeline.inputs import Inputs
+from kdhpc.pipeline.integrity import Integrity
 from kdhpc.pipeline.links import REPORTS, STORED
 from kdhpc.pipeline.run import Run
 from kdhpc.spec.arm import Arm, task_sections
 from kdhpc.spec.sections import LossTerm, StudentSettings, TrainSettings
-from kdhpc.spec.settings import FROZEN, Settings, read_settings
+from kdhpc.spec.settings import FROZEN, Settings, read_settings, validate
 from kdhpc.training.arm import ArmFolder
 
 MOST_NAMED = 5  # results of other settings, in one message
@@ -84,22 +87,36 @@ class Result:
     damage: str | None
 
 
-def finished_results(run: Run) -> list[Result]:
+class _Output(Settings):
+    output: str
+
+
+def output_of(job_file: Path, overrides: Sequence[str] = ()) -> Path:
+    """It reads no other setting, since checking those imports the user's modules, which may have moved."""
+    settings = read_settings(job_file, overrides)
+    named = validate(_Output, {key: settings[key] for key in _Output.model_fields if key in settings}, job_file)
+    return Path(settings.get(FROZEN, {}).get("cwd", ""), Path(named.output).expanduser()).resolve()
+
+
+def finished_results(output: Path) -> list[Result]:
     """Newest first. It needs none of the job's inputs."""
+    store = output / "store"
+    inputs = Inputs(store / "inputs")
+    inputs.reads_weights = False
     records: dict[Path, list[Record]] = {}
-    for record in reversed(read_records(run.output)):
+    for record in reversed(read_records(output)):
         for name in record.uses:
-            records.setdefault((run.store / name).resolve(), []).append(record)
+            records.setdefault((store / name).resolve(), []).append(record)
     links: dict[Path, list[Path]] = {}
-    for link in sorted(run.output.glob("arms/*")):
+    for link in sorted(output.glob("arms/*")):
         links.setdefault(link.resolve(), []).append(link)
     results = []
-    for arm in _finished_arms(run):
+    for arm in _finished_arms(store):
         manifest, folder = arm.read_manifest(), arm.path.resolve()
         # The first run to use it made it. A later one may only have started from it.
         maker = next((record for record in reversed(records.get(folder, [])) if record.is_run), None)
         settings = {key: maker.settings[key] for key in ("data", "teacher", "cache") if maker and key in maker.settings}
-        report, scores = _scores(run, folder, [one for one in records.get(folder, []) if one.arms or one is maker])
+        report, scores = _scores(store, folder, [one for one in records.get(folder, []) if one.arms or one is maker])
         results.append(
             Result(
                 arm=manifest["arm"],
@@ -111,15 +128,15 @@ def finished_results(run: Run) -> list[Result]:
                 job_file=maker.job_file if maker else None,
                 scores=scores,
                 report=report,
-                damage=run.integrity.arm_fault(arm),
+                damage=Integrity(inputs).arm_fault(arm),
             )
         )
     return sorted(results, key=lambda result: result.finished, reverse=True)
 
 
-def _finished_arms(run: Run) -> list[ArmFolder]:
+def _finished_arms(store: Path) -> list[ArmFolder]:
     arms = []
-    for folder in sorted(run.store.glob("arm-*")):
+    for folder in sorted(store.glob("arm-*")):
         if STORED.fullmatch(folder.name) and not folder.is_symlink():
             with contextlib.suppress(KdhpcError):
                 ArmFolder(folder).read_manifest()
@@ -147,13 +164,13 @@ def _without_defaults(settings: dict[str, Any]) -> dict[str, Any]:
     return rest | {"loss": loss} | sections
 
 
-def _scores(run: Run, folder: Path, records: list[Record]) -> tuple[Path | None, dict[str, float | None]]:
+def _scores(store: Path, folder: Path, records: list[Record]) -> tuple[Path | None, dict[str, float | None]]:
     """The newest report that scores the arm in `folder`, and those scores."""
     for record in records:
-        names = [name for name, stored in record.arms.items() if (run.store / stored).resolve() == folder]
+        names = [name for name, stored in record.arms.items() if (store / stored).resolve() == folder]
         if not record.arms:  # an earlier kdhpc's, which made it
             names = [ArmFolder(folder).read_manifest()["arm"]]
-        for report in (run.store / name for name in record.uses if name.startswith("report-")):
+        for report in (store / name for name in record.uses if name.startswith("report-")):
             with contextlib.suppress(FileNotFoundError, ValueError, LookupError):
                 return report / REPORTS[1], read_json(report / REPORTS[0])["arms"][names[0]]
     return None, {}
@@ -170,7 +187,7 @@ def elsewhere(run: Run) -> str:
     """If no arm has finished with the job's settings, words that name the results of other settings. Else empty."""
     if any(stage.is_done() or (run.arm(stage.arm).path / MANIFEST).exists() for stage in run.stages() if stage.arm):
         return ""
-    manifests = {arm: arm.read_manifest() for arm in _finished_arms(run)}
+    manifests = {arm: arm.read_manifest() for arm in _finished_arms(run.store)}
     if not manifests:
         return ""
     newest = sorted(manifests, key=lambda arm: manifests[arm]["made"]["time"], reverse=True)

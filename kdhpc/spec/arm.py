@@ -37,7 +37,7 @@ LORA_LR = 2e-4  # an adapter starts at zero, and barely moves at the rate that s
 class Needs:
     """All that an arm or an evaluation reads beside the corpus and its model."""
 
-    cache: bool = False  # the job's cache; each of the next three implies it
+    cache: bool = False  # the job's cache; each of the next five implies it
     temperatures: tuple[float, ...] = ()  # top-k log-probabilities at these
     last_hidden: bool = False  # the teacher's last hidden state and its head
     layers: tuple[int, ...] = ()  # the outputs of these layers of the teacher
@@ -59,7 +59,8 @@ class Needs:
     secrets: tuple[str, ...] = ()  # environment variables that must reach the job
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "cache", bool(self.cache or self.temperatures or self.last_hidden or self.layers))
+        parts = self.temperatures, self.last_hidden, self.layers, self.all_positions, self.whole_cache
+        object.__setattr__(self, "cache", self.cache or any(parts))
 
     @classmethod
     def of_losses(cls, terms: Mapping[str, LossTerm]) -> "Needs":
@@ -255,6 +256,8 @@ class Arm(Settings):
             raise ValueError("every term of 'loss' has weight 0.")
         if self.options and not self.task:
             raise ValueError("'options' are for a task of your own, which 'task' must name.")
+        if self.options and kind.section != "options" and not is_built_in(type(kind).__module__):
+            raise ValueError(f"the settings of its task go under '{kind.section}', not under 'options'.")
         if self.student and "student" not in kind.takes:
             raise ValueError("its task takes no 'student'.")
         if any(getattr(self, name) and name not in kind.takes for name in ("teacher", "data")):
@@ -284,7 +287,7 @@ class Arm(Settings):
         if self.task:
             plugins.append(self.task)
             if is_built_in(type(self.settings).__module__) and not self.teacher:  # it has not said what it reads
-                needs = replace(needs, cache=True, whole_cache=True, records=True, answers=False)
+                needs = replace(needs, whole_cache=True, records=True, answers=False)
         return replace(needs, data=self.data, teacher=self.teacher, plugins=(*plugins, *needs.plugins))
 
     @property

@@ -138,10 +138,15 @@ class Job(Settings):
         elif self.data is None:
             raise ValueError("data: is required, unless 'cache.path' names a finished cache.")
         for name, arm in self.arms.items():
-            if self.teacher is None and (arm.needs.teacher_files or (arm.needs.cache and self.cache.path is None)):
-                raise ValueError(f"teacher: is required, as arm '{name}' reads it or a cache that it has made.")
+            self._check_needs(arm.needs, f"arms.{name}", f"arm '{name}'")
         if self.data and not self.teacher and not any(arm.student or arm.teacher for arm in self.arms.values()):
             raise ValueError("teacher: is required for its tokenizer, as no arm has a student.")
+
+    def _check_needs(self, needs: Needs, key: str, reader: str) -> None:
+        if self.teacher is None and (needs.teacher_files or (needs.cache and self.cache.path is None)):
+            raise ValueError(f"teacher: is required, as {reader} reads it or a cache that it has made.")
+        if unknown := [other for other in needs.arms if other not in self.arms]:
+            raise ValueError(f"{key}: no arm '{unknown[0]}'. {did_you_mean(unknown[0], self.arms)}")
 
     def _check_arm_names(self) -> None:
         for teacher in (self.teacher, *(arm.teacher for arm in self.arms.values())):
@@ -151,8 +156,6 @@ class Job(Settings):
         if (control := self.report.control) and control not in families:
             raise ValueError(f"report.control: no arm '{control}'. {did_you_mean(control, families)}")
         for name, arm in self.arms.items():
-            if unknown := [other for other in arm.needs.arms if other not in self.arms]:
-                raise ValueError(f"arms.{name}: no arm '{unknown[0]}'. {did_you_mean(unknown[0], self.arms)}")
             teacher = arm.teacher or self.teacher
             for other in filter(None, [self.parent_of(name), teacher.arm if teacher else None]):
                 if self.arms[other].student is None:
@@ -175,8 +178,7 @@ class Job(Settings):
             evaluation.check_job(self)
         owners: dict[str, str] = {}
         for evaluation in self.evaluations:
-            if evaluation.needs(self).cache and not (self.teacher or self.cache.path):
-                raise ValueError(f"teacher: is required, as {evaluation.reference()} reads the cache.")
+            self._check_needs(evaluation.needs(self), "evaluate", evaluation.reference())
             for name in evaluation.metrics:
                 if owners.setdefault(name, evaluation.reference()) != evaluation.reference():
                     raise ValueError(f"evaluate: {owners[name]} and {evaluation.reference()} both measure '{name}'.")

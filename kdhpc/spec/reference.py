@@ -1,9 +1,12 @@
 """Writes the job and site references from the schemas: `python -m kdhpc.spec.reference docs`."""
 
+import ast
 import inspect
 import json
 import sys
 from collections.abc import Iterator
+from copy import copy
+from itertools import pairwise
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
@@ -39,9 +42,21 @@ def _sections_in(annotation: Any, place: str) -> Iterator[tuple[type[Settings], 
         yield from _sections_in(argument, f"{place}.NAME" if get_origin(annotation) is dict else place)
 
 
+def _described(schema: type[Settings]) -> dict[str, FieldInfo]:
+    """Its fields, with the docstring under each. Pydantic could read these, but would do so in every command."""
+    fields = {name: copy(field) for name, field in schema.model_fields.items() if not field.exclude}
+    for base in (base for base in reversed(schema.__mro__) if issubclass(base, Settings)):
+        [definition] = ast.parse(inspect.getsource(base)).body
+        for pair in pairwise(ast.iter_child_nodes(definition)):
+            match pair:
+                case ast.AnnAssign(target=ast.Name(id=name)), ast.Expr(value=ast.Constant(value=str(text))):
+                    fields[name].description = text
+    return fields
+
+
 def _fields(schema: type[Settings]) -> dict[str, FieldInfo]:
     """With the keys that built-in tasks and evaluations add to it."""
-    fields = {name: field for name, field in schema.model_fields.items() if not field.exclude}
+    fields = _described(schema)
     if schema is Job:
         names = tuple(dict.fromkeys(kind.corpus_format.name for kind in built_in_tasks()))
         fields["task"] = FieldInfo(annotation=Literal[names], default=names[0], description=fields["task"].description)  # type: ignore[arg-type, valid-type]
@@ -51,7 +66,7 @@ def _fields(schema: type[Settings]) -> dict[str, FieldInfo]:
             fields[name] = FieldInfo(annotation=section, default=None, description=f"{summary}.")
     if schema is EvaluateSettings:
         for evaluation in map(load_plugin, built_in_evaluations()):
-            fields |= evaluation.model_fields
+            fields |= _described(evaluation)
     return fields
 
 

@@ -19,9 +19,7 @@ from kdhpc.errors import KdhpcError, did_you_mean, shortened
 class Settings(BaseModel):
     """A section of a job or site file. The docstring under a field is its entry in the reference."""
 
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False, defer_build=True
-    )
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
 
     @model_validator(mode="before")
     @classmethod
@@ -42,7 +40,9 @@ class Settings(BaseModel):
     def keyed(self, *unkeyed: str) -> dict[str, Any]:
         """The settings that name an output. Defaults are left out, so that a new setting renames no old output;
         a changed default therefore needs a new stage version."""
-        return self.model_dump(mode="json", exclude=set(unkeyed), exclude_defaults=True)
+        keyed = self.model_dump(mode="json", exclude=set(unkeyed), exclude_defaults=True)
+        sets = [name for name, value in self if name in keyed and isinstance(value, set | frozenset)]
+        return keyed | {name: sorted(keyed[name], key=str) for name in sets}  # their order differs between processes
 
 
 Schema = TypeVar("Schema", bound=BaseModel)

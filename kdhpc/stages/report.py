@@ -40,7 +40,9 @@ class Report(Stage):
 
     def key(self) -> str:
         scores = [folder.name for name in self.after for folder in self.graph[name].folders()]
-        return key_of(self.kind, scores, [list(self.job.arms), self.job.report.keyed()])
+        rows = {scoring.row for scoring in self.outputs.scorings}
+        unscored = [self.outputs.arm_folder(name).name for name in self.job.arms if name not in rows]
+        return key_of(self.kind, scores + unscored, [list(self.job.arms), self.job.report.keyed()])
 
     def folders(self) -> list[Path]:
         return [self.store / f"report-{self.key()}"]

@@ -112,7 +112,7 @@ def test_an_arm_whose_training_tokens_change_is_trained_again_without_the_teache
     printed = kdhpc("run", "leaky.yaml")
     assert "Arm 'kd' is trained again" in printed and "train-kd: done" in printed and "teach: already done" in printed
     assert written("finished", "targets-*/*", "arm-*/**/*").items() > before.items()
-    found = sorted(results.finished_results(Run.open(Path("leaky.yaml"))), key=lambda one: not one.links)
+    found = sorted(results.finished_results(results.output_of(Path("leaky.yaml"))), key=lambda one: not one.links)
     new, old = (one for one in found if one.job_file.name == "leaky.yaml")
     assert new.scores == json.loads(Path("finished/report.json").read_text())["arms"]["kd"] != old.scores != {}
 

@@ -71,17 +71,21 @@ class RollOuts(Evaluation):
 
     def check_job(self, job: Job) -> None:
         like = job.arms.get(self.arm(job))
-        if (self.rollouts or self.like) and not (like and "on_policy" in like.sections):
+        if (self.rollouts or self.like) and not (like and isinstance(like.settings, OnPolicySettings)):
             raise ValueError("evaluate: roll-outs take their tools from an on-policy arm, which 'like' must name.")
         rows = [*job.arms, UNTRAINED, TEACHER]
         if unknown := [row for row in self.rollouts or () if row not in rows]:
             raise ValueError(f"evaluate.rollouts: no arm '{unknown[0]}'. {did_you_mean(unknown[0], rows)}")
 
     def arm(self, job: Job) -> str:
-        return self.like or next((name for name, arm in job.arms.items() if "on_policy" in arm.sections), "")
+        on_policy = (name for name, arm in job.arms.items() if isinstance(arm.settings, OnPolicySettings))
+        return self.like or next(on_policy, "")
 
     def needs(self, job: Job) -> Needs:
         return job.arms[self.arm(job)].needs
+
+    def accepts(self, model: Model) -> bool:
+        return model.is_language_model
 
     def rows(self, candidates: list[str]) -> list[str]:
         return candidates if self.rollouts is None else self.rollouts
