@@ -12,6 +12,7 @@ import typer
 
 from kdhpc.cli.common import JobFile, Overrides, Rehearse, for_job, print_report
 from kdhpc.errors import KdhpcError, did_you_mean, printable
+from kdhpc.reporting.blocks import counted
 from kdhpc.stopping import Interrupted
 
 if TYPE_CHECKING:
@@ -225,20 +226,38 @@ def logs(
             tail.terminate()
 
 
+def _cancel_by_records(job: Path, overrides: Overrides) -> set[str]:
+    from kdhpc.launch.slurm import belongs_to, cancel_jobs, read_queue, read_submissions
+    from kdhpc.pipeline.results import output_of
+
+    output = output_of(job, for_job(overrides))
+    if not (submissions := read_submissions(output)):
+        return set()
+    queue = read_queue(submissions[-1].cluster, [submission.user for submission in submissions])
+    jobs = {entry.job for entry in queue.values() if entry.is_live and belongs_to(output, entry)}
+    cancel_jobs(jobs, submissions[-1].cluster)
+    return jobs
+
+
 def cancel(job: JobFile, overrides: Overrides = None, stage: StageName = None) -> None:
     """Cancel the SLURM jobs that write to this job file's output. What they have saved is kept."""
     from kdhpc.launch.slurm import cancel_jobs
     from kdhpc.launch.status import AT_WORK, Snapshot, each_task
 
-    run = _open(job, overrides)
+    try:
+        run = _open(job, overrides)
+    except KdhpcError:  # a module of the user's may be broken, and the queue needs none
+        if stage or not (jobs := _cancel_by_records(job, overrides)):
+            raise
+        print(f"Cancelled {counted(len(jobs), 'job')}.")
+        return
     snapshot = Snapshot(run)
     name = _stage_named(run, stage).name if stage else None
     jobs = {submission.job for submission in snapshot.live() if name in (None, submission.stage)}
     if name is None:
         jobs |= {entry.job for entry in snapshot.own_entries()}
     cancel_jobs(jobs, snapshot.cluster)
-    noun = "job" if len(jobs) == 1 else "jobs"
-    print(f"Cancelled {len(jobs)} {noun}." if jobs else "No job of this run is in the queue.")
+    print(f"Cancelled {counted(len(jobs), 'job')}." if jobs else "No job of this run is in the queue.")
     # A stage that was started by hand may share its SLURM job with other work.
     for status in snapshot.statuses():
         for task in each_task([status]):

@@ -20,7 +20,7 @@ MODULES = (
     "kdhpc.data.tokenise",
     "kdhpc.cache.writer",
     "kdhpc.training.trainer",
-    "kdhpc.evaluations.held_out_scoring",
+    "kdhpc.evaluations.held_out",
     "transformers.generation.utils",
     "transformers.modeling_layers",
     "transformers.models.auto.tokenization_auto",

@@ -74,7 +74,8 @@ def test_the_graph_is_queued_with_its_resources_and_never_twice(kdhpc, job, subm
     assert waits_for(of["report"]) == {("afterok", of["finalize"]), ("afterany", of["evaluate"])}
 
     assert set(states(kdhpc("status", job)).values()) == {"queued"}
-    assert kdhpc("cancel", job) == "Cancelled 10 jobs.\n"
+    # A job file that no longer opens, as when a module of the user's has moved, can still be cancelled.
+    assert kdhpc("cancel", job, "evaluate.own=[moved:Away]") == "Cancelled 10 jobs.\n"
     assert not queue()
     assert set(states(kdhpc("status", job)).values()) == {"cancelled"}
 
