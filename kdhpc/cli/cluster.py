@@ -227,7 +227,8 @@ def logs(
 
 
 def _cancel_by_records(job: Path, overrides: Overrides) -> set[str]:
-    from kdhpc.launch.slurm import belongs_to, cancel_jobs, read_queue, read_submissions
+    from kdhpc.launch.jobs import belongs_to, read_submissions
+    from kdhpc.launch.slurm import cancel_jobs, read_queue
     from kdhpc.pipeline.results import output_of
 
     output = output_of(job, for_job(overrides))
