@@ -42,7 +42,26 @@ class Transcript:
     spans: Sequence[tuple[str, float]]
 
 
-Block = Text | Table | Lines | Transcript
+@dataclass(frozen=True)
+class Sampled:
+    """One model's answer, with a few words on how it went."""
+
+    model: str
+    text: str
+    note: str = ""
+    right: bool | None = None
+
+
+@dataclass(frozen=True)
+class SideBySide:
+    """One prompt, and what each model made of it, in columns."""
+
+    title: str
+    prompt: str
+    answers: Sequence[Sampled]
+
+
+Block = Text | Table | Lines | Transcript | SideBySide
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from kdhpc.progress import StageState
 from kdhpc.reporting import page as charts
 from kdhpc.reporting import sections
-from kdhpc.reporting.blocks import Lines, Section, Table, Text, Transcript
+from kdhpc.reporting.blocks import Lines, Sampled, Section, SideBySide, Table, Text, Transcript
 from kdhpc.reporting.page import render
 from kdhpc.reporting.sections import StageFacts
 from kdhpc.reporting.verdict import Place, Verdict
@@ -21,6 +21,7 @@ def page_with(words):
         Table([words, "n"], [[words, 1], [None, 0.25]]),
         Lines(words, words, words, {words: [(0, 1), (1, 2)]}),
         Transcript(words, [(words, False), (words, 0.5)]),
+        SideBySide(words, words, [Sampled(words, words, words, right) for right in (True, False, None)]),
     ]
     return Page(render(words, verdict, [Section(words, blocks)], {words: words}, {words: [words]}))
 
