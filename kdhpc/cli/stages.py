@@ -5,6 +5,7 @@ imports what it needs when it is called, so that `--help` is quick.
 """
 
 import os
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -63,10 +64,7 @@ def teach(
     """Have the teacher read one task's share of the corpus."""
     from kdhpc.launch.rank import array_place
 
-    if task is None and tasks is None:
-        task, tasks = array_place()
-    if task is None or tasks is None or task >= tasks:
-        raise KdhpcError("Give --task I and --tasks N together, with I from 0 to N - 1.")
+    task, tasks = _checked_place(task, tasks, array_place)
     _one_stage(_open(job, overrides), "teach", ranks, task=task, tasks=tasks)
 
 
@@ -85,9 +83,17 @@ def train(
     _one_stage(_open(job, overrides), "train", ranks, arm)
 
 
-def evaluate(job: JobFile, overrides: Overrides = None, ranks: RankCount = None) -> None:
-    """Measure the finished arms and the untrained student on held-out data."""
-    _one_stage(_open_results(job, overrides), "evaluate", ranks)
+def evaluate(
+    job: JobFile,
+    overrides: Overrides = None,
+    task: Annotated[int | None, typer.Option(min=0, help="This array task, from 0.", show_default="0")] = None,
+    tasks: Annotated[int | None, typer.Option(min=1, help="Array tasks in all.", show_default="1")] = None,
+    ranks: RankCount = None,
+) -> None:
+    """Score the finished arms, the untrained student and the teacher, or one array task's share of them."""
+    # Not SLURM's own place: an array over arms or job files may call it in each of its tasks.
+    task, tasks = _checked_place(task, tasks, lambda: (0, 1))
+    _one_stage(_open_results(job, overrides), "evaluate", ranks, task=task, tasks=tasks)
 
 
 def report(job: JobFile, overrides: Overrides = None) -> None:
@@ -108,6 +114,14 @@ def ensure_prepared(run: "Run") -> None:
     if run.job.data and not (stage := run.stage("prepare")).is_done():
         with Foreground(run, _check_and_count_ranks(run, None), only_looks=True) as foreground:
             foreground.finish(stage)
+
+
+def _checked_place(task: int | None, tasks: int | None, default: Callable[[], tuple[int, int]]) -> tuple[int, int]:
+    if task is None and tasks is None:
+        return default()
+    if task is None or tasks is None or task >= tasks:
+        raise KdhpcError("Give --task I and --tasks N together, with I from 0 to N - 1.")
+    return task, tasks
 
 
 def _open(job: JobFile, overrides: Overrides) -> "Run":

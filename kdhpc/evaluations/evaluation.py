@@ -11,12 +11,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from kdhpc.errors import KdhpcError
+from kdhpc.evaluations.loading import LoadedModel, load
 from kdhpc.files import MANIFEST, checksum_holds, new_folder, provenance, read_manifest, with_checksum, write_json
 from kdhpc.model.config import saved_dtype
 from kdhpc.reporting.blocks import Section
 from kdhpc.spec.arm import TEACHER
 from kdhpc.spec.job import EvaluationSettings, Job
-from kdhpc.spec.sections import ModelSettings
+from kdhpc.spec.sections import ModelSettings, TeacherSettings
 from kdhpc.training.arm import ArmSetup, holds_language_model
 
 if TYPE_CHECKING:
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 
 FORMAT, FORMAT_VERSION = "kdhpc scores", 1
 NOT_ACCEPTED = "not accepted"  # marks the empty scores of a model that the evaluation cannot measure
+SKIPPED = "skipped"  # beside it, a sentence for the report on why a teacher was not asked
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,8 @@ class Model:
     settings: ModelSettings
     setup: ArmSetup  # of the arm that it is measured with, but with the corpus and teacher that the evaluation needs
     is_from_own_task: bool = False  # a user's task saved it, so it may be any kind of model
+    fetched: Any = None  # what the evaluation's `fetch` gave
+    trusts_tokenizer: bool = False  # the corpus's tokenizer may run code of its own
 
     @property
     def is_language_model(self) -> bool:
@@ -44,7 +48,13 @@ class Model:
     @property
     def dtype(self) -> str:
         """An arm's result is measured in the type that it was saved in."""
+        if isinstance(self.settings, TeacherSettings):
+            return self.settings.dtype
         return saved_dtype(self.folder) if self.settings.arm else self.setup.arm.train.dtype
+
+    def load(self, mesh: "Mesh", memory: int | None = None) -> LoadedModel:
+        """All ranks call it together. It is sharded if it does not fit into `memory`, by default one whole device."""
+        return load(self.folder, self.settings, self.dtype, mesh, memory)
 
 
 @dataclass
@@ -97,6 +107,8 @@ class Evaluation(EvaluationSettings):
     """It owns its `metrics` and its sections of the report. If it fails, only its own scores are missing."""
 
     name: ClassVar[str] = ""  # in the key of its scores; a user's evaluation is known by its import path
+    generates: ClassVar[bool] = False  # it has models answer, and the teacher too as `evaluate.teacher` says
+    is_slow: ClassVar[bool] = False  # each model is worth an array task of its own
 
     def accepts(self, model: Model) -> bool:
         """Whether it can measure what is saved in the model's folder. By default, any `transformers` model."""
@@ -122,11 +134,20 @@ class Evaluation(EvaluationSettings):
 
     def rows(self, candidates: list[str]) -> list[str]:
         """Those of the report that it measures."""
-        return [row for row in candidates if row != TEACHER]
+        return [row for row in candidates if row != TEACHER or self.generates]
 
     def arm(self, job: Job) -> str | None:
         """The arm whose settings measure every model. By default, each is measured with its own arm's."""
         return None
+
+    def fetch(self, folder: Path) -> Any:
+        """Before any work, where there is a network: puts what it needs from outside into `folder`, and returns facts
+        about that as JSON, or None. They are pinned for the run. Every command calls it, so it must remember."""
+        return None
+
+    def fetched_key(self, fetched: Any) -> Any:
+        """Those of these facts that its scores depend on."""
+        return fetched
 
     def key(self, setup: ArmSetup, reads: list[Any]) -> Any:
         """What its scores depend on beside the model and the user's code. `reads` names all that it needs."""

@@ -66,6 +66,11 @@ class Order:
     new: list[StageJob]
 
     @property
+    def new_jobs(self) -> int:
+        """Each array task counts."""
+        return sum(len(job.indices) for job in self.new)
+
+    @property
     def kept_ids(self) -> list[str]:
         return sorted({submission.job.partition("_")[0] for submission in self.kept})
 
@@ -84,7 +89,7 @@ class JobMaker:
         tasks, wanted = 1, [0]
         if stage.is_array:
             # An array that is under way keeps its size, since the size decides each array task's share.
-            tasks = kept[-1].tasks if kept else array_size(self.site, other_jobs)
+            tasks = kept[-1].tasks if kept else array_size(stage, self.site, other_jobs)
             if not (wanted := stage.pending(tasks)):
                 return None
         return Order(stage, kept, self._jobs(stage, [task for task in wanted if task not in covered], tasks))
@@ -118,11 +123,20 @@ def unfinished_stages(run: Run) -> list[Stage]:
     return stages
 
 
-def array_size(site: Site, other_jobs: int) -> int:
-    """Under a limit on queued jobs, the array shrinks to make room for other stages, down to a quarter of it."""
+def array_size(stage: Stage, site: Site, other_jobs: int) -> int:
+    """Under a limit on queued jobs, an array shrinks to make room for other stages, down to a quarter of the limit.
+    A summary's shrinks further, if the whole run then fits."""
     if site.max_queued is None:
-        return site.array.tasks
-    return min(site.array.tasks, max(site.max_queued - other_jobs, site.max_queued // 4, 1))
+        return stage.array_size(site)
+    room = site.max_queued - other_jobs
+    if room < 1 or not stage.summarizes:
+        room = max(room, site.max_queued // 4, 1)
+    return min(stage.array_size(site), room)
+
+
+def jobs_beside(orders: list[Order], stages: list[Stage]) -> int:
+    """The jobs of all but the next of `stages`. Those that have no order yet count as one each."""
+    return len(stages) - 1 + sum(max(0, len(order.kept) + order.new_jobs - 1) for order in orders)
 
 
 def queue_in_order(orders: list[Order], site: Site, queue: Callable[[StageJob, list[str], list[str]], str]) -> None:
@@ -209,8 +223,10 @@ def _submit_script(maker: JobMaker, calls: list[str]) -> str:
 
 def scripts_of(maker: JobMaker) -> dict[str, str]:
     """By file name, for the stages that are unfinished."""
-    stages = unfinished_stages(maker.run)
-    orders = [order for stage in stages if (order := maker.order(stage, len(stages) - 1, kept=[]))]
+    stages, orders = unfinished_stages(maker.run), list[Order]()
+    for stage in stages:
+        if order := maker.order(stage, jobs_beside(orders, stages), kept=[]):
+            orders.append(order)
     scripts: dict[str, str] = {}
     calls = []
 

@@ -71,6 +71,8 @@ class Foreground:
     def finish_all(self, stages: Sequence[Stage]) -> dict[str, str]:
         """Runs each unfinished stage that can run. Returns the others, with the errors of those that failed."""
         failed: dict[str, str] = {}
+        for line in (line for stage in stages for line in stage.warnings()):
+            self._console.print(printable(line))
         if any(stage.launch != "host" and not stage.is_collected() for stage in reversed(stages)):
             share_imports()
         for stage in stages:

@@ -114,6 +114,11 @@ class Snapshot:
             states = {t: s for t, s in states.items() if t < mine[-1].tasks or s.started > mine[-1].time}
         tasks = [self._task(stage, task, latest.get(task), states.get(task)) for task in sorted({*latest, *states})]
         live = any(task.state in LIVE for task in tasks)
+        ended_well = bool(tasks) and all(task.state == "done" for task in tasks)
+        if ended_well and stage.summarizes and not stage.is_done():
+            arms = [s.arm for s in self.run.stages() if s.arm and not s.is_done()]
+            if arms:
+                return replace(tasks[0], name=stage.name, detail=f"without {', '.join(arms)}")
         if stage.is_array and not stage.is_collected():
             return _array_status(stage, tasks) if tasks else Status(stage.name, "not started")
         if not live and stage.is_done():
@@ -121,10 +126,7 @@ class Snapshot:
             return Status(stage.name, "done", f"{last.total:,.0f} {last.unit}" if last and last.total else "")
         if not tasks:
             return Status(stage.name, "not started")
-        if tasks[0].state == "done":  # it ran well, and yet something is missing
-            arms = [s.arm for s in self.run.stages() if s.arm and not s.is_done()]
-            if arms and stage.summarizes:
-                return replace(tasks[0], detail=f"without {', '.join(arms)}")
+        if ended_well:  # and yet something is missing
             if unfinished := [name for name in stage.after if not stage.graph[name].is_done()]:
                 return replace(tasks[0], detail=f"incomplete, as {', '.join(unfinished)} has not finished")
             return Status(stage.name, "not started", "its output is gone or out of date")
@@ -192,7 +194,9 @@ def _array_status(stage: Stage, tasks: list[Status]) -> Status:
         if whole.done == whole.total and state not in LIVE:
             return Status(stage.name, "done", words[0])
         if rate := sum(task.progress.rate for task in tasks if task.progress and task.state == "running"):
-            words += [f"{rate:,.0f} {whole.work_unit}/s", f"{timedelta(seconds=round(whole.work_left / rate))} left"]
+            if rate >= 1:
+                words.append(f"{rate:,.0f} {whole.work_unit}/s")
+            words.append(f"{timedelta(seconds=round(whole.work_left / rate))} left")
     if len(tasks) == 1 and state != "done":
         cause = tasks[0].detail if state != "running" else ""
         return replace(tasks[0], name=stage.name, detail=", ".join(filter(None, [*words, cause])))

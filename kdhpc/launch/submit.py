@@ -16,7 +16,7 @@ from pathlib import Path
 
 from kdhpc.errors import KdhpcError
 from kdhpc.launch import rank, slurm
-from kdhpc.launch.jobs import JobMaker, Order, StageJob, queue_in_order, unfinished_stages, write_record
+from kdhpc.launch.jobs import JobMaker, Order, StageJob, jobs_beside, queue_in_order, unfinished_stages, write_record
 from kdhpc.launch.scripts import BatchScript
 from kdhpc.launch.status import AT_WORK, Snapshot, Status, each_task, render
 from kdhpc.spec.site import minutes_of
@@ -107,7 +107,7 @@ def _decide(maker: JobMaker, snapshot: Snapshot, only: Collection[str] | None) -
     stages, live, queue = unfinished_stages(maker.run), snapshot.live(), snapshot.queue or {}
     # A job without a record comes from a submission that was cut short, and has nothing to run.
     replaced = {entry.job for entry in snapshot.own_entries()} - {s.job for s in live}
-    orders, renewed = [], set[str]()
+    orders, renewed = list[Order](), set[str]()
     for stage in stages:
         key, kept, covered = stage.key(), [], set()
         stale = not renewed.isdisjoint(stage.needs + stage.after)
@@ -119,7 +119,7 @@ def _decide(maker: JobMaker, snapshot: Snapshot, only: Collection[str] | None) -
                 kept.append(submission)
                 if not (outdated and stage.summarizes):
                     covered.add(submission.task)
-        if order := maker.order(stage, len(stages) - 1, kept, covered):
+        if order := maker.order(stage, jobs_beside(orders, stages), kept, covered):
             orders.append(order if only is None or stage.name in only else replace(order, new=[]))
             if orders[-1].new:
                 renewed.add(stage.name)
@@ -130,7 +130,7 @@ def _within_limit(orders: list[Order], room: float) -> tuple[list[Order], list[s
     """The orders to carry out now, and the stages that must wait for room in the queue."""
     now, later, dead = [], list[str](), set[str]()
     for order in orders:
-        stage, size = order.stage, sum(len(job.indices) for job in order.new)
+        stage, size = order.stage, order.new_jobs
         if not order.kept and not (order.new and dead.isdisjoint(stage.needs)):
             dead.add(stage.name)  # it has failed while others waited for room, or needs one that has
         elif order.new and (size > room or not set(later).isdisjoint(stage.needs + stage.after)):

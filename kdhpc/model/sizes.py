@@ -54,6 +54,7 @@ class ModelSizes:
     cost: CostModel
     flops_per_token: int  # of the linear work in one forward pass, without the head
     inference_bytes: int  # activations of one token, without gradients
+    key_value_bytes: int  # that one token leaves in the KV cache
     expert_bytes: int  # what experts need instead, for each of up to EXPERT_TOKENS
     training_bytes: int  # the same, kept for a backward pass
     compiled_bytes: int  # the same with compiled layers, which keep little but their products' inputs and outputs
@@ -130,6 +131,7 @@ def sizes_of(whole: Mapping[str, Any]) -> ModelSizes:
         cost=CostModel(2 * queries * layers / in_layers(active_width), vocabulary * hidden / in_layers(active_width)),
         flops_per_token=2 * in_layers(active_width),
         inference_bytes=2 * (6 * hidden + in_attention if experts else live),
+        key_value_bytes=4 * layers * keys,
         expert_bytes=2 * in_mlp if experts else 0,
         training_bytes=2 * (layers * kept + live),
         compiled_bytes=2 * (layers * kept_compiled + live),

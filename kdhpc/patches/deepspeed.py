@@ -47,6 +47,13 @@ def gathered_copy(weight: Any, device: torch.device, ranks: int) -> nn.Parameter
     return nn.Parameter(whole.flatten()[: weight.ds_numel].view(weight.ds_shape), requires_grad=False)
 
 
+def free_partitioned(model: nn.Module) -> None:
+    """Frees the weights of a ZeRO-3 model that is not used again. DeepSpeed keeps its engine for good."""
+    for weight in model.parameters():
+        for held in (weight, weight.ds_tensor):  # type: ignore[attr-defined]
+            held.data = torch.empty(0, dtype=held.dtype, device=held.device)
+
+
 def set_state(weight: Any, kind: str, whole: Tensor, rank: int) -> None:
     """Sets the float32 master weight, for the `kind` "weight", or else that entry of the optimizer's state.
 

@@ -16,6 +16,8 @@ def check(outputs: Outputs) -> None:
     job = outputs.job
     for reference in dict.fromkeys(reference for needs in job.all_needs for reference in needs.code):
         require_defined(reference)
+    for evaluation in job.evaluations:
+        outputs.fetched_by(evaluation)
     _require_models_load(outputs)
     _require_lora_modules(outputs)
     if job.corpus_format.next_tokens:  # any other student has tokens of its own
@@ -68,7 +70,7 @@ def _require_cache_serves(outputs: Outputs) -> None:
 
     job = outputs.job
     readers = {f"Arm '{name}'": arm.needs for name, arm in outputs.arms.items()}
-    readers |= {type(evaluation).__name__: job.needs_of(evaluation) for evaluation in job.evaluations}
+    readers |= {evaluation.label: job.needs_of(evaluation) for evaluation in job.evaluations}
     for who, needs in readers.items():
         if needs.cache:
             top_k = bool(needs.temperatures) and job.corpus_format.next_tokens

@@ -210,6 +210,13 @@ class Inputs:
             raise KdhpcError(f"The job reads the file {path}, which does not exist.")
         return self._pin(f"file {path}", lambda: self.digest([file]))
 
+    def fetched(self, label: str, fetch: Callable[[Path], Any]) -> Any:
+        """What `fetch` says of the files that it keeps in the store. None is not pinned."""
+        label = f"place of what {label} fetched"
+        if label not in self.pins and (facts := fetch(self._memory)) is not None:
+            self.pins[label] = facts
+        return self.pins.get(label)
+
     def plugin(self, reference: str) -> str:
         return self._pin(f"plug-in {reference}", lambda: file_digest(plugin_source(reference)))
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from kdhpc.errors import KdhpcError
-from kdhpc.evaluations.evaluation import read_scores_manifest
+from kdhpc.evaluations.evaluation import SKIPPED, read_scores_manifest
 from kdhpc.files import MANIFEST, DigestByInode, file_digest, read_json
 from kdhpc.model.config import weight_files
 from kdhpc.pipeline.inputs import Inputs, remembered
@@ -57,6 +57,8 @@ class Integrity:
         model = scoring.model
         if model.settings.arm and manifest.get("weights") != ArmFolder(model.folder.parent).weights_key():
             return f"{model.folder} has been saved again since it was scored."
+        if scoring.loads_teacher and scoring.insists and SKIPPED in manifest["scores"]["extras"]:
+            return "The teacher was left out before, and evaluate.teacher now asks for it."
         return None
 
     def forget(self, *paths: Path) -> None:

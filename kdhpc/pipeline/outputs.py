@@ -20,7 +20,7 @@ from kdhpc.model.sizes import ModelSizes, model_sizes
 from kdhpc.pipeline.inputs import Inputs, remembered
 from kdhpc.plugins import is_built_in
 from kdhpc.spec.arm import TEACHER, UNTRAINED, Arm, Needs
-from kdhpc.spec.job import Job
+from kdhpc.spec.job import Job, general_evaluations
 from kdhpc.spec.sections import Contents, DataSettings, ModelSettings, TeacherSettings
 from kdhpc.training.arm import ArmFolder, ArmSetup
 
@@ -30,6 +30,8 @@ if TYPE_CHECKING:
 # Raise one when its stage would make something else of the same inputs, or when its key comes to cover more. The
 # output then gets a new name, and upgrade.py gives that name to the earlier targets and arms that are still right.
 VERSIONS = {"corpus": 2, "targets": 1, "cache": 1, "arm": 2, "scores": 1}
+# Which models and evaluations a job scores. It names no output, but a queued job's key covers that choice.
+SCORINGS_VERSION = 2
 
 
 class Outputs:
@@ -41,9 +43,10 @@ class Outputs:
         job_file: str,
         versions: Mapping[str, int],
         data_keys: Callable[[], list[str]],
+        scorings_version: int = SCORINGS_VERSION,
     ) -> None:
         """`data_keys` gives the keys of the stages that make other rows of the job's data."""
-        self._data_keys = data_keys
+        self._data_keys, self.scorings_version = data_keys, scorings_version
         self.job, self.store, self.inputs, self.job_file, self.versions = job, store, inputs, job_file, versions
         self._stems: dict[str, Path] = {}
 
@@ -57,7 +60,8 @@ class Outputs:
         choices = product(*(range(self.versions[kind], 0, -1) for kind in kinds))
         versions = [{**self.versions, **dict(zip(kinds, choice, strict=True))} for choice in choices]
         return [
-            Outputs(self.job, self.store, self.inputs, self.job_file, older, self._data_keys) for older in versions[1:]
+            Outputs(self.job, self.store, self.inputs, self.job_file, older, self._data_keys, self.scorings_version)
+            for older in versions[1:]
         ]
 
     def untrained(self, model: ModelSettings) -> ModelSettings:
@@ -258,9 +262,17 @@ class Outputs:
             arms={other: ArmFolder(self.arm_folder(other)).model for other in needs.arms},
         )
 
+    def fetched_by(self, evaluation: Evaluation) -> Any:
+        return self.inputs.fetched(evaluation.label, evaluation.fetch)
+
     @cached_property
     def scorings(self) -> list["Scoring"]:
-        return [scoring for evaluation in self.job.evaluations for scoring in _scorings(self, evaluation)]
+        found = [scoring for evaluation in self.job.evaluations for scoring in _scorings(self, evaluation)]
+        if self.scorings_version == 1:  # only what the arms' tasks bring, and the teacher only where it is live
+            general = general_evaluations()
+            found = [one for one in found if one.evaluation.reference() not in general]
+            return [one for one in found if one.row != TEACHER or one.needs.teacher]
+        return found
 
 
 @dataclass(frozen=True)
@@ -272,10 +284,16 @@ class Scoring:
     model: Model
     destination: Path
     offspring: tuple[Path, ...]  # of an untrained student: the models of the arms that start from it
+    insists: bool  # the job wants the teacher's answers, even if that takes sharding
 
     @property
     def row(self) -> str:
         return self.model.row
+
+    @property
+    def loads_teacher(self) -> bool:
+        """Whether the teacher would be loaded only to give its own answers."""
+        return self.row == TEACHER and self.evaluation.generates and not self.needs.teacher
 
     @property
     def is_ready(self) -> bool:
@@ -311,13 +329,35 @@ def _scorings(outputs: Outputs, evaluation: Evaluation) -> Iterator[Scoring]:
     for row in evaluation.rows(list(rows)):
         settings, name = rows[row]
         setup = outputs.arm_setup(evaluation.arm(job) or name, needs)
-        model = Model(row, outputs.folder_of(settings), settings, setup, row in job.arms and bool(job.arms[row].task))
-        reads = outputs.needs_key(setup.name, needs)
-        measured_on = [evaluation.key(setup, reads)]
-        if not is_built_in(reference := evaluation.reference()):  # it may inherit a `key` that covers less
-            measured_on += [reference, reads, evaluation.keyed()]
-        destination = outputs.named("scores", evaluation.name, _model_key(outputs, model, teacher), *measured_on)
-        yield Scoring(evaluation, needs, model, destination, offspring.get(row, ()))
+        tokenizer = needs.teacher or (job.tokenizer_of(setup.name) if job.data else settings)
+        model = Model(
+            row,
+            outputs.folder_of(settings),
+            settings,
+            setup,
+            is_from_own_task=row in job.arms and bool(job.arms[row].task),
+            fetched=outputs.fetched_by(evaluation),
+            trusts_tokenizer=tokenizer.trust_remote_code,
+        )
+        destination = _scores_folder(outputs, evaluation, needs, model)
+        scoring = Scoring(evaluation, needs, model, destination, offspring.get(row, ()), job.evaluate.teacher is True)
+        if not (scoring.loads_teacher and job.evaluate.teacher is False):
+            yield scoring
+
+
+def _scores_folder(outputs: Outputs, evaluation: Evaluation, needs: Needs, model: Model) -> Path:
+    reads, teacher = outputs.needs_key(model.setup.name, needs), needs.teacher or outputs.job.teacher
+    measured_on = [evaluation.key(model.setup, reads)]
+    if model.fetched is not None:  # data from outside, which each model reads with its own tokenizer
+        tokenizer = None if model.settings.arm else outputs.inputs.side_files(model.settings)
+        measured_on += [evaluation.fetched_key(model.fetched), tokenizer]
+    if not is_built_in(reference := evaluation.reference()):  # it may inherit a `key` that covers less
+        measured_on += [reference, reads, evaluation.keyed()]
+    if model.row == TEACHER and teacher and not needs.teacher:
+        model_key = [TEACHER, outputs.teacher_key(teacher)]  # never an arm's or a student's of the same weights
+    else:
+        model_key = _model_key(outputs, model, teacher)
+    return outputs.named("scores", evaluation.name, model_key, *measured_on)
 
 
 def _model_key(outputs: Outputs, model: Model, teacher: ModelSettings | None) -> list[Any]:

@@ -215,4 +215,5 @@ def notes(run: Run) -> list[str]:
             "settles that now, so that nothing is estimated or queued for them."
         )
         return [printable(sentences)]
-    return [printable(others)] if (others := elsewhere(run)) else []
+    lines = [elsewhere(run), *(line for stage in run.stages() for line in stage.warnings())]
+    return [printable(line) for line in lines if line]

@@ -20,7 +20,7 @@ from kdhpc.pipeline import upgrade
 from kdhpc.pipeline.inputs import Inputs
 from kdhpc.pipeline.integrity import Integrity
 from kdhpc.pipeline.links import REPORTS, Links, stored_name
-from kdhpc.pipeline.outputs import VERSIONS, Outputs
+from kdhpc.pipeline.outputs import SCORINGS_VERSION, VERSIONS, Outputs
 from kdhpc.pipeline.stage import DATA, REPORT, Stage, connect
 from kdhpc.plugins import built_in
 from kdhpc.spec.job import Job
@@ -36,6 +36,7 @@ class Run:
         job_file: str,
         pins: dict[str, Any] | None = None,
         versions: Mapping[str, int] = VERSIONS,
+        scorings_version: int = SCORINGS_VERSION,
     ) -> None:
         self.settings, self.job_file = settings, job_file
         self.job = validate(Job, settings, job_file)
@@ -45,7 +46,7 @@ class Run:
         self.store = self.output / "store"
         self.links = Links(self.output, self.store, self.job, job_file)
         self.inputs = Inputs(self.store / "inputs", pins, self.links.resolve)
-        self.outputs = Outputs(self.job, self.store, self.inputs, job_file, versions, self._data_keys)
+        self.outputs = Outputs(self.job, self.store, self.inputs, job_file, versions, self._data_keys, scorings_version)
         self.integrity = Integrity(self.inputs)
         # With those that the job does not need, whose folders and links are still looked after.
         self._all_stages = [stage for kind in built_in("stages", Stage) for stage in kind.instances(self.outputs)]
@@ -60,7 +61,7 @@ class Run:
         if frozen := settings.pop(FROZEN, None):
             os.chdir(frozen["cwd"])
             versions = {kind: min(now, frozen.get("versions", {}).get(kind, 1)) for kind, now in VERSIONS.items()}
-            return cls(settings, frozen["job_file"], frozen["pins"], versions)
+            return cls(settings, frozen["job_file"], frozen["pins"], versions, frozen.get("scorings", 1))
         return cls(settings, str(job_file))
 
     def stages(self) -> list[Stage]:
@@ -94,7 +95,8 @@ class Run:
     @cached_property
     def earlier(self) -> list["Run"]:
         """The same job as earlier versions of kdhpc named its outputs."""
-        return [Run(self.settings, self.job_file, self.inputs.pins, old.versions) for old in self.outputs.earlier]
+        pins, earlier = self.inputs.pins, self.outputs.earlier
+        return [Run(self.settings, self.job_file, pins, old.versions, old.scorings_version) for old in earlier]
 
     def models(self) -> list[ModelSettings]:
         """All that the job loads from a folder or the hub."""
@@ -146,9 +148,11 @@ class Run:
         """
         self.fetch()
         keys = [stage.key() for stage in self.stages()]  # pins all that the keys are made of
-        frozen = {"cwd": str(self.cwd), "job_file": self.job_file, "versions": dict(self.outputs.versions)}
+        frozen: dict[str, Any] = {"cwd": str(self.cwd), "job_file": self.job_file}
+        frozen["versions"] = dict(self.outputs.versions)
         arms = {name: self.arm(name).path.name for name in self.job.arms}
         frozen |= {"keys": keys, "uses": self.uses(), "arms": arms, "pins": self.inputs.pins}
+        frozen["scorings"] = self.outputs.scorings_version
         name = key_of(yaml.safe_dump(self.settings | {FROZEN: frozen}, sort_keys=False))
         text = yaml.safe_dump(self.settings | {FROZEN: frozen | {"time": time.time()}}, sort_keys=False)
         path = self.store / ("looks" if only_looks or self.is_frozen else "jobs") / f"{name}.yaml"

@@ -152,6 +152,10 @@ class Stage(StageKind):
         """Whether a quick look shows it to be done. For an array, `is_done` may have to look at every task's work."""
         return self.is_done()
 
+    def array_size(self, site: Site) -> int:
+        """How many array tasks share its work, if the queue has room for them."""
+        return site.array.tasks if self.is_array else 1
+
     def pending(self, tasks: int) -> list[int]:
         """Those of so many array tasks that have work left."""
         return [] if self.is_done() else list(range(tasks))
@@ -167,6 +171,10 @@ class Stage(StageKind):
     def describe_work(self) -> str:
         """What the user should know of its cost before it is queued."""
         return ""
+
+    def warnings(self) -> list[str]:
+        """What the user should know of the work so far, before more is spent on it. `status` asks, so it is quick."""
+        return []
 
     def estimate(self, corpora: dict[Path, "CorpusSize"], machine: "Machine") -> "Estimate | None":
         """For `plan`, while it is unfinished, from the size of each corpus. With None, its row has no figures."""

@@ -86,7 +86,7 @@ class JobPlan:
 
     def _plan(self, stage: Stage, site: Site | None, flops: float) -> StagePlan:
         machine = _machine(stage.resources(site), flops) if site else Machine(flops=flops)
-        jobs, at_once = (site.array.tasks, site.array.throttle) if site and stage.is_array else (1, 1)
+        jobs, at_once = (stage.array_size(site), site.array.throttle) if site else (1, 1)
         is_done = stage.is_collected()
         found = None if is_done else stage.estimate(self.corpora, machine)
         left = found.left if found else float(not is_done)

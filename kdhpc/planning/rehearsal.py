@@ -75,6 +75,9 @@ def _small_job(run: Run) -> dict[str, Any]:
     # Each arm already has the job's `student` and `train` under its own.
     settings = {key: value for key, value in _given(job).items() if key not in ("student", "train")}
     settings |= _small_teacher_and_data(run, job) | {"arms": {}}
+    for evaluation in job.evaluations:
+        if quicker := evaluation.for_rehearsal():
+            settings["evaluate"] = settings.get("evaluate", {}) | quicker
     if job.cache.layers:
         settings["cache"]["layers"] = [_tiny_layer(run, job.teacher, layer) for layer in job.cache.layers]
     for name, arm in job.arms.items():

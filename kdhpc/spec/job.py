@@ -4,15 +4,17 @@ Loading it writes out the arms' seeds and sweeps, finds the evaluations that the
 can be checked from the settings alone.
 """
 
+import inspect
+from collections.abc import Collection
 from dataclasses import replace
 from functools import cached_property
 from graphlib import CycleError, TopologicalSorter
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import ConfigDict, Field, TypeAdapter, model_validator
 
 from kdhpc.errors import did_you_mean, printable
-from kdhpc.plugins import is_built_in, load_plugin
+from kdhpc.plugins import built_in, is_built_in, load_plugin
 from kdhpc.spec.arm import Arm, CorpusFormat, Needs, built_in_tasks, expand, without_seed
 from kdhpc.spec.sections import (
     CacheSettings,
@@ -31,6 +33,15 @@ MAX_CHAIN = 50  # arms that each start from the one before, or learn from it
 class Metric(NamedTuple):
     higher_is_better: bool
     meaning: str
+    is_task: bool = False  # it measures what a model does, and so favours no kind of loss
+    cut: str | None = None  # the score with the share of its answers that were cut
+    floor: str | None = None  # the score that a model gets for doing nothing
+    parts: tuple[str, ...] = ()  # the scores that rank the arms, in this order, where none is above the floor
+
+
+def whole_metric(name: str, metrics: Collection[str]) -> str | None:
+    """The one of `metrics` that `name` is, or is a part of, as `kl/tool_calls` is of `kl`."""
+    return max((whole for whole in metrics if f"{name}/".startswith(f"{whole}/")), key=len, default=None)
 
 
 class EvaluationSettings(Settings):
@@ -42,28 +53,58 @@ class EvaluationSettings(Settings):
     def reference(cls) -> str:
         return f"{cls.__module__}:{cls.__name__}"
 
+    def declared_metrics(self) -> dict[str, Metric]:
+        """Its `metrics`, with any that its settings add."""
+        return self.metrics
+
     def check_job(self, job: "Job") -> None:
         """Raises ValueError where its settings do not suit the job."""
 
     def is_wanted(self, job: "Job") -> bool:
-        """Whether it runs, in a job that names it."""
+        """Whether it runs, in a job that names it or, if no task brings it, in any job. It must read no file."""
         return True
 
     def needs(self, job: "Job") -> Needs:
         return Needs()
 
+    def parts(self) -> list[Self]:
+        """The evaluations that run in its place, each with scores of its own."""
+        return [self]
 
-def built_in_evaluations() -> list[str]:
+    @property
+    def label(self) -> str:
+        """For messages."""
+        return type(self).__name__
+
+    def for_rehearsal(self) -> dict[str, Any]:
+        """Keys of `evaluate` that make it quick."""
+        return {}
+
+
+def _evaluations_of_tasks() -> list[str]:
     return list(dict.fromkeys(reference for kind in built_in_tasks() for reference in kind().evaluations()))
 
 
+def general_evaluations() -> list[str]:
+    """Those in `kdhpc/evaluations/` that no task brings. Nothing has to name them."""
+    found = [kind.reference() for kind in built_in("evaluations", EvaluationSettings) if not inspect.isabstract(kind)]
+    of_tasks = _evaluations_of_tasks()
+    return [reference for reference in found if reference not in of_tasks]
+
+
+def built_in_evaluations() -> list[str]:
+    return [*_evaluations_of_tasks(), *general_evaluations()]
+
+
 class EvaluateSettings(Settings):
-    """What `evaluate` measures. Each arm's task brings its evaluations, and each of those its own keys."""
+    """What `evaluate` measures. Each evaluation brings its own keys."""
 
     model_config = ConfigDict(extra="allow")
 
     own: list[str] = []
     """Evaluations of your own, as `module:Class`."""
+    teacher: Literal["auto", True, False] = "auto"
+    """Whether the teacher answers too. With `auto` it does where it fits one GPU; `true` shards it if it must."""
 
     @model_validator(mode="before")
     @classmethod
@@ -75,7 +116,8 @@ class ReportSettings(Settings):
     """How arms are compared."""
 
     metric: str | None = None
-    """The held-out metric that picks the best arm, such as `ce` or `kl/tool_calls`. By default `kl`, if measured."""
+    """The held-out metric that picks the best arm, such as `ce` or `kl/tool_calls`. By default a task metric, such as
+    `success` or `call_match`; without one, `ce` and `kl` together."""
     control: str | None = None
     """The arm that the others are measured against. By default, the first."""
 
@@ -171,7 +213,7 @@ class Job(Settings):
 
     def _check_evaluations(self) -> None:
         known = self._known_evaluations.values()
-        keys = {"own", *(key for one in known for key in type(one).model_fields)}
+        keys = {*EvaluateSettings.model_fields, *(key for one in known for key in type(one).model_fields)}
         if unknown := [str(key) for key in self.evaluate.model_extra or () if key not in keys]:
             raise ValueError(f"evaluate: unknown key '{unknown[0]}'. {did_you_mean(unknown[0], keys)}")
         for evaluation in known:
@@ -179,12 +221,12 @@ class Job(Settings):
         owners: dict[str, str] = {}
         for evaluation in self.evaluations:
             self._check_needs(evaluation.needs(self), "evaluate", evaluation.reference())
-            for name in evaluation.metrics:
+            for name in evaluation.declared_metrics():
                 if owners.setdefault(name, evaluation.reference()) != evaluation.reference():
                     raise ValueError(f"evaluate: {owners[name]} and {evaluation.reference()} both measure '{name}'.")
-        metrics = {name for one in known for name in one.metrics}
-        if self.report.metric is not None and (whole := self.report.metric.partition("/")[0]) not in metrics:
-            raise ValueError(f"report.metric: no metric '{whole}'. {did_you_mean(whole, metrics)}")
+        metrics, asked = {name for one in known for name in one.declared_metrics()}, self.report.metric
+        if asked is not None and not whole_metric(asked, metrics):
+            raise ValueError(f"report.metric: no metric '{asked}'. {did_you_mean(asked, metrics)}")
 
     @property
     def _named_evaluations(self) -> list[str]:
@@ -207,8 +249,9 @@ class Job(Settings):
     @cached_property
     def evaluations(self) -> list[Any]:
         """The `Evaluation`s that run."""
-        named = {type(one): one for one in map(self._known_evaluations.__getitem__, self._named_evaluations)}
-        return [evaluation for evaluation in named.values() if evaluation.is_wanted(self)]
+        references = [*self._named_evaluations, *general_evaluations()]
+        named = {type(one): one for one in map(self._known_evaluations.__getitem__, references)}
+        return [part for one in named.values() if one.is_wanted(self) for part in one.parts()]
 
     def needs_of(self, evaluation: EvaluationSettings) -> Needs:
         """With its own code, if that is the user's."""
@@ -226,7 +269,12 @@ class Job(Settings):
 
     @property
     def metrics(self) -> dict[str, Metric]:
-        return {name: metric for evaluation in self.evaluations for name, metric in evaluation.metrics.items()}
+        return {name: metric for one in self.evaluations for name, metric in one.declared_metrics().items()}
+
+    @property
+    def trains_language_models(self) -> bool:
+        """Whether its rows are conversations, and some arm has a student that learns to continue them."""
+        return self.corpus_format.next_tokens and any(arm.student for arm in self.arms.values())
 
     @property
     def corpus_format(self) -> type[CorpusFormat]:

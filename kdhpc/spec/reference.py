@@ -88,7 +88,7 @@ def _type(annotation: Any, places: Places) -> str:
     if origin is Annotated:
         return _type(arguments[0], places)
     if origin is Literal:
-        return ", ".join(f"`{value}`" for value in arguments)
+        return ", ".join(f"`{value if isinstance(value, str) else json.dumps(value)}`" for value in arguments)
     inner = [_type(argument, places) for argument in arguments if argument not in (NoneType, ...)]
     if origin in (Union, UnionType):
         return " or ".join(inner)
@@ -136,8 +136,8 @@ def references() -> dict[str, str]:
     job = _page("Job file reference", JOB_INTRODUCTION, Job)
     job += ["", "### Metrics", "", "| name | better | meaning |", "| --- | --- | --- |"]
     for evaluation in map(load_plugin, built_in_evaluations()):
-        for name, (higher, words) in evaluation.metrics.items():
-            job.append(f"| `{name}` | {'higher' if higher else 'lower'} | {words} |")
+        for name, metric in evaluation.metrics.items():
+            job.append(f"| `{name}` | {'higher' if metric.higher_is_better else 'lower'} | {metric.meaning} |")
     site = _page("Site file reference", SITE_INTRODUCTION, Site)
     return {"job-reference.md": "\n".join(job) + "\n", "site-reference.md": "\n".join(site) + "\n"}
 

@@ -87,7 +87,7 @@ class Resources(Settings):
     constraint: Word | None = None
     """Node features, such as `h100&ib`."""
     nodes: int = Field(1, ge=1)
-    """Nodes for one job, or for one task of the teacher's array."""
+    """Nodes for one job, or for one array task."""
     gpus: int = Field(1, ge=0)
     """GPUs on each node. Each gets one rank."""
     gpu_type: Word | None = None
@@ -185,12 +185,12 @@ def _is_on_host(name: str) -> bool:
 
 
 class ArraySettings(Settings):
-    """The teacher's job array."""
+    """Job arrays: the teacher's, and that of `evaluate`, whose size follows from the number of models."""
 
     tasks: int = Field(1, ge=1, le=100_000)
     """How many jobs share the teacher's work. It may differ from one submission to the next."""
     throttle: int | None = Field(None, ge=1)
-    """How many of them may run at once."""
+    """How many tasks of one array may run at once."""
     max_size: int = Field(1001, ge=1)
     """The cluster's `MaxArraySize`. More tasks than this are queued as several arrays."""
 
@@ -205,7 +205,7 @@ class Site(Resources):
     profiles: dict[str, Resources] = {}
     """Named overrides, which an arm asks for with `resources: NAME`."""
     array: ArraySettings = ArraySettings()
-    """The teacher's job array."""
+    """Job arrays."""
     max_queued: int | None = Field(None, ge=1)
     """How many jobs the cluster lets one user have queued or running. Each array task counts."""
     max_requeues: int = Field(3, ge=0)

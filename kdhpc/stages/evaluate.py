@@ -1,20 +1,29 @@
-"""The `evaluate` stage: each evaluation measures each finished arm and untrained student that has no scores yet.
+"""The `evaluate` stage: each evaluation measures each finished model that has no scores yet.
 
-A failure costs only that one evaluation of that one model. The stage goes on with the others, and fails at its end.
+It is an array, and each array task takes whole models, so that one is loaded once for all its evaluations. A failure
+costs only that one evaluation of that one model. The array task goes on with the others, and fails at its end.
 """
 
+import math
 import os
 import traceback
+from collections import Counter
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kdhpc.errors import KdhpcError
-from kdhpc.evaluations.evaluation import NOT_ACCEPTED, Scores
+from kdhpc.evaluations.evaluation import NOT_ACCEPTED, SKIPPED, Model, Scores
+from kdhpc.evaluations.loading import memory_of, placement_of, unload
 from kdhpc.files import MANIFEST, discard
+from kdhpc.model.sizes import Placement
 from kdhpc.pipeline.outputs import Scoring
-from kdhpc.pipeline.stage import CACHE, CORPUS, REDO, SCORES, Sources, Stage, model_of
+from kdhpc.pipeline.stage import CACHE, CORPUS, REDO, SCORES, ArrayProgress, Sources, Stage, model_of
+from kdhpc.plugins import is_built_in
 from kdhpc.progress import Progress, log, log_error
+from kdhpc.spec.sections import TeacherSettings
+from kdhpc.spec.site import Site
 from kdhpc.stages.prepare import ensure_corpus
 from kdhpc.stopping import Interrupted, stop_requested
 from kdhpc.training.arm import ArmFolder
@@ -23,9 +32,15 @@ if TYPE_CHECKING:
     from kdhpc.model.mesh import Mesh
     from kdhpc.training.estimate import CorpusSize, Estimate, Machine
 
+MODELS_A_TASK = 3  # by default, scoring one takes less time than starting a job
+TOO_LARGE = (
+    "The teacher gave no answers of its own, as it does not fit one GPU. Set `evaluate.teacher: true` to have it "
+    "answer all the same, sharded or offloaded."
+)
+
 
 class Evaluate(Stage):
-    kind, launch, summarizes = "evaluate", "rank_per_gpu", True
+    kind, launch, is_array, summarizes = "evaluate", "rank_per_gpu", True, True
 
     def reads(self) -> list[str]:
         return [CACHE if self.job.teaches else CORPUS]
@@ -41,12 +56,34 @@ class Evaluate(Stage):
 
     def sources_left(self) -> Sources:
         left = [scoring for scoring in self.outputs.scorings if self.integrity.scores_fault(scoring)]
-        needed = Sources.of(self.job, {type(scoring.evaluation): scoring.needs for scoring in left}.values())
+        needed = Sources.of(self.job, {id(scoring.evaluation): scoring.needs for scoring in left}.values())
         models = [*needed.models, *(scoring.model.settings for scoring in left)]
         return Sources(models=models, files=needed.files, plugins=needed.plugins, tools=needed.tools)
 
     def folders(self) -> list[Path]:
         return [scoring.destination for scoring in self.outputs.scorings]
+
+    def log_file(self, task: int = 0) -> Path:
+        """The first array task is often the only one."""
+        return super().log_file(task) if task else self.output / "logs" / f"{self.name}.log"
+
+    @cached_property
+    def _models(self) -> list[list[Scoring]]:
+        """The scorings of each. Of rows that differ only in name, and so have the same scores, the first stands in."""
+        first: dict[Path, Scoring] = {}
+        by_row: dict[str, list[Scoring]] = {}
+        for scoring in self.outputs.scorings:
+            if first.setdefault(scoring.destination, scoring) is scoring:
+                by_row.setdefault(scoring.row, []).append(scoring)
+        return list(by_row.values())
+
+    def _share(self, task: int, tasks: int) -> list[Scoring]:
+        """It does not depend on what is finished, so an array task may start at any time."""
+        return [scoring for model in self._models[task::tasks] for scoring in model]
+
+    def array_size(self, site: Site) -> int:
+        is_slow = any(one.evaluation.is_slow or (one.loads_teacher and one.insists) for one in self.outputs.scorings)
+        return max(1, math.ceil(len(self._models) / (1 if is_slow else MODELS_A_TASK)))
 
     def is_done(self) -> bool:
         self.find_earlier_work()
@@ -54,53 +91,84 @@ class Evaluate(Stage):
             return False
         return all(self.graph[name].is_done() for name in self.after)
 
+    def pending(self, tasks: int) -> list[int]:
+        """An arm that is saved again will outdate its scores. Some array task always waits for unfinished arms."""
+        if self.is_done():
+            return []
+        unfinished = {self.graph[name].arm for name in self.after if not self.graph[name].is_done()}
+
+        def is_left(scoring: Scoring) -> bool:
+            return scoring.model.settings.arm in unfinished or bool(self.integrity.scores_fault(scoring))
+
+        return [task for task in range(tasks) if any(map(is_left, self._share(task, tasks)))] or [0]
+
     def progress(self, task: int = 0, tasks: int = 1) -> int:
-        return sum(folder.exists() for folder in self.folders())
+        return sum(scoring.destination.exists() for scoring in self._share(task, tasks))
+
+    def array_progress(self) -> ArrayProgress:
+        left = sum(any(map(self.integrity.scores_fault, model)) for model in self._models)
+        return ArrayProgress(len(self._models) - left, len(self._models), "models", left, "models")
 
     def estimate(self, corpora: dict[Path, "CorpusSize"], machine: "Machine") -> "Estimate | None":
-        """It scores one model at a time. Results of arms without a student are left out."""
-        from kdhpc.training.estimate import Workload
+        """An array task scores one model at a time. Results of arms without a student are left out."""
+        from kdhpc.training.estimate import Workload, place_for_scoring
 
-        found, sizes_of = [], self.outputs.sizes_of
-        for scoring in self.outputs.scorings:
+        found, sizes_of, note = [], self.outputs.sizes_of, ""
+        for scoring in self._share(0, 1):
             model, setup, needs = scoring.model.settings, scoring.model.setup, scoring.needs
-            if not scoring.destination.exists() and (not model.arm or self.job.arms[model.arm].student):
-                arm = setup.arm.model_copy(update={"teacher": needs.teacher})
-                teacher = sizes_of(needs.teacher) if needs.teacher else None
-                work = Workload(arm, corpora[setup.corpus], sizes_of(model), teacher, needs.new_tokens)
-                found.append(scoring.evaluation.estimate(work, machine))
+            has_sizes = not model.arm or self.job.arms[model.arm].student
+            if not (has_sizes and self.integrity.scores_fault(scoring)):
+                continue
+            arm = setup.arm.model_copy(update={"teacher": needs.teacher})
+            if scoring.loads_teacher:
+                dtype = scoring.model.dtype
+                arm = arm.model_copy(update={"train": arm.train.model_copy(update={"dtype": dtype})})
+                if not (scoring.insists or _fits_one(place_for_scoring(sizes_of(model), dtype, machine.memory, 1))):
+                    note = "; the teacher is too large to answer"
+                    continue
+            teacher = sizes_of(needs.teacher) if needs.teacher else None
+            work = Workload(arm, corpora[setup.corpus], sizes_of(model), teacher, needs.new_tokens)
+            found.append(scoring.evaluation.estimate(replace(work, fetched=scoring.model.fetched), machine))
         largest = max(found, key=lambda one: one.peak_bytes, default=None)
-        return largest and replace(largest, seconds=sum(one.seconds for one in found))
+        return largest and replace(largest, seconds=sum(one.seconds for one in found), layout=largest.layout + note)
 
     def get_ready(self) -> None:
         ensure_corpus(self)
         super().get_ready()
 
     def run(self, mesh: "Mesh", task: int, tasks: int) -> None:
-        scorings = {scoring.destination: scoring for scoring in self.outputs.scorings}
-        missing, damage = mesh.from_first(self._missing(list(scorings.values())) if mesh.is_first else ([], []))
-        progress, failures = Progress(len(missing), "models") if mesh.is_first else None, []
+        # A live teacher stays loaded for all models, so its evaluations come last.
+        share = sorted(self._share(task, tasks), key=lambda scoring: scoring.needs.teacher is not None)
+        scorings = {scoring.destination: scoring for scoring in share}
+        missing, damage = mesh.from_first(self._missing(share) if mesh.is_first else ([], []))
+        left, failures, held = Counter(scorings[destination].row for destination in missing), [], None
+        progress = Progress(len(left), "models") if mesh.is_first else None
         for scoring in map(scorings.__getitem__, missing):
             if mesh.any(stop_requested()):
                 raise Interrupted(f"stopped before {scoring.row}")
+            if scoring.row != held or scoring.needs.teacher or not is_built_in(scoring.evaluation.reference()):
+                unload()  # it may load another model, or this one in its own way
             try:
-                scores = _measure(scoring, mesh)
+                scores, held = _measure(scoring, mesh), scoring.row
             except _Failed as failure:
-                failures.append(f"{type(scoring.evaluation).__name__} failed on '{scoring.row}': {failure}")
+                failures.append(f"{scoring.evaluation.label} failed on '{scoring.row}': {failure}")
+                held = None
             else:
                 if mesh.is_first:
                     model = scoring.model
                     weights = ArmFolder(model.folder.parent).weights_key() if model.settings.arm else None
                     scores.write(scoring.destination, weights)
-            if progress:
+            left[scoring.row] -= 1
+            if progress and not left[scoring.row]:
                 progress.advance(1, scoring.row)
+        unload()
         if (damage or failures) and mesh.is_first:
             raise KdhpcError("\n".join([*damage, *failures, f"All other scores are kept. {REDO}"]))
 
     def _missing(self, scorings: list[Scoring]) -> tuple[list[Path], list[str]]:
         """The scores that can be made now, and the damage to arms that keeps others from it."""
         # A student whose arms all failed, while others finished, may be why, and could end the stage in the same way.
-        any_trained = any(folder.is_dir() for scoring in scorings for folder in scoring.offspring)
+        any_trained = any(folder.is_dir() for scoring in self.outputs.scorings for folder in scoring.offspring)
         missing, damage = [], {}
         for scoring in scorings:
             outdated = self.integrity.scores_fault(scoring)
@@ -120,6 +188,27 @@ class Evaluate(Stage):
         return missing, list(damage.values())
 
 
+def _fits_one(placed: Placement) -> bool:
+    return placed.sharding == "replicate" and placed.fits
+
+
+def _on_these_devices(scoring: Scoring, mesh: "Mesh") -> Model:
+    """With types that the devices have."""
+    from kdhpc.model.mesh import with_native_dtype
+    from kdhpc.training.trainer import with_types
+
+    model = replace(scoring.model, setup=with_types(scoring.model.setup, mesh))
+    if scoring.loads_teacher and isinstance(model.settings, TeacherSettings):
+        return replace(model, settings=with_native_dtype(model.settings, mesh))
+    return model
+
+
+def _is_too_large(scoring: Scoring, model: Model, mesh: "Mesh") -> bool:
+    if scoring.insists or not scoring.loads_teacher:
+        return False
+    return not _fits_one(placement_of(model.folder, model.settings, model.dtype, mesh, memory_of(mesh)))
+
+
 class _Failed(BaseException):
     """An evaluation raised on some rank. Every rank knows it, and no `except Exception` on the way may hide it."""
 
@@ -128,25 +217,24 @@ def _measure(scoring: Scoring, mesh: "Mesh") -> Scores:
     """A rank that raises tells the others at their next exchange, so that all go on to the next scoring together."""
     import torch
 
-    from kdhpc.model.memory import release_memory
     from kdhpc.model.mesh import Mesh, watched
-    from kdhpc.training.trainer import with_types
 
     class Guarded(Mesh):
         def gather(self, value: Any) -> list[Any]:
             return _values_or_failure(mesh.gather((value, None)))
 
-    evaluation, model = scoring.evaluation, replace(scoring.model, setup=with_types(scoring.model.setup, mesh))
-    release_memory()  # the model before this one
-    scores, error = Scores(), None
+    evaluation, model = scoring.evaluation, _on_these_devices(scoring, mesh)
+    scores, error, guarded = Scores(), None, Guarded(**vars(mesh))
     with torch.no_grad(), watched("evaluating"):
         try:
-            if evaluation.accepts(model):
-                scores = evaluation.run(model, Guarded(**vars(mesh)))
-                if mesh.is_first:
-                    scores.require_lined_up(evaluation.metrics)
+            if not evaluation.accepts(model):
+                scores.extras = {NOT_ACCEPTED: True}
+            elif _is_too_large(scoring, model, guarded):
+                scores.extras = {NOT_ACCEPTED: True, SKIPPED: TOO_LARGE}
             else:
-                scores.extras[NOT_ACCEPTED] = True
+                scores = evaluation.run(model, guarded)
+                if mesh.is_first:
+                    scores.require_lined_up(evaluation.declared_metrics())
         except Interrupted:
             raise
         except Exception as raised:

@@ -22,6 +22,8 @@ from kdhpc.training.schedule import Schedule
 
 GIB = 2**30
 DECODE_SECONDS, MEMORY_RATE = 0.005, 2e12  # sampling a token takes this long, and reads the weights at this rate
+LINK_RATES = {"zero3": 2e11, "offload": 2e10}  # bytes a second at which a sharded model's weights arrive
+CACHE_SHARE = 0.7  # of a decoder's memory
 # What to try where a stage does not fit. The first is also tried with more GPUs.
 TEACHING_REMEDIES = {
     "teacher.sharding: zero3": {"sharding": "zero3"},
@@ -76,6 +78,7 @@ class Workload:
     samples: int = 1  # episodes for each conversation
     passes: int = 1  # over each conversation, all kept for the backward pass
     most_scored: int | None = None  # of the held-out rows, in one evaluation
+    fetched: Any = None  # what an evaluation's `fetch` gave
 
 
 @dataclass(frozen=True)
@@ -154,18 +157,39 @@ def _training(work: Workload, machine: Machine) -> Estimate:
     )
 
 
+def place_for_scoring(sizes: ModelSizes, dtype: str, memory: int, ranks: int, gpu: bool = True) -> Placement:
+    """Each rank has examples of its own, which rules out tensor parallelism. So does a head count of one."""
+    settings = TeacherSettings.model_construct(dtype=dtype)
+    return place_teacher(replace(sizes, key_value_heads=1), settings, memory, ranks, budget.EVALUATION_PACK, gpu)
+
+
+def room_beside(weight_bytes: int, memory: int) -> int:
+    """For a scored model's activations and KV cache."""
+    return max(int(memory * budget.USABLE_SHARE) - weight_bytes, int(memory * budget.LEAST_SHARE))
+
+
 def estimate_scoring(work: Workload, machine: Machine) -> Estimate:
-    """Of one pass over the held-out rows by a model that each rank holds whole, or of its episodes on them."""
+    """Of one pass over the held-out rows, or of a model's episodes on them. It is sharded if it must be."""
     assert work.student
     data, sizes, width = work.data, work.student, value_bytes(work.arm.train.dtype)
-    weights = 0 if sizes == work.teacher else sizes.parameters * width  # the teacher may be the one that acts
+    placed = place_for_scoring(sizes, work.arm.train.dtype, machine.memory, machine.ranks)
+    own = _placed_teacher(TeacherSettings.model_construct(dtype=work.arm.train.dtype), sizes, placed, machine.ranks)
+    if work.arm.teacher and sizes == work.teacher:  # the teacher is the one that acts
+        own = Estimate(0)
     rows = math.ceil(min(data.held_out, work.most_scored or data.held_out) / machine.ranks)
-    beside = _live_teacher(work, weights, machine)
+    beside = _live_teacher(work, own.peak_bytes, machine)
+    weights = own.peak_bytes + beside.peak_bytes
     row = _row_seconds(work, sizes, machine, budget.EVALUATION_PACK, data.rows) + beside.seconds
     tokens = max(data.largest, min(budget.EVALUATION_PACK, rows * data.tokens // data.rows))
-    peak = weights + beside.peak_bytes + logits_bytes(sizes) + tokens * sizes.inference_bytes * width // 2
-    seconds, least = rows * row + _sampling_seconds(work, sizes), weights + beside.least_bytes
-    return Estimate(seconds, peak, f"replicate{beside.layout}", peak <= machine.memory, least, beside.host_bytes)
+    peak = weights + logits_bytes(sizes) + tokens * sizes.inference_bytes * width // 2
+    cached = rows * (data.tokens / data.rows + work.samples * work.new_tokens) * sizes.key_value_bytes * width / 2
+    batches = max(1, math.ceil(cached / (CACHE_SHARE * room_beside(weights, machine.memory))))
+    decoding = batches * _sampling_seconds(work, sizes)
+    if placed.sharding != "replicate":  # every token brings all weights to the GPU
+        decoding += batches * work.new_tokens * sizes.parameters * width / LINK_RATES[placed.sharding]
+    least, host = own.least_bytes + beside.least_bytes, own.host_bytes + beside.host_bytes
+    layout = placed.sharding + beside.layout
+    return Estimate(rows * row + decoding, peak, layout, peak <= machine.memory, least, host)
 
 
 def _live_teacher(work: Workload, student_bytes: int, machine: Machine) -> Estimate:
