@@ -59,7 +59,7 @@ def _lines(result: "Result") -> Iterator[str]:
     scores = {name: value for name, value in result.scores.items() if value is not None}
     facts = {
         "model": result.model,
-        "also": ", ".join(str(link / "model") for link in result.links),
+        "also": ", ".join(str(link / result.model.name) for link in result.links),
         "damage": result.damage,
         "scores": ", ".join(f"{name} {figure(scores[name])}" for name in columns_of({result.arm: scores})),
         "report": result.report,

@@ -41,6 +41,16 @@ OWN_ARGUMENTS = ("messages", "tools", "add_generation_prompt")
 DICT_ATTRIBUTES = frozenset(dir(dict))
 NO_TEMPLATE = "The tokenizer has no chat template. Set `data.chat_template`, to `chatml-tools` or a file."
 REMOVED_FLAG = re.compile(r"""replace\(\s*['"](/\w+)['"]""")  # such as /no_think, which a template obeys and takes out
+SAVED_ARGUMENTS = "chat_template_kwargs"  # where a student's tokenizer_config.json holds `data.template_args`
+# The calls of `chatml-tools`, for a response template. Each delimiter takes the blanks after it, which would otherwise
+# be read as the turn's text, in place of the text before the calls.
+BUILT_IN_CALLS = {
+    "open_pattern": r"<tool_call>(?=\s*\{)",
+    "close_pattern": r"(?<=\})\s*</tool_call>\s*",
+    "content": "json",
+    "repeats": True,
+    "transform": {"type": "function", "function": "{content}"},
+}
 
 
 class ChatTemplate:
@@ -73,6 +83,15 @@ class ChatTemplate:
         if not facts["template"]:
             raise KdhpcError(NO_TEMPLATE)
         return cls(tokenizer, facts["template"], facts["template_args"], facts["stop_tokens"])
+
+    @classmethod
+    def of_folder(cls, folder: Path, arguments: Mapping[str, Any], trust_remote_code: bool = False) -> "ChatTemplate":
+        """A saved model's, with the arguments that it was trained with. `arguments` override those."""
+        tokenizer = load_tokenizer(folder, trust_remote_code)
+        if not (text := template_text(tokenizer, None)):
+            raise KdhpcError(f"{folder} is no chat model: its tokenizer has no chat template.")
+        saved = optional_json(folder / "tokenizer_config.json").get(SAVED_ARGUMENTS) or {}
+        return cls(tokenizer, text, {**saved, **arguments}, declared_stop_tokens(tokenizer, folder))
 
     def reads(self, argument: str) -> bool:
         return argument in self._names
@@ -150,11 +169,33 @@ def template_text(tokenizer: Any, name: str | None) -> str | None:
     except (OSError, UnicodeError) as error:
         raise KdhpcError(f"data.chat_template: {name} cannot be read: {error}") from None
     if name in BUILT_IN_TEMPLATES:  # these serve any tokenizer, with its own first and last token
-        if "<|im_end|>" not in tokenizer.get_added_vocab() and tokenizer.eos_token:
-            text = text.replace("<|im_end|>", tokenizer.eos_token)
+        text = text.replace("<|im_end|>", _built_in_end(tokenizer))
         if begin_token(tokenizer) is not None:
             text = "{{- bos_token -}}\n" + text
     return text
+
+
+def _built_in_end(tokenizer: Any) -> str:
+    return "<|im_end|>" if "<|im_end|>" in tokenizer.get_added_vocab() else tokenizer.eos_token or "<|im_end|>"
+
+
+def built_in_response_template(tokenizer: Any) -> dict[str, Any] | None:
+    """What `tokenizer.parse_response` needs to read a turn, if the tokenizer's chat template is `chatml-tools`."""
+    if tokenizer.chat_template != template_text(tokenizer, "chatml-tools"):
+        return None
+    fields = {
+        "reasoning_content": {"open_pattern": r"\A<think>", "close_pattern": r"</think>\s*"},
+        "tool_calls": BUILT_IN_CALLS,
+        "content": {"close_pattern": rf"{re.escape(_built_in_end(tokenizer))}\s*"},
+    }
+    defaults = {"role": "assistant", "content": ""}
+    return {"defaults": defaults, "start_anchor": "<|im_start|>assistant\n", "fields": fields}
+
+
+def writes_built_in_calls(folder: Path) -> bool:
+    """Whether a saved student writes calls as `chatml-tools` does, which is Hermes's way."""
+    template = optional_json(folder / "tokenizer_config.json").get("response_template") or {}
+    return template.get("fields", {}).get("tool_calls") == BUILT_IN_CALLS
 
 
 def _one_template(templates: str | dict[str, str]) -> str:

@@ -16,7 +16,8 @@ from kdhpc.model.config import weight_files
 from kdhpc.pipeline.inputs import Inputs, remembered
 from kdhpc.pipeline.outputs import Scoring
 from kdhpc.progress import log
-from kdhpc.training.arm import CARD, ArmFolder, facts_of, link_model, model_card
+from kdhpc.training.arm import CARD, ArmFolder, facts_of, link_model, saved_weights_key
+from kdhpc.training.card import model_card
 
 
 class Integrity:
@@ -55,7 +56,7 @@ class Integrity:
         except KdhpcError as error:
             return str(error)
         model = scoring.model
-        if model.settings.arm and manifest.get("weights") != ArmFolder(model.folder.parent).weights_key():
+        if model.settings.arm and manifest.get("weights") != saved_weights_key(model.folder):
             return f"{model.folder} has been saved again since it was scored."
         if scoring.loads_teacher and scoring.insists and SKIPPED in manifest["scores"]["extras"]:
             return "The teacher was left out before, and evaluate.teacher now asks for it."

@@ -69,10 +69,18 @@ class Outputs:
         return self.job.first_student(model.arm) if model.arm else model
 
     def folder_of(self, model: ModelSettings) -> Path:
-        return self.arm_folder(model.arm) / "model" if model.arm else self.inputs.model_folder(model)
+        return self.result_of(model.arm) if model.arm else self.inputs.model_folder(model)
+
+    def result_of(self, name: str) -> Path:
+        """The saved student that is scored for an arm, and that other arms read."""
+        return ArmFolder(self.arm_folder(name)).result(self.job.arms[name].train.result)
+
+    def result_key(self, name: str) -> str:
+        folder = self.arm_folder(name).name
+        return f"{folder}/best" if self.job.arms[name].train.result == "best" else folder
 
     def weights_key(self, model: ModelSettings) -> str:
-        return self.arm_folder(model.arm).name if model.arm else self.inputs.weights(model)
+        return self.result_key(model.arm) if model.arm else self.inputs.weights(model)
 
     def origin_of(self, model: ModelSettings) -> dict[str, Any]:
         if model.arm:
@@ -220,7 +228,7 @@ class Outputs:
             key = live if needs.data and not needs.cache else [*live, key]
         elif needs.teacher_files and self.job.teacher:
             key.append(self.teacher_key(self.job.teacher))
-        key += [self.arm_folder(other).name for other in needs.arms]
+        key += [self.result_key(other) for other in needs.arms]
         return key + [self.inputs.file(path) for path in needs.files]
 
     def arm_stem(self, name: str) -> Path:
@@ -229,6 +237,7 @@ class Outputs:
             arm = self.arms[name]
             settings, student = arm.keyed(), self.student_of(name) if arm.student else None
             settings["train"].pop("more_steps", None)
+            settings["train"].pop("result", None)  # both students are saved, whichever is the result
             made_of: list[Any] = [self.needs_key(name, arm.needs), student and self.weights_key(student), settings]
             if self.versions["arm"] > 1:
                 made_of.append(self.inputs.side_files(student) if student and not student.arm else None)
@@ -247,6 +256,9 @@ class Outputs:
         needs, student = needs or arm.needs, self.student_of(name) if arm.student else None
         loaded = needs.teacher or (self.job.teacher if needs.teacher_files else None)
         kin = self.store.glob(f"{self.arm_stem(name).name}*")
+        origin = {"student": student and self.origin_of(student), "teacher": teacher and self.origin_of(teacher)}
+        if student and student.arm:
+            origin["base"] = self.origin_of(self.untrained(student))
         return ArmSetup(
             name=name,
             arm=arm,
@@ -257,9 +269,9 @@ class Outputs:
             cache=self.cache if self.job.teaches or self.job.cache.path else None,
             contents=self.contents,
             teacher_folder=self.folder_of(loaded) if loaded else None,
-            origin={"student": student and self.origin_of(student), "teacher": teacher and self.origin_of(teacher)},
+            origin=origin,
             earlier=tuple(folder for folder in kin if int(folder.name.partition("+")[2] or 0) < arm.train.more_steps),
-            arms={other: ArmFolder(self.arm_folder(other)).model for other in needs.arms},
+            arms={other: self.result_of(other) for other in needs.arms},
         )
 
     def fetched_by(self, evaluation: Evaluation) -> Any:
@@ -318,7 +330,7 @@ def _scorings(outputs: Outputs, evaluation: Evaluation) -> Iterator[Scoring]:
     offspring = {}
     for arms in starts.values():
         row = f"{UNTRAINED} ({arms[0][1]})" if rows else UNTRAINED
-        rows[row], offspring[row] = arms[0], tuple(outputs.arm_folder(name) / "model" for _, name in arms)
+        rows[row], offspring[row] = arms[0], tuple(outputs.result_of(name) for _, name in arms)
     for name, arm in outputs.arms.items():
         rows[name] = (
             ModelSettings(arm=name, trust_remote_code=bool(arm.student and arm.student.trust_remote_code)),

@@ -8,7 +8,7 @@ import contextlib
 import os
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -39,6 +39,7 @@ class Record:
     keys: list[str]  # of its stages
     uses: list[str]  # folders of the store
     arms: dict[str, str]  # the folder of each; an earlier kdhpc did not record them
+    best: list[str]  # the arms with `train.result: best`
     time: float
     is_run: bool  # or only a look, such as `report`
     frozen: Path
@@ -54,7 +55,7 @@ def read_records(output: Path) -> list[Record]:
                 frozen = settings.pop(FROZEN)
                 job_file = _find_job_file(Path(frozen["cwd"]), frozen["job_file"], settings["output"], output)
                 time, is_run = frozen.get("time", path.stat().st_mtime), path.parent.name == "jobs"
-                made = frozen["keys"], frozen["uses"], frozen.get("arms", {})
+                made = frozen["keys"], frozen["uses"], frozen.get("arms", {}), frozen.get("best", [])
                 records.append(Record(job_file, settings, *made, time, is_run, path))
             except (KdhpcError, KeyError, TypeError):
                 raise KdhpcError(f"{path} is damaged. Remove it; it only describes a run that was started.") from None
@@ -73,7 +74,7 @@ def _find_job_file(cwd: Path, job_file: str, named_output: str, output: Path) ->
 
 @dataclass(frozen=True)
 class Result:
-    """One finished arm."""
+    """One finished arm's `model`, or its `best` where a job has made that the result."""
 
     arm: str
     finished: str  # in ISO 8601
@@ -110,28 +111,41 @@ def finished_results(output: Path) -> list[Result]:
     links: dict[Path, list[Path]] = {}
     for link in sorted(output.glob("arms/*")):
         links.setdefault(link.resolve(), []).append(link)
-    results = []
+    results: list[Result] = []
     for arm in _finished_arms(store):
-        manifest, folder = arm.read_manifest(), arm.path.resolve()
-        # The first run to use it made it. A later one may only have started from it.
-        maker = next((record for record in reversed(records.get(folder, [])) if record.is_run), None)
-        settings = {key: maker.settings[key] for key in ("data", "teacher", "cache") if maker and key in maker.settings}
-        report, scores = _scores(store, folder, [one for one in records.get(folder, []) if one.arms or one is maker])
-        results.append(
-            Result(
-                arm=manifest["arm"],
-                finished=manifest["made"]["time"],
-                model=arm.model,
-                links=links.get(folder, []),
-                steps=manifest["steps"],
-                settings=_without_defaults(manifest["settings"]) | settings,
-                job_file=maker.job_file if maker else None,
-                scores=scores,
-                report=report,
-                damage=Integrity(inputs).arm_fault(arm),
-            )
-        )
+        folder, damage = arm.path.resolve(), Integrity(inputs).arm_fault(arm)
+        results += _results_of(arm, records.get(folder, []), links.get(folder, []), damage)
     return sorted(results, key=lambda result: result.finished, reverse=True)
+
+
+def _results_of(arm: ArmFolder, records: list[Record], links: list[Path], damage: str | None) -> Iterator[Result]:
+    """One for each `train.result` that the arm has had. `records` are those that use its folder, newest first."""
+    manifest, store, folder = arm.read_manifest(), arm.path.parent, arm.path.resolve()
+    # The first run to use it made it. A later one may only have started from it.
+    maker = next((record for record in reversed(records) if record.is_run), None)
+    inputs = {key: maker.settings[key] for key in ("data", "teacher", "cache") if maker and key in maker.settings}
+    uses: dict[str, list[tuple[Record, str]]] = {}  # by result, with the arm's name in each record
+    for record in records:
+        names = [name for name, stored in record.arms.items() if (store / stored).resolve() == folder]
+        if record is maker and not record.arms:  # an earlier kdhpc's
+            names = [manifest["arm"]]
+        for name in names:
+            uses.setdefault("best" if name in record.best else "last", []).append((record, name))
+    for which, named in (uses or {"last": []}).items():
+        settings = manifest["settings"] | {"train": manifest["settings"]["train"] | {"result": which}}
+        report, scores = _scores(store, named)
+        yield Result(
+            arm=manifest["arm"],
+            finished=manifest["made"]["time"],
+            model=arm.result(which),
+            links=links,
+            steps=manifest["best_step" if which == "best" else "steps"],
+            settings=_without_defaults(settings) | inputs,
+            job_file=maker.job_file if maker else None,
+            scores=scores,
+            report=report,
+            damage=damage,
+        )
 
 
 def _finished_arms(store: Path) -> list[ArmFolder]:
@@ -164,15 +178,12 @@ def _without_defaults(settings: dict[str, Any]) -> dict[str, Any]:
     return rest | {"loss": loss} | sections
 
 
-def _scores(store: Path, folder: Path, records: list[Record]) -> tuple[Path | None, dict[str, float | None]]:
-    """The newest report that scores the arm in `folder`, and those scores."""
-    for record in records:
-        names = [name for name, stored in record.arms.items() if (store / stored).resolve() == folder]
-        if not record.arms:  # an earlier kdhpc's, which made it
-            names = [ArmFolder(folder).read_manifest()["arm"]]
+def _scores(store: Path, named: list[tuple[Record, str]]) -> tuple[Path | None, dict[str, float | None]]:
+    """The first of these runs' reports that scores the arm of that name, and those scores."""
+    for record, arm in named:
         for report in (store / name for name in record.uses if name.startswith("report-")):
             with contextlib.suppress(FileNotFoundError, ValueError, LookupError):
-                return report / REPORTS[1], read_json(report / REPORTS[0])["arms"][names[0]]
+                return report / REPORTS[1], read_json(report / REPORTS[0])["arms"][arm]
     return None, {}
 
 

@@ -153,6 +153,8 @@ class Run:
         arms = {name: self.arm(name).path.name for name in self.job.arms}
         frozen |= {"keys": keys, "uses": self.uses(), "arms": arms, "pins": self.inputs.pins}
         frozen["scorings"] = self.outputs.scorings_version
+        if best := [name for name, arm in self.job.arms.items() if arm.train.result == "best"]:
+            frozen["best"] = best
         name = key_of(yaml.safe_dump(self.settings | {FROZEN: frozen}, sort_keys=False))
         text = yaml.safe_dump(self.settings | {FROZEN: frozen | {"time": time.time()}}, sort_keys=False)
         path = self.store / ("looks" if only_looks or self.is_frozen else "jobs") / f"{name}.yaml"

@@ -251,6 +251,9 @@ class TrainSettings(Settings):
     without `bfloat16` takes a type that it has."""
     eval_every: int | None = Field(None, gt=0)
     """Steps between evaluations. By default, a quarter of the run. The first and last step always have one."""
+    result: Literal["last", "best"] = "last"
+    """The student that is scored, and that other arms start or learn from: the last step's, in `model/`, or that of
+    the lowest held-out loss, in `best/`. Changing it does not train this arm again."""
     zero: Literal[1, 2, 3, "auto"] = "auto"
     """The DeepSpeed ZeRO stage. `auto` takes the lowest that leaves room for the longest conversation."""
     offload: bool = False

@@ -26,7 +26,7 @@ from kdhpc.spec.sections import TeacherSettings
 from kdhpc.spec.site import Site
 from kdhpc.stages.prepare import ensure_corpus
 from kdhpc.stopping import Interrupted, stop_requested
-from kdhpc.training.arm import ArmFolder
+from kdhpc.training.arm import ArmFolder, saved_weights_key
 
 if TYPE_CHECKING:
     from kdhpc.model.mesh import Mesh
@@ -156,7 +156,7 @@ class Evaluate(Stage):
             else:
                 if mesh.is_first:
                     model = scoring.model
-                    weights = ArmFolder(model.folder.parent).weights_key() if model.settings.arm else None
+                    weights = saved_weights_key(model.folder) if model.settings.arm else None
                     scores.write(scoring.destination, weights)
             left[scoring.row] -= 1
             if progress and not left[scoring.row]:

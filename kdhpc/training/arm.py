@@ -1,4 +1,4 @@
-"""One arm as paths and files: what training it takes, its folder, its logs and model card, and the lease on it.
+"""One arm as paths and files: what training it takes, its folder, its logs, and the lease on it.
 
 Login nodes import this module, so it loads no torch. The lease keeps a second process off an arm without file locks,
 which many shared file systems lack: its holder rewrites a file every few seconds.
@@ -7,7 +7,6 @@ which many shared file systems lack: its holder rewrites a file every few second
 import contextlib
 import json
 import os
-import re
 import shutil
 import socket
 import threading
@@ -18,7 +17,6 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-import yaml
 
 from kdhpc.errors import KdhpcError
 from kdhpc.files import (
@@ -34,7 +32,6 @@ from kdhpc.files import (
     with_checksum,
     write_json,
 )
-from kdhpc.model.config import saved_dtype
 from kdhpc.progress import log, log_error
 from kdhpc.spec.arm import Arm
 from kdhpc.spec.sections import Contents
@@ -44,11 +41,6 @@ LOGS = ("metrics.jsonl", "eval.jsonl")
 CARD = "README.md"
 ADAPTER = "adapter"  # its folder, inside that of the merged model
 TASK_OUTPUTS = ".task-outputs"  # holds an empty file for each file or folder that the arm's task writes
-ROUNDING_WARNINGS = {
-    "float32": "Casting it to 16 bits can round a small update away. vLLM does so unless it is told the type.",
-    "float16": "Casting it to bfloat16, or quantising it, can round a small update away.",
-    "bfloat16": "Quantising it can round a small update away.",
-}
 BEAT_SECONDS = 5
 BEATS_TO_WAIT = 4
 BUSY = "Another process is training this arm. Let it finish, or stop it first."
@@ -90,6 +82,10 @@ class ArmFolder:
     @property
     def best(self) -> Path:
         return self.path / "best"
+
+    def result(self, which: str) -> Path:
+        """The saved student that `train.result` names."""
+        return self.best if which == "best" else self.model
 
     @property
     def set_aside(self) -> Path:
@@ -159,13 +155,14 @@ class ArmFolder:
         has_adapters = all((folder / ADAPTER).is_dir() for folder in (self.model, self.best))
         return not was_exact and (has_adapters or manifest["steps"] in self.checkpoints())
 
-    def weights_key(self) -> str | None:
-        """Of the finished arm's `model`, if its manifest has checksums."""
-        try:
-            files = self.read_manifest().get("files")
-        except KdhpcError:
-            return None
-        return files and key_of({name: listed for name, listed in files.items() if name.startswith("model/")})
+
+def saved_weights_key(saved: Path) -> str | None:
+    """Of a finished arm's `model` or `best`, if its manifest has checksums."""
+    try:
+        files = ArmFolder(saved.parent).read_manifest().get("files")
+    except KdhpcError:
+        return None
+    return files and key_of({name: listed for name, listed in files.items() if name.startswith(f"{saved.name}/")})
 
 
 def _by_step(folder: Path) -> dict[int, Path]:
@@ -194,51 +191,11 @@ def link_model(source: Path, destination: Path, card: str | None = None) -> None
             (folder / CARD).write_text(card, encoding="utf-8")
 
 
-def model_card(step: int, facts: dict[str, Any], folder: Path, corpus: Path) -> str:
-    """Of the model that is saved in `folder`."""
-    header: dict[str, Any] = {"tags": ["kdhpc", "distillation"]}
-    parts = ["# A student trained with kdhpc", "The licences of its base model, teacher and data apply."]
-    student = facts["origin"].get("student")
-    if student and student["revision"] and not Path(student["model"]).is_absolute():
-        header["base_model"] = student["model"]
-    if student and (not facts["settings"].get("task") or holds_language_model(folder)):
-        header["library_name"] = "transformers"
-        parts += _how_to_serve(folder, read_json(corpus / MANIFEST).get("template_args"))
-    parts += ["## Origin", _fenced({"saved_step": step, **facts})]
-    return "\n\n".join([f"---\n{yaml.safe_dump(header)}---", *parts]) + "\n"
-
-
 def holds_language_model(folder: Path) -> bool:
-    """Whether a task of a user's own has saved a model with a head for the next token."""
+    """Whether its config names a model with a head for the next token."""
     config = read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
     endings = "ForCausalLM", "LMHeadModel", "ForConditionalGeneration"
     return any(name.endswith(endings) for name in config.get("architectures") or ())
-
-
-def _how_to_serve(folder: Path, template_args: dict[str, Any] | None) -> list[str]:
-    dtype = saved_dtype(folder)
-    parts = [
-        "## How to serve it",
-        f"Serve it in {dtype}, the type that it was saved and scored in: "
-        f'`from_pretrained(FOLDER, dtype="{dtype}")`, or `vllm serve FOLDER --dtype {dtype}`. '
-        f"{ROUNDING_WARNINGS[dtype]}",
-    ]
-    if (folder / ADAPTER).is_dir():
-        rounded = "" if dtype == "float32" else ", with stochastic rounding, which keeps a small update"
-        parts.append(
-            f"The LoRA adapter is already merged in{rounded}. `adapter/` holds it alone, for peft to put on the "
-            "base model. Do not merge it yourself in 16 bits: rounding to the nearest loses much of what it learnt."
-        )
-    if template_args:
-        parts += ["It was trained with these arguments to its chat template:", _fenced(template_args)]
-    return parts
-
-
-def _fenced(values: dict[str, Any]) -> str:
-    """In a block of YAML, where names and settings stay text."""
-    body = yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
-    fence = "`" * max([3, *(len(ticks) + 1 for ticks in re.findall("`+", body))])
-    return f"{fence}yaml\n{body}{fence}"
 
 
 class Metrics:

@@ -1,7 +1,8 @@
 """Completes the folder of a saved student, and checks it.
 
-The tokenizer, processor and generation files are the source's, with what training changed: the chat template and the
-end tokens. Then the folder is loaded afresh, and it must give the logits of the model that is being trained.
+The tokenizer, processor and generation files are the source's, with what training changed: the chat template with
+its arguments and response template, and the end tokens. Then the folder is loaded afresh, and it must give the logits
+of the model that is being trained.
 """
 
 import re
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from kdhpc.data.corpus import Corpus
+from kdhpc.data.template import SAVED_ARGUMENTS, built_in_response_template
 from kdhpc.data.tokenizer import OTHER_TOKENIZER_FILES, load_tokenizer, optional_json
 from kdhpc.files import read_json, write_json
 from kdhpc.model.config import SIDE_FILES, TOKENIZER_SIDE_FILES, saved_dtype
@@ -59,6 +61,20 @@ def save_side_files(source: Path, corpus: Corpus, trust_remote_code: bool, folde
         _update(folder / "tokenizer_config.json", special)
         if (folder / "special_tokens_map.json").exists():
             _update(folder / "special_tokens_map.json", special)
+    if template:
+        _describe_template(folder, teachers, template == own.chat_template, corpus.manifest.get("template_args"))
+
+
+def _describe_template(folder: Path, teachers: Any, is_own: bool, arguments: dict[str, Any] | None) -> None:
+    """Those of the source would be wrong for another template, or for other arguments."""
+    config = optional_json(folder / "tokenizer_config.json")
+    inherited = config.get("response_template") if is_own else getattr(teachers, "response_template", None)
+    wanted = {
+        "response_template": built_in_response_template(teachers) or inherited,
+        SAVED_ARGUMENTS: arguments or None,
+    }
+    if changes := {key: value for key, value in wanted.items() if config.get(key) != value}:
+        _update(folder / "tokenizer_config.json", changes)
 
 
 def declared_end_tokens(folder: Path) -> list[int]:

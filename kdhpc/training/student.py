@@ -32,7 +32,8 @@ from kdhpc.patches.transformers import use_thread_lock_for_progress_bars
 from kdhpc.progress import log
 from kdhpc.spec.arm import Arm
 from kdhpc.spec.sections import LoraSettings
-from kdhpc.training.arm import ADAPTER, CARD, ArmFolder, facts_of, is_written_by_kdhpc, model_card
+from kdhpc.training.arm import ADAPTER, CARD, ArmFolder, facts_of, is_written_by_kdhpc
+from kdhpc.training.card import model_card
 from kdhpc.training.export import ExportCheck, declared_end_tokens, save_side_files
 
 # A row is untrained if another lies this near, as a share of its distance from the mean row. In SmolLM2-135M,

@@ -33,8 +33,9 @@ from kdhpc.progress import Progress, log
 from kdhpc.spec.sections import TrainSettings
 from kdhpc.stopping import Interrupted, stop_requested
 from kdhpc.training import checkpoints
-from kdhpc.training.arm import ArmFolder, ArmSetup, Metrics, link_model, model_card
+from kdhpc.training.arm import ArmFolder, ArmSetup, Metrics, link_model
 from kdhpc.training.budget import DEFAULT_PACK, Budget, choose_budget, with_zero_stage
+from kdhpc.training.card import model_card
 from kdhpc.training.engine import Engine
 from kdhpc.training.schedule import Schedule
 from kdhpc.training.student import merge_candidates_again, merge_finished_again
@@ -387,7 +388,7 @@ class Trainer:
         facts = {
             "arm": setup.name,
             "origin": setup.origin,
-            "settings": setup.arm.model_dump(mode="json"),
+            "settings": setup.arm.model_dump(mode="json", exclude={"train": {"result"}}),  # which may yet change
             "steps": last,
             "best_step": best,
             "ranks": self.mesh.size,
