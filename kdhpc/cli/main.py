@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from kdhpc.cli import cache, cluster, init, inspect, planning, results, stages
+from kdhpc.cli import cache, chat, cluster, init, inspect, planning, results, stages
 from kdhpc.errors import KdhpcError
 from kdhpc.progress import log_to_terminal
 from kdhpc.stopping import EXIT_INTERRUPTED, Interrupted
@@ -40,6 +40,7 @@ for command in (
     stages.train,
     stages.evaluate,
     stages.report,
+    chat.chat,
     results.decide,
 ):
     app.command()(command)

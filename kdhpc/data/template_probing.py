@@ -109,6 +109,10 @@ class TemplateProbe:
             message = message | {"reasoning_content": both, "content": ""}
         return self.reasoning.shaped(message, inline="tool_calls" not in message or self.text_before_calls)
 
+    def without_frame(self, text: str) -> str:
+        """A generated turn's text, after any headers of its own, such as the channels that gpt-oss names."""
+        return any_of(self.frame).split(text.replace(self.generation_prompt, ""))[-1]
+
     def require_tool_use(self, conversation: Conversation, render_row: Callable[[], str]) -> None:
         """Refuses a conversation with a kind of tool use that the template cannot write.
 
@@ -253,6 +257,14 @@ class Reasoning:
             block = thought.join(self._block)
             return shaped | {"content": block + content if content else block.rstrip()}
         return message | dict.fromkeys(self._keys, thought)
+
+    def split(self, text: str, prompt: str) -> tuple[str, str]:
+        """The reasoning of a generated turn, and the rest. The generation prompt `prompt` may have opened the block."""
+        opening, closing = self._tags
+        thought, closed, rest = text.rpartition(closing)
+        if closed and (opening in thought or prompt.rstrip().endswith(opening)):
+            return thought.split(opening, 1)[-1].strip(), rest
+        return "", text
 
     def written_into(self, text: str, start: int, prompt: str, thought: str) -> str:
         """`text`, with `thought` opening the turn that begins at `start`, after the generation prompt `prompt`.

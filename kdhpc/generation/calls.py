@@ -134,6 +134,11 @@ class CallFormat:
             calls += found or [Call("", {}, "the call is incomplete")]
         return calls
 
+    def before_calls(self, text: str) -> str:
+        """What a turn says before its first call. `text` holds no reasoning."""
+        opener = self._syntax.opener if self._syntax else re.escape(self._template.probe.call_opener)
+        return re.split(opener, text, maxsplit=1)[0]
+
     def _read_as_the_tokenizer_says(self, turn: str, schemas: Schemas) -> list[Call]:
         probe, template = self._template.probe, getattr(self._template.tokenizer, "response_template", None)
         calls = _parsed(turn, template, probe.generation_prompt, schemas) if template else []
