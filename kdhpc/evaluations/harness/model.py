@@ -115,7 +115,7 @@ class HarnessModel(TemplateLM):
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = True) -> list[str]:
         items = [(at, request.args[0], normalize_gen_kwargs(request.args[1])) for at, request in enumerate(requests)]
-        temperatures = sorted({asked["temperature"] for _, _, asked in items})
+        temperatures = sorted({asked.get("temperature", 0) for _, _, asked in items})
         answers = self._dealt(partial(self._answer, temperatures), items)
         for request, answer in zip(requests, answers, strict=True):
             self.answers.setdefault((request.task_name, request.doc_id), []).append(answer)
@@ -137,7 +137,9 @@ class HarnessModel(TemplateLM):
         longest = max(self._mesh.gather(max((len(e) + e.prompt.max_new_tokens for e in episodes), default=1)))
         turn = OneTurn(template, longest, longest)
         for temperature in temperatures:
-            some = [one for one, item in zip(episodes, items, strict=True) if item[2]["temperature"] == temperature]
+            some = [
+                one for one, item in zip(episodes, items, strict=True) if item[2].get("temperature", 0) == temperature
+            ]
             self._loaded.generate(lambda packed, memory: roll_out(packed, turn, some, temperature, memory))  # noqa: B023
 
         def answer(episode: Episode) -> Answer:

@@ -106,7 +106,7 @@ def _require_usable(task: Any) -> None:
         raise KdhpcError(f"{name} gets its data in a way of its own, so that cannot be fetched beforehand.")
     if task.OUTPUT_TYPE == "generate_until":
         asked = normalize_gen_kwargs(task.config.generation_kwargs)
-        unread = set() if asked["temperature"] else {"top_p", "top_k"}
+        unread = set() if asked.get("temperature") else {"top_p", "top_k"}
         if others := sorted(asked.keys() - DECODING - unread):
             raise KdhpcError(f"{name} decodes with '{others[0]}', and kdhpc samples only by temperature.")
     if not figures_of(task):
