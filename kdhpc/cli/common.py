@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -33,11 +33,16 @@ def print_table(head: Sequence[str], rows: Sequence[Sequence[str]], numbers: Seq
         print("  ".join(cells).rstrip())
 
 
-def print_report(path: Path) -> None:
-    from kdhpc.reporting.sections import columns_of
+def report_columns(report: dict[str, Any]) -> list[str]:
+    """The whole metrics, without their parts. A report of version 0.1.0 does not list them."""
+    names = (name for row in report["arms"].values() for name in row if "/" not in name)
+    return report.get("columns") or list(dict.fromkeys(names))
 
+
+def print_report(path: Path) -> None:
     report = read_json(path)
-    if columns := columns_of(report["arms"]):
+    verdict = report["verdict"]
+    if columns := report_columns(report):
         rows = [
             [name, *("" if row.get(metric) is None else figure(row[metric]) for metric in columns)]
             for name, row in report["arms"].items()
@@ -49,5 +54,7 @@ def print_report(path: Path) -> None:
             print("kl is a lower bound, from sparse targets.")
         elif report["kl"] == "over the stored entries":
             print("kl is over the stored entries alone.")
-    lines = ["", report["verdict"]["headline"], *report["verdict"]["reasons"], f"More in {path.with_suffix('.html')}"]
-    print(printable("\n".join(lines)))
+        if report.get("teacher_ce") == "lower bound":
+            print("The teacher's ce is a lower bound, from sparse targets.")
+    paragraphs = [*report.get("warnings", ()), "\n".join([verdict["headline"], *verdict["reasons"]])]
+    print(printable("\n" + "\n\n".join(paragraphs) + f"\nMore in {path.with_suffix('.html')}"))

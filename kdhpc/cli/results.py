@@ -13,8 +13,9 @@ from typing import TYPE_CHECKING, Annotated, Any, get_args
 
 import typer
 
-from kdhpc.cli.common import JobFile, Overrides, print_table
+from kdhpc.cli.common import JobFile, Overrides, print_table, report_columns
 from kdhpc.errors import KdhpcError, did_you_mean, printable
+from kdhpc.files import read_json
 
 if TYPE_CHECKING:
     from kdhpc.pipeline.results import Result
@@ -53,15 +54,15 @@ def _as_overrides(settings: dict[str, Any], start: str = "") -> Iterator[str]:
 
 def _lines(result: "Result") -> Iterator[str]:
     from kdhpc.reporting.blocks import figure
-    from kdhpc.reporting.sections import columns_of
 
     yield f"{result.arm}: finished {result.finished}, after {result.steps:,} steps"
     scores = {name: value for name, value in result.scores.items() if value is not None}
+    columns = report_columns(read_json(result.report.with_suffix(".json"))) if result.report else []
     facts = {
         "model": result.model,
         "also": ", ".join(str(link / result.model.name) for link in result.links),
         "damage": result.damage,
-        "scores": ", ".join(f"{name} {figure(scores[name])}" for name in columns_of({result.arm: scores})),
+        "scores": ", ".join(f"{name} {figure(scores[name])}" for name in columns if name in scores),
         "report": result.report,
         "job file": result.job_file,
         "settings": " ".join(_as_overrides(result.settings)),
@@ -81,6 +82,7 @@ def clean(
     from rich.filesize import decimal
 
     from kdhpc.launch.status import busy_keys
+    from kdhpc.pipeline.links import REHEARSAL
     from kdhpc.pipeline.run import Run
     from kdhpc.planning import clean as cleaning
 
@@ -90,7 +92,7 @@ def clean(
         return
     busy = busy_keys(run)
     items = cleaning.removables(run, busy)
-    rehearsed = Run(run.settings | {"output": str(run.output / cleaning.REHEARSAL)}, str(job))
+    rehearsed = Run(run.settings | {"output": str(run.output / REHEARSAL)}, str(job))
     if (paths := cleaning.rehearsal_paths(rehearsed.output)) and not busy_keys(rehearsed):
         items.insert(0, cleaning.Removable(cleaning.SUPERSEDED, "rehearsal", paths))
     if busy:

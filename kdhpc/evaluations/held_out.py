@@ -1,7 +1,8 @@
 """Held-out cross-entropy, KL to the teacher and top-1 agreement, over all supervised tokens and by their kind.
 
 One forward pass reads the held-out conversations as packs, and compares each target with the cache. Without a cache
-there is only cross-entropy. The turns that are furthest from the teacher are kept for the report.
+there is only cross-entropy. The turns that are furthest from the teacher are kept for the report. The teacher's
+own row needs no model: the report reads it from the cache.
 """
 
 from collections.abc import Mapping, Sequence
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from kdhpc.evaluations.evaluation import Evaluation, Model, Scores
 from kdhpc.reporting.blocks import Block, Section, Table, Text, Transcript, figure
-from kdhpc.spec.arm import Needs
+from kdhpc.spec.arm import TEACHER, Needs
 from kdhpc.spec.job import Job, Metric
 from kdhpc.training.arm import ArmSetup
 
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from kdhpc.data.packing import Tree
     from kdhpc.model.mesh import Mesh
     from kdhpc.training.losses import Chunk
+    from kdhpc.training.task import MicroBatch
 
 COLUMNS = ("ce", "kl", "agreement")  # of each target's values
 KINDS = {"prose": "prose", "tool_calls": "tool calls"}
@@ -58,11 +60,8 @@ class HeldOutLosses(Evaluation):
         return model.is_language_model
 
     def run(self, model: Model, mesh: "Mesh") -> Scores:
-        import torch
-
         from kdhpc.cache.reader import Cache
         from kdhpc.data.corpus import EVAL
-        from kdhpc.model.self_check import load_verified
         from kdhpc.training.budget import EVALUATION_PACK
         from kdhpc.training.dataset import PackDataset
         from kdhpc.training.losses import measure_targets
@@ -73,15 +72,19 @@ class HeldOutLosses(Evaluation):
         sparse = bool(cache and cache.has_top_k and not exact)
         needs = setup.contents.model_copy(update={"layers": (), "last_hidden": exact})
         dataset = PackDataset(setup.corpus, setup.cache, needs, [1.0] if sparse else [])
-        student = load_verified(model.folder, model.settings, getattr(torch, model.dtype), mesh)
+        loaded = model.load(mesh)
         teacher_head = dataset.teacher_head(mesh.device)
         rows = dataset.corpus.supervised_rows(EVAL).tolist()
         measure, results, turns = partial(_per_target, exact, exact or sparse), {}, []
-        for batch in dataset.held_out(student, EVALUATION_PACK):
+
+        def measured(batch: "MicroBatch") -> list[tuple[Any, "torch.Tensor"]]:
             pack, targets = batch.inputs
             of_states = partial(measure_targets, measure, targets.to(mesh.device), teacher_head)
-            values = student.with_head(student(pack).last, of_states)
-            for one, own in zip(batch.examples, values.cpu().split(pack.target_counts), strict=True):
+            values = loaded.packed.with_head(loaded.packed(pack).last, of_states)
+            return list(zip(batch.examples, values.cpu().split(pack.target_counts), strict=True))
+
+        for examples in loaded.map(measured, dataset.held_out(loaded.packed, EVALUATION_PACK)):
+            for one, own in examples:
                 results[one.row] = _by_kind(one.tree, own.numpy())
                 if exact or sparse:
                     turns.append(_furthest_turn(one.row, one.tree, own[:, COLUMNS.index("kl")].numpy()))
@@ -94,15 +97,47 @@ class HeldOutLosses(Evaluation):
         return scores
 
     def summary(self, scores: dict[str, Scores]) -> dict[str, Any]:
-        return {"kl": next((one.extras["kl"] for one in scores.values() if "kl" in one.sums), None)}
+        kl = next((one.extras["kl"] for row, one in scores.items() if "kl" in one.sums and row != TEACHER), None)
+        bounded = scores[TEACHER].extras["bounded"] if TEACHER in scores else None
+        return {"kl": kl, "teacher_ce": None if bounded is None else "lower bound" if bounded else "exact"}
 
     def sections(self, scores: dict[str, Scores], best: Model | None) -> list[Section]:
         kl = self.summary(scores)["kl"]
-        sections = [Section("", [Text(KL_NOTES[kl])] if kl else []), _kinds_section(scores)]
+        notes: list[Block] = [Text(KL_NOTES[kl])] if kl else []
+        if TEACHER in scores and (bounded := scores[TEACHER].extras["bounded"]):
+            notes.append(
+                Text(
+                    f"The teacher's ce is a lower bound: {100 * bounded:.2g}% of the recorded tokens are not among its "
+                    "cached top-k, and each counts as likely as it can be. With cache.last_hidden it is exact."
+                )
+            )
+        sections = [Section("", notes), _kinds_section(scores)]
         if best:  # its student carries the corpus's tokenizer
             turns, tokenizer = scores[best.row].extras["furthest"], best.folder / "tokenizer.json"
             sections.append(_furthest_section(best.row, turns, best.setup.corpus, tokenizer))
         return sections
+
+
+def teacher_scores(folder: Path) -> Scores | None:
+    """The teacher's own, from its cache, if that has its probabilities. By definition its KL is 0, and it agrees."""
+    import numpy as np
+
+    from kdhpc.cache.format import CacheFolder
+    from kdhpc.cache.likelihood import has_likelihoods, likelihoods, open_head
+    from kdhpc.data.corpus import EVAL
+
+    cache = CacheFolder(folder)
+    rows = cache.corpus.supervised_rows(EVAL)
+    if not (len(rows) and has_likelihoods(cache)):
+        return None
+    scores, head, bounded = Scores(), open_head(cache), 0
+    for row in rows:
+        found = likelihoods(cache, row, head)
+        values = np.stack(np.broadcast_arrays(-found.logprobs, 0, 1), 1)
+        scores.add(str(cache.corpus.record(row)["group"]), _by_kind(found.tree, values))
+        bounded += int(found.bounded.sum())
+    scores.extras["bounded"] = bounded / sum(scores.counts["ce"])
+    return scores
 
 
 def _per_target(exact: bool, taught: bool, chunk: "Chunk") -> "torch.Tensor":

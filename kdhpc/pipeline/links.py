@@ -16,6 +16,7 @@ from kdhpc.files import KEY, key_of, point, read_json, write_json
 from kdhpc.spec.job import Job
 
 STORED = re.compile(rf"[a-z]+-{KEY}(\+\d+)?")  # a folder of the store
+REHEARSAL = "rehearsal"  # its folder, under the output
 REPORTS = ("report.json", "report.html")
 
 

@@ -23,7 +23,6 @@ from kdhpc.pipeline.run import Run
 from kdhpc.training.arm import CARD, LOGS, TASK_OUTPUTS, ArmFolder, is_written_by_kdhpc
 
 SUPERSEDED, CHECKPOINTS, TARGETS, ORPHANS, KEPT = "superseded", "checkpoints", "targets", "orphans", "kept"
-REHEARSAL = "rehearsal"  # its folder, under the output
 TEMPORARY = re.compile(rf"{re.escape(TEMPORARY_PREFIX)}[0-9a-f]{{12}}-.+")
 PART = re.compile(rf"({KEY}(-[0-9a-f]{{8}})?|head)\.safetensors")
 # What the trainer writes into an arm's folder. A task's own files are recorded there, by `ArmFolder.task_output`.

@@ -19,8 +19,9 @@ from kdhpc.model.sizes import model_sizes
 from kdhpc.patches.transformers import random_model
 from kdhpc.pipeline.checks import check
 from kdhpc.pipeline.inputs import TOKENIZER_FILES
+from kdhpc.pipeline.links import REHEARSAL
 from kdhpc.pipeline.run import Run
-from kdhpc.planning.clean import REHEARSAL, rehearsal_paths
+from kdhpc.planning.clean import rehearsal_paths
 from kdhpc.spec.arm import Arm, without_seed
 from kdhpc.spec.job import Job
 from kdhpc.spec.sections import ModelSettings, TeacherSettings
@@ -81,7 +82,10 @@ def _small_job(run: Run) -> dict[str, Any]:
     if job.cache.layers:
         settings["cache"]["layers"] = [_tiny_layer(run, job.teacher, layer) for layer in job.cache.layers]
     for name, arm in job.arms.items():
-        settings["arms"].setdefault(without_seed(name, arm), _small_arm(run, name, arm))
+        entry = without_seed(name, arm) if arm.seeds else name  # a sweep is written out
+        if job.report.control == without_seed(name, arm):
+            settings["report"]["control"] = entry
+        settings["arms"].setdefault(entry, _small_arm(run, name, arm))
     return settings
 
 

@@ -112,6 +112,7 @@ def render(
     sections: Sequence[Section],
     families: Mapping[str, str],
     fallbacks: Mapping[str, Sequence[str]] | None = None,
+    warnings: Sequence[str] = (),
 ) -> bytes:
     joined: list[tuple[str, list[Block]]] = []
     for section in sections:
@@ -131,6 +132,7 @@ def render(
         title=title,
         style=style,
         verdict=verdict,
+        warnings=warnings,
         fallbacks=stages_of,
         sections=[(title, _runs(blocks)) for title, blocks in joined if blocks],
         styles=_Styles(families),

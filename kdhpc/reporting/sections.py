@@ -50,13 +50,14 @@ HEALTH = {  # their titles and units; they come after the losses
 }
 
 
-def columns_of(means: Means) -> list[str]:
-    """The whole metrics, without their parts."""
-    return list(dict.fromkeys(name for row in means.values() for name in row if "/" not in name))
+def columns_of(means: Means, metrics: Mapping[str, Metric]) -> list[str]:
+    """The whole metrics, without their parts. Task metrics come first."""
+    found = dict.fromkeys(name for row in means.values() for name in row if name in metrics)
+    return sorted(found, key=lambda name: not metrics[name].is_task)
 
 
 def held_out(means: Means, metrics: Mapping[str, Metric]) -> Section:
-    columns = columns_of(means)
+    columns = columns_of(means, metrics)
     rows = [[name, *map(row.get, columns)] for name, row in means.items() if row.keys() & columns]
     blocks: list[Block] = [Table(["arm", *columns], rows)]
     blocks.append(Text(" ".join(f"{name}: {metrics[name].meaning}" for name in columns)))

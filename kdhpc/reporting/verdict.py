@@ -1,122 +1,33 @@
-"""The answer that a report opens with: which arm is best, by how much, and whether that is more than noise.
+"""The answer that a report opens with: which arm leads, by how much, and whether that makes it a winner.
 
-The noise of the held-out sample comes from a paired bootstrap over its groups, and that of training from the spread
-over seeds. The two are joined in Welch's interval, which is widened for the number of arms that are compared.
+A task metric decides where there is one. Cross-entropy and KL each favour the arms that were trained on it, so without
+one an arm must lead on both, or on the one that all arms were trained on. A lead is more than noise only where seeds
+have measured the luck of training.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
-
-import numpy as np
+from typing import Any, NamedTuple
 
 from kdhpc.reporting.blocks import counted, figure
-from kdhpc.spec.job import Metric, ReportSettings
+from kdhpc.reporting.comparison import FEWEST_GROUPS, Comparison, MetricSample
+from kdhpc.spec.arm import TEACHER
+from kdhpc.spec.job import Metric, ReportSettings, whole_metric
 
-RESAMPLES = 2000
-DRAWS_AT_ONCE = 1 << 22
-FEWEST_GROUPS = 5  # a bootstrap over fewer says nothing
-RISK = 0.05
-
-
-class MetricSample(NamedTuple):
-    """One model's metric on each held-out example. The metric is the sum of `sums` over the sum of `counts`."""
-
-    groups: Sequence[str]
-    sums: Sequence[float]
-    counts: Sequence[float]
-
-    @property
-    def mean(self) -> float:
-        return sum(self.sums) / total if (total := sum(self.counts)) else math.nan
-
-
-@dataclass(frozen=True)
-class Difference:
-    value: float
-    margin: float | None  # half the width of its interval; None with too few groups
-    sample_error: float  # the standard error from the choice of held-out groups
-    seed_error: float | None  # and from the seeds; None where no arm has several
-
-    @property
-    def is_clear(self) -> bool:
-        return self.margin is not None and abs(self.value) > self.margin
-
-
-def t_quantile(tail: float, freedom: float) -> float:
-    """The value that Student's t exceeds in size with probability `tail`."""
-    # With t = sqrt(freedom) x tan(angle), the angle's density is a power of its cosine.
-    angles = np.linspace(0, math.pi / 2, 20_001)
-    mass = np.append(0, np.cumsum(np.cos((angles[1:] + angles[:-1]) / 2) ** (freedom - 1)))
-    return math.sqrt(freedom) * math.tan(np.interp(1 - tail, mass / mass[-1], angles))
-
-
-class Comparison:
-    """Arms, each with one sample a seed. Every resample draws the same groups for all of them."""
-
-    def __init__(self, arms: Mapping[str, Sequence[MetricSample]]) -> None:
-        self.seeds = {name: np.array([sample.mean for sample in samples]) for name, samples in arms.items()}
-        resampled, self.groups = _resample([sample for samples in arms.values() for sample in samples])
-        ends = np.cumsum([len(samples) for samples in arms.values()])
-        self._resampled = {name: part.mean(1) for name, part in zip(arms, np.split(resampled, ends, 1), strict=False)}
-
-    def value(self, arm: str) -> float:
-        return float(self.seeds[arm].mean())
-
-    def spread(self, arm: str) -> float | None:
-        """The standard deviation over its seeds."""
-        return float(self.seeds[arm].std(ddof=1)) if len(self.seeds[arm]) > 1 else None
-
-    def difference(self, arm: str, other: str, comparisons: int = 1) -> Difference:
-        """Its interval is wider for more `comparisons`, since the best of many equal arms leads by luck."""
-        value = self.value(arm) - self.value(other)
-        draws = self._resampled[arm] - self._resampled[other]
-        freedom = max(self.groups - 1, 1)
-        of_sample = float(np.nanvar(draws)) * self.groups / freedom
-        of_seeds = self._seed_variances(arm, other)
-        seed_error = math.sqrt(sum(variance for variance, _ in of_seeds)) if of_seeds else None
-        if self.groups < FEWEST_GROUPS:
-            return Difference(value, None, math.sqrt(of_sample), seed_error)
-        sources = [(of_sample, freedom), *of_seeds]
-        total = sum(variance for variance, _ in sources)
-        # Welch and Satterthwaite's degrees of freedom
-        pooled = 1 / sum((variance / total) ** 2 / degrees for variance, degrees in sources) if total else freedom
-        margin = t_quantile(RISK / comparisons, pooled) * math.sqrt(total)
-        return Difference(value, margin, math.sqrt(of_sample), seed_error)
-
-    def _seed_variances(self, *arms: str) -> list[tuple[float, int]]:
-        """Of the arms' means, with their degrees of freedom.
-
-        An arm with one seed is taken to vary as the other does or, if that has one too, as the remaining arms do.
-        """
-        if several := [seeds for arm in arms if len(seeds := self.seeds[arm]) > 1]:
-            lone = len(arms) - len(several)
-            return [(float(seeds.var(ddof=1)) * (1 / len(seeds) + lone), len(seeds) - 1) for seeds in several]
-        freedom = sum(len(seeds) - 1 for seeds in self.seeds.values())
-        squares = sum(float(seeds.var()) * len(seeds) for seeds in self.seeds.values())
-        return [(len(arms) * squares / freedom, freedom)] if freedom else []
-
-
-def _resample(samples: Sequence[MetricSample]) -> tuple[np.ndarray, int]:
-    """Each sample's metric on each resample of the groups, [RESAMPLES, samples], and the number of groups."""
-    counted = {group for one in samples for group, count in zip(one.groups, one.counts, strict=True) if count}
-    numbers = {group: number for number, group in enumerate(sorted(counted))}
-    totals = np.zeros((len(numbers) + 1, 2, len(samples)))  # the last row takes the groups that count for nothing
-    for column, sample in enumerate(samples):
-        places = [numbers.get(group, -1) for group in sample.groups]
-        np.add.at(totals[:, :, column], places, np.stack([sample.sums, sample.counts], 1))
-    size, chance, means = len(numbers), np.random.default_rng(0), []
-    at_once = max(1, DRAWS_AT_ONCE // size)
-    for first in range(0, RESAMPLES, at_once):
-        draws = chance.integers(size, size=(min(at_once, RESAMPLES - first), size))
-        weights = np.stack([np.bincount(draw, minlength=size) for draw in draws])
-        sums, counts = np.tensordot(weights.astype(float), totals[:-1], 1).transpose(1, 0, 2)
-        means.append(sums / np.where(counts, counts, np.nan))
-    return np.concatenate(means), size
-
+LOSSES = ("kl", "ce")
+PREFERRED = ("success", "call_match")  # before other task metrics, as they are measured on the job's own data
+MOST_NAMED = 6  # arms, in one sentence
 
 Samples = Mapping[str, Mapping[str, MetricSample]]  # by the report's row, then by metric
+
+
+class Contender(NamedTuple):
+    """One of the job's arms."""
+
+    family: str  # the name that its seeds share
+    untrained: str | None = None  # the row of the student that it descends from
+    trained_on: frozenset[str] = frozenset()  # of LOSSES
 
 
 @dataclass(frozen=True)
@@ -131,6 +42,7 @@ class Place:
     low: float | None = None
     high: float | None = None
     beyond_noise: bool | None = None
+    gap_closed: float | None = None  # its share of the way from the untrained student to the teacher
 
 
 @dataclass(frozen=True)
@@ -140,135 +52,318 @@ class Verdict:
     metric: str | None = None
     higher_is_better: bool | None = None
     control: str | None = None
-    best: str | None = None
+    best: str | None = None  # None where cross-entropy and KL disagree
     against: str | None = None  # the control or, where that is best, the runner-up
     beyond_noise: bool | None = None  # the lead of `best` over `against`; None where it cannot be told
     groups: int = 0
     ranking: list[Place] = field(default_factory=list)
+    ce_ranking: list[Place] = field(default_factory=list)  # where cross-entropy counts beside KL
+    winner: str | None = None  # `best`, if it beats every other arm by more than noise, and the untrained student
+    worse: list[str] = field(default_factory=list)  # the arms that training made worse on the metric
+
+
+class _Leaderboard:
+    """The arms that have one metric, best first."""
+
+    def __init__(
+        self, samples: Samples, arms: Mapping[str, Contender], control: str, name: str, metrics: Mapping[str, Metric]
+    ) -> None:
+        self.name, self.control, self.metric = name, control, metrics[whole_metric(name, metrics) or name]
+        self.is_whole = name in metrics
+        self.rows = {row: found[name] for row, found in samples.items() if _has(found, name)}
+        self.seeds: dict[str, list[MetricSample]] = {}
+        self.untrained: dict[str, MetricSample] = {}
+        for row, arm in arms.items():
+            if row in self.rows:
+                self.seeds.setdefault(arm.family, []).append(self.rows[row])
+                if arm.untrained in self.rows:
+                    self.untrained[arm.family] = self.rows[arm.untrained]
+        self.comparison = Comparison(self.seeds)
+        self.value = self.comparison.value
+        self.order = sorted(self.seeds, key=lambda arm: (-self.gain(self.value(arm), 0), arm != control))
+        self.best, self.rivals = self.order[0], max(len(self.order) - 1, 1)
+
+    def gain(self, value: float, over: float) -> float:
+        return value - over if self.metric.higher_is_better else over - value
+
+    def beats(self, other: str) -> bool | None:
+        """Whether the best arm's lead over it is more than noise."""
+        return self.comparison.difference(self.best, other, self.rivals).beyond_noise
+
+    def gap_closed(self, arm: str) -> float | None:
+        if TEACHER not in self.rows or arm not in self.untrained:
+            return None
+        start = self.untrained[arm].mean
+        gap = self.gain(self.rows[TEACHER].mean, start)
+        return self.gain(self.value(arm), start) / gap if gap > 0 else None
+
+    def gains(self) -> dict[str, float]:
+        """What training gained for each arm."""
+        known = (arm for arm in self.order if arm in self.untrained)
+        return {arm: self.gain(self.value(arm), self.untrained[arm].mean) for arm in known}
+
+    def ranking(self) -> list[Place]:
+        places, comparison = [], self.comparison
+        for arm in self.order:
+            from_control: dict[str, Any] = {}
+            if arm != self.control and self.control in self.seeds:
+                gap = comparison.difference(arm, self.control, self.rivals)
+                from_control = {"difference": gap.value, "beyond_noise": gap.beyond_noise}
+                if gap.margin is not None:
+                    from_control |= {"low": gap.value - gap.margin, "high": gap.value + gap.margin}
+            own = arm, self.value(arm), len(self.seeds[arm]), comparison.spread(arm)
+            places.append(Place(*own, **from_control, gap_closed=self.gap_closed(arm)))
+        return places
 
 
 def decide(
-    samples: Samples,
-    families: Mapping[str, str],
-    untrained: Sequence[str],
-    asked: ReportSettings,
-    metrics: Mapping[str, Metric],
+    samples: Samples, arms: Mapping[str, Contender], asked: ReportSettings, metrics: Mapping[str, Metric]
 ) -> Verdict:
-    """`families` gives each of the job's arms the name that its seeds share."""
-    found = dict.fromkeys(name for arm in families for name in _measured(samples.get(arm, {})))
-    measured = [name for name in found if name.partition("/")[0] in metrics]
-    if not measured:
-        if any(arm in samples for arm in families):
+    holders: dict[str, set[str]] = {}  # the arms that have each metric
+    for row, arm in arms.items():
+        for name in samples.get(row, {}):
+            if whole_metric(name, metrics) and _has(samples[row], name):
+                holders.setdefault(name, set()).add(arm.family)
+    if not holders:
+        if any(arm in samples for arm in arms):
             advice = "Hold some conversations out with data.eval_fraction or data.eval_path."
             return Verdict("No arm has a held-out score, so none can be called best.", [advice])
         return Verdict("No arm has been evaluated yet.")
-    usual = next((name for name in metrics if name in measured), measured[0])
-    metric = asked.metric if asked.metric in measured else usual
-    arms = _by_family(samples, families, metric)
-    control = families.get(asked.control, asked.control) if asked.control else next(iter(families.values()))
-    comparison, higher = Comparison(arms), metrics[metric.partition("/")[0]].higher_is_better
-    order = sorted(arms, key=lambda arm: (comparison.value(arm) * (-1 if higher else 1), arm != control))
-    best, rivals = order[0], max(len(order) - 1, 1)
-    against = control if control in order[1:] else next(iter(order[1:]), None)
+    control = asked.control or next(iter(arms))
+    control = arms[control].family if control in arms else control
 
-    value = figure(comparison.value(best))
-    headline, reasons, clear = f"{best} is the only arm with a score: {metric} {value}.", [], None
-    if against:
-        lead = comparison.difference(best, against, rivals)
-        clear = None if lead.margin is None else lead.is_clear
-        headline = _headline(best, against, metric, lead)
-        role = "the control" if against == control else "the runner-up"
-        reasons += [_lead(comparison, best, against, role, metric, lead), _noise(comparison, lead, rivals)]
-        if clear and order[1] != against and not comparison.difference(best, order[1], rivals).is_clear:
-            reasons.append(f"Its lead over the runner-up, {order[1]}, is within noise.")
-    reasons += _other_views(samples, families, untrained, metric, higher, best)
-    if asked.metric not in (None, metric):
-        reasons.append(f"report.metric is {asked.metric}, which was not measured. Measured: {', '.join(measured)}.")
-    if absent := [arm for arm in families if metric not in _measured(samples.get(arm, {}))]:
-        reasons.append(f"Left out, with no {metric} so far: {', '.join(absent)}.")
-    ranking = [_place(comparison, arm, control, rivals) for arm in order]
-    return Verdict(headline, reasons, metric, higher, control, best, against, clear, comparison.groups, ranking)
+    def leaderboard(name: str) -> _Leaderboard:
+        return _Leaderboard(samples, arms, control, name, metrics)
 
+    tasks = _task_metrics(holders, metrics)
+    names, why = _choose(holders, tasks, arms, asked, metrics)
+    deciding = list(map(leaderboard, names))
+    chosen, floor = deciding[0], _floor(deciding[0], samples)
+    if floor is not None and asked.metric != chosen.name:
+        parts = (leaderboard(part) for part in chosen.metric.parts if part in holders)
+        deciding = [next((part for part in parts if len(set(map(part.value, part.order))) > 1), chosen)]
+    first = deciding[0]
 
-def _measured(samples: Mapping[str, MetricSample]) -> list[str]:
-    return [metric for metric, sample in samples.items() if math.isfinite(sample.mean)]
+    headline, reasons, best, against, clear, beats_all = _judge(deciding)
+    gains = first.gains()
+    worse = [arm for arm, gain in gains.items() if gain < 0]
+    if floor is not None:
+        none_does = f"No arm does better on {chosen.name} than {chosen.metric.floor_model} ({figure(floor)})."
+        headline = none_does if first is chosen else f"{none_does} {headline}"
+    elif best in worse:
+        headline += " But the untrained student does better."
+    winner = best if beats_all and floor is None and gains.get(first.best, 1) > 0 else None
 
-
-def _by_family(samples: Samples, families: Mapping[str, str], metric: str) -> dict[str, list[MetricSample]]:
-    arms: dict[str, list[MetricSample]] = {}
-    for arm, family in families.items():
-        if (sample := samples.get(arm, {}).get(metric)) and math.isfinite(sample.mean):
-            arms.setdefault(family, []).append(sample)
-    return arms
-
-
-def _place(comparison: Comparison, arm: str, control: str, rivals: int) -> Place:
-    own = (arm, comparison.value(arm), len(comparison.seeds[arm]), comparison.spread(arm))
-    if arm == control or control not in comparison.seeds:
-        return Place(*own)
-    gap = comparison.difference(arm, control, rivals)
-    if gap.margin is None:
-        return Place(*own, gap.value)
-    return Place(*own, gap.value, gap.value - gap.margin, gap.value + gap.margin, gap.is_clear)
-
-
-def _headline(best: str, against: str, metric: str, lead: Difference) -> str:
-    if not lead.value:
-        return f"{best} and {against} tie on {metric}."
-    if lead.margin is None:
-        return f"{best} leads on {metric}, on too little held-out data to tell that from noise."
-    if lead.is_clear:
-        return f"{best} is best on {metric}, and beats {against} by more than noise."
-    return f"{best} leads on {metric}, but is within noise of {against}."
-
-
-def _lead(comparison: Comparison, best: str, against: str, role: str, metric: str, lead: Difference) -> str:
-    theirs = comparison.value(against)
-    share = f" ({abs(lead.value / theirs):.1%})" if theirs else ""
-    return (
-        f"Its {metric} is {figure(comparison.value(best))}, against {figure(theirs)} for {role}, {against}: "
-        f"{figure(abs(lead.value))}{share} {'higher' if lead.value > 0 else 'lower'}."
+    others = [leaderboard(name) for name in tasks if name != chosen.name]
+    losses = [leaderboard(name) for name in LOSSES if name in holders and name not in names]
+    reasons += why
+    reasons += _other_leaders(first, [*others, *losses])
+    reasons += _gaps(deciding, losses)
+    for one in [chosen, *deciding[1:], *others]:
+        reasons += _harm(one)
+    reasons += _cut(samples, metrics)
+    if asked.metric not in (None, chosen.name):
+        reasons.append(f"report.metric is {asked.metric}, which was not measured. Measured: {', '.join(holders)}.")
+    if absent := [row for row in arms if row not in first.rows]:
+        reasons.append(f"Left out, with no {first.name} so far: {', '.join(absent)}.")
+    return Verdict(
+        headline,
+        reasons,
+        metric=first.name,
+        higher_is_better=first.metric.higher_is_better,
+        control=control,
+        best=best,
+        against=against,
+        beyond_noise=clear if floor is None else None,
+        groups=first.comparison.groups,
+        ranking=first.ranking(),
+        ce_ranking=deciding[1].ranking() if deciding[1:] else [],
+        winner=winner,
+        worse=worse,
     )
 
 
-def _noise(comparison: Comparison, lead: Difference, rivals: int) -> str:
-    groups = counted(comparison.groups, "held-out group")
-    if lead.margin is None:
-        return f"The bootstrap needs {FEWEST_GROUPS} groups, and has {groups}. Raise data.eval_fraction, or add data."
-    size, widened = abs(lead.value), f", widened for {rivals} comparisons" if rivals > 1 else ""
+def _has(samples: Mapping[str, MetricSample], name: str) -> bool:
+    return name in samples and math.isfinite(samples[name].mean)
+
+
+def _listed(items: Sequence[str]) -> str:
+    more = f" and {len(items) - MOST_NAMED:,} more" if len(items) > MOST_NAMED else ""
+    return ", ".join(items[:MOST_NAMED]) + more
+
+
+# Which metric decides.
+
+
+def _task_metrics(holders: Mapping[str, set[str]], metrics: Mapping[str, Metric]) -> list[str]:
+    """Those that were measured, the one for most arms first."""
+    ordered = dict.fromkeys([*PREFERRED, *metrics])
+    found = [name for name in ordered if name in holders and name in metrics and metrics[name].is_task]
+    return sorted(found, key=lambda name: -len(holders[name]))
+
+
+def _choose(
+    holders: Mapping[str, set[str]],
+    tasks: Sequence[str],
+    arms: Mapping[str, Contender],
+    asked: ReportSettings,
+    metrics: Mapping[str, Metric],
+) -> tuple[list[str], list[str]]:
+    """The one metric or the two that an arm must lead on, and a sentence on why."""
+    if asked.metric in holders:
+        return [asked.metric], []
+    scored = set().union(*holders.values())
+    if tasks and len(holders[tasks[0]]) >= min(2, len(scored)):
+        return [tasks[0]], []
+    if "kl" not in holders or holders["kl"] != holders.get("ce"):
+        return [next(name for name in [*metrics, *holders] if name in holders)], []
+    if len(holders["kl"]) == 1:
+        return ["kl"], []
+    shared = set(LOSSES).intersection(*(arm.trained_on for arm in arms.values() if arm.family in holders["kl"]))
+    if len(shared) == 1:
+        return [*shared], [f"There is no task metric, so {min(shared)} decides: all arms were trained on it."]
+    favours = "Cross-entropy favours arms that were trained on it, as does KL, so an arm must lead on both."
+    return [*LOSSES], [f"There is no task metric. {favours}"]
+
+
+def _floor(board: _Leaderboard, samples: Samples) -> float | None:
+    """What a model scores for doing nothing, if no arm does better."""
+    if (name := board.metric.floor) and board.is_whole:
+        floor = next((found[name].mean for found in samples.values() if _has(found, name)), None)
+        if floor is not None and board.gain(board.value(board.best), floor) < 1e-9:
+            return floor
+    return None
+
+
+# The headline.
+
+
+class _Judgement(NamedTuple):
+    headline: str
+    reasons: list[str]
+    best: str | None
+    against: str | None = None
+    beyond_noise: bool | None = None
+    beats_all: bool = False
+
+
+def _judge(deciding: Sequence[_Leaderboard]) -> _Judgement:
+    first, what = deciding[0], " and ".join(one.name for one in deciding)
+    best = first.best
+    if not first.order[1:]:
+        return _Judgement(f"{best} is the only arm with a score: {first.name} {figure(first.value(best))}.", [], best)
+    if (last := deciding[-1]).best != best:
+        headline = (
+            f"Cross-entropy and KL disagree: {last.best} leads on ce, and {best} on kl. "
+            "Set report.metric to choose, or evaluate.expected or evaluate.lm_eval for a task metric."
+        )
+        return _Judgement(headline, [_lead(last, best), _lead(first, last.best)], None)
+
+    against = first.control if first.control in first.order[1:] else first.order[1]
+    leads = [one.comparison.difference(best, against, one.rivals) for one in deciding]
+    reasons = [f"{_lead(one, against)} {_interval(one, against)}".strip() for one in deciding]
+    if first.comparison.groups < FEWEST_GROUPS:
+        groups = counted(first.comparison.groups, "held-out group")
+        reasons.append(f"An interval needs {FEWEST_GROUPS} groups, and has {groups}. Raise data.eval_fraction.")
+    one_seed = leads[0].seed_error is None
+    if one_seed:
+        reasons.append(
+            "Each arm has one seed, so the luck of training is not counted, and another seed may change the order. "
+            "To name a winner, give the arms `seeds: [0, 1, 2]`."
+        )
+    verdicts = [lead.beyond_noise for lead in leads]
+    clear = None if None in verdicts else all(verdicts)
+    close = [arm for arm in first.order[1:] if not all(one.beats(arm) for one in deciding)] if clear else []
+
+    leading = f"This run of {best} leads this run of {against} on {what}" if one_seed else f"{best} leads on {what}"
+    if not any(lead.value for lead in leads):
+        headline = f"{best} and {against} tie on {what}."
+    elif any(lead.margin is None for lead in leads):
+        headline = f"{leading}, on too little held-out data to tell that from noise."
+    elif one_seed:
+        headline = f"{leading}." if all(lead.is_clear for lead in leads) else f"{leading}, but is within noise of it."
+    elif not clear:
+        headline = f"{leading}, but is within noise of {against}."
+    elif close:
+        headline = f"{best} beats {against} on {what} by more than noise, but is within noise of {_listed(close)}."
+    else:
+        headline = f"{best} is best on {what}, and beats {against} by more than noise."
+    return _Judgement(headline, reasons, best, against, clear, bool(clear and not close))
+
+
+def _lead(board: _Leaderboard, other: str) -> str:
+    ours, theirs = board.value(board.best), board.value(other)
+    role = f"the control, {other}" if other == board.control else other
+    both = f"{board.best} has {board.name} {figure(ours)}, against {figure(theirs)} for {role}"
+    if ours == theirs:
+        return f"{both}."
+    share = f" ({abs(ours / theirs - 1):.1%})" if theirs else ""
+    return f"{both}: {figure(abs(ours - theirs))}{share} {'higher' if ours > theirs else 'lower'}."
+
+
+def _interval(board: _Leaderboard, other: str) -> str:
+    lead = board.comparison.difference(board.best, other, board.rivals)
+    if lead.margin is None or not lead.value:
+        return ""
+    size, widened = abs(lead.value), f", widened for {board.rivals} comparisons" if board.rivals > 1 else ""
     interval = (
         f"The lead's 95% interval is {figure(size - lead.margin)} to {figure(size + lead.margin)}, "
-        f"from a paired bootstrap over {groups}"
+        f"from a paired bootstrap over {counted(board.comparison.groups, 'held-out group')}"
     )
     if lead.seed_error is None:
-        return f"{interval}{widened}. Each arm has one seed, so the luck of training is not counted."
+        return f"{interval}{widened}."
     errors = f"standard errors {figure(lead.sample_error)} and {figure(lead.seed_error)}"
-    few_seeds = not lead.is_clear and size > 4 * math.hypot(lead.sample_error, lead.seed_error)
+    few_seeds = not lead.is_clear and size > 4 * math.hypot(lead.sample_error, lead.seed_error) > 0
     advice = " So few seeds say little about their spread: more would narrow it." if few_seeds else ""
     return f"{interval} and the spread over seeds ({errors}){widened}.{advice}"
 
 
-def _other_views(
-    samples: Samples, families: Mapping[str, str], untrained: Sequence[str], metric: str, higher: bool, best: str
-) -> list[str]:
-    """What would make a reader think again."""
+# What would make a reader think again.
 
-    def means(rows: Mapping[str, str], name: str) -> dict[str, float]:
-        arms = _by_family(samples, rows, name)
-        return {arm: sum(sample.mean for sample in seeds) / len(seeds) for arm, seeds in arms.items()}
 
-    views, sign = [], -1 if higher else 1
-    entropies = means(families, "ce")
-    if metric.partition("/")[0] == "kl" and best in entropies and len(entropies) > 1:
-        lowest = min(entropies, key=lambda arm: (entropies[arm], arm != best))
-        if lowest == best:
-            views.append(f"It also has the lowest cross-entropy, {figure(entropies[best])}.")
-        else:
-            views.append(
-                f"On cross-entropy {lowest} is ahead of it, {figure(entropies[lowest])} against "
-                f"{figure(entropies[best])}. KL favours arms that were trained on it."
+def _other_leaders(first: _Leaderboard, others: Sequence[_Leaderboard]) -> Iterator[str]:
+    for one in others:
+        if first.best in one.order and one.value(one.best) != one.value(first.best):
+            values = f"{figure(one.value(one.best))} against {figure(one.value(first.best))}"
+            bias = " That metric favours arms that were trained on it." if one.name in LOSSES else ""
+            yield f"On {one.name}, {one.best} is ahead of {first.best}: {values}.{bias}"
+
+
+def _gaps(deciding: Sequence[_Leaderboard], losses: Sequence[_Leaderboard]) -> Iterator[str]:
+    """On the metrics that decide or, where the teacher has no score on those, on KL."""
+    known = [one for one in deciding if TEACHER in one.rows] or [one for one in losses if TEACHER in one.rows][:1]
+    for one in known:
+        teacher, starts = one.rows[TEACHER], list({row.mean: row for row in one.untrained.values()}.values())
+        ends = f"the untrained student ({_listed([figure(row.mean) for row in starts])})"
+        shares = [f"{arm} {share:.0%}" for arm in one.order if (share := one.gap_closed(arm)) is not None]
+        if shares:
+            gap = Comparison({"teacher": [teacher], "start": starts[:1]}).difference("teacher", "start")
+            rough = "" if gap.is_clear else " That gap is itself within noise, so these shares say little."
+            between = f"between {ends} and the teacher ({figure(teacher.mean)})"
+            yield f"Closed, of the gap on {one.name} {between}: {_listed(shares)}.{rough}"
+        elif starts:
+            no_better = f"the teacher ({figure(teacher.mean)}) is no better than {ends}"
+            yield f"On {one.name} {no_better}, so there is no gap to close."
+
+
+def _harm(board: _Leaderboard) -> Iterator[str]:
+    changes = [
+        f"{arm} (from {figure(board.untrained[arm].mean)} to {figure(board.value(arm))})"
+        for arm, gain in board.gains().items()
+        if gain < 0
+    ]
+    # One loss often rises while another is trained, which is no news unless it does so for the leader.
+    if changes and (board.metric.is_task or board.gains().get(board.best, 0) < 0):
+        yield f"Training made {board.name} worse for {_listed(changes)}."
+
+
+def _cut(samples: Samples, metrics: Mapping[str, Metric]) -> Iterator[str]:
+    for share, name in {metric.cut: name for name, metric in metrics.items() if metric.cut}.items():
+        cut = {row: found for row, found in samples.items() if share in found and found[share].mean > 0.5}
+        if cut:
+            rows = _listed([f"{row} {found[share].mean:.0%}" for row, found in cut.items()])
+            scored = f" for {name}" if any(_has(found, name) for found in cut.values()) else ""
+            yield (
+                f"Most answers{scored} were cut, or never stopped: {rows}. "
+                "If the samples only needed more room, raise max_new_tokens."
             )
-    for row, value in means({row: row for row in untrained}, metric).items():
-        if sign * value <= sign * means(families, metric)[best]:
-            views.append(f"No arm beats the row '{row}', whose {metric} is {figure(value)}.")
-    return views

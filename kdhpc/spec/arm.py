@@ -30,6 +30,7 @@ from kdhpc.spec.sections import (
 from kdhpc.spec.settings import Settings, merged, with_setting
 
 UNTRAINED, TEACHER = "untrained", "teacher"  # rows of the report
+SEED = "train.seed"
 LORA_LR = 2e-4  # an adapter starts at zero, and barely moves at the rate that suits whole weights
 
 
@@ -203,7 +204,7 @@ class Arm(Settings):
     seeds: list[int] = []
     """One arm for each, named `NAME-seed0` and so on."""
     sweep: dict[str, list[Any]] = {}
-    """One arm for each combination, such as `{train.lr: [1e-5, 3e-5]}`."""
+    """One arm for each combination, such as `{train.lr: [1e-5, 3e-5]}`. `train.seed` counts as `seeds`."""
     resources: str | None = None
     """A resource profile of the site file."""
     teacher: TeacherSettings | None = None
@@ -318,8 +319,19 @@ class Arm(Settings):
 
 
 def without_seed(name: str, arm: Arm) -> str:
-    """The name that the seeds of one arm share."""
-    return name.removesuffix(f"-seed{arm.train.seed}") if arm.seeds else name
+    """The name that the seeds of one arm share, whether they are under `seeds` or in its sweep."""
+    if arm.seeds:
+        return name.removesuffix(f"-seed{arm.train.seed}")
+    if SEED not in arm.sweep:
+        return name
+    axes = list(arm.sweep.items())[list(arm.sweep).index(SEED) :]
+    seed, *later = ("-(?:" + "|".join(re.escape(_word(key, v)) for v in values) + ")" for key, values in axes)
+    return re.sub(f"{seed}(?={''.join(later)}$)", "", name, count=1)
+
+
+def _word(dotted: str, value: Any) -> str:
+    """What a swept setting adds to an arm's name."""
+    return re.sub(r"[^\w.+-]+", "_", f"{dotted.rpartition('.')[2]}{value}")
 
 
 def _over_the_job(arm: dict[str, Any], job: dict[str, Any]) -> dict[str, Any]:
@@ -344,10 +356,10 @@ def expand(name: str, arm: dict[str, Any], job: dict[str, Any]) -> Iterator[tupl
         raise ValueError(f"arms: '{name}' cannot name an arm: it is reserved, or is no plain folder name.")
     arm = _over_the_job(arm, job)
     sweep, seeds = arm.get("sweep") or {}, arm.get("seeds")
-    axes = {**sweep, **({"train.seed": seeds} if seeds else {})} if isinstance(sweep, dict) else None
+    axes = {**sweep, **({SEED: seeds} if seeds else {})} if isinstance(sweep, dict) else None
     if axes is None or not all(isinstance(values, list) and values for values in axes.values()):
         raise ValueError(f"arms.{name}: 'seeds', and each setting under 'sweep', must be a list of values.")
-    if seeds and "train.seed" in sweep:
+    if seeds and SEED in sweep:
         raise ValueError(f"arms.{name}: give the seeds under 'seeds' or under 'sweep', not both.")
     if idle := sorted({f"train.{key}" for key in UNKEYED} & set(sweep)):
         raise ValueError(f"arms.{name}.sweep: '{idle[0]}' does not change an arm's result, so it would give one arm.")
@@ -355,5 +367,5 @@ def expand(name: str, arm: dict[str, Any], job: dict[str, Any]) -> Iterator[tupl
         variant, words = arm, [name]
         for dotted, value in zip(axes, values, strict=True):
             variant = with_setting(variant, str(dotted), value)
-            words.append(re.sub(r"[^\w.+-]+", "_", f"{str(dotted).rpartition('.')[2]}{value}"))
+            words.append(_word(str(dotted), value))
         yield "-".join(words), variant

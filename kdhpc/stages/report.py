@@ -6,11 +6,14 @@ It shows whatever is there so far, so it also follows an evaluation that failed.
 import contextlib
 import math
 import traceback
+from collections.abc import Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from kdhpc.evaluations.evaluation import NOT_ACCEPTED, Evaluation, Model, Scores
+from kdhpc.errors import KdhpcError
+from kdhpc.evaluations.evaluation import NOT_ACCEPTED, SKIPPED, Evaluation, Model, Scores
+from kdhpc.evaluations.held_out import HeldOutLosses, teacher_scores
 from kdhpc.files import MANIFEST, key_of, new_file, read_json, write_json
 from kdhpc.pipeline.links import REPORTS
 from kdhpc.pipeline.stage import CACHE, CORPUS, REPORT, SCORES, Stage, model_of
@@ -18,10 +21,13 @@ from kdhpc.progress import log_error
 from kdhpc.reporting.blocks import Section, Text
 from kdhpc.spec.arm import TEACHER, Arm, without_seed
 from kdhpc.spec.job import Job
+from kdhpc.spec.sections import DIVERGENCES, ModelSettings
+from kdhpc.stages.teach import teacher_warnings
 from kdhpc.training.arm import LOGS, ArmFolder, read_lines
 
 if TYPE_CHECKING:
     from kdhpc.reporting.sections import ArmFacts
+    from kdhpc.reporting.verdict import Contender
 
 FORMAT_VERSION = 1
 
@@ -57,20 +63,27 @@ class Report(Stage):
         except (FileNotFoundError, ValueError):
             return False
 
+    def warnings(self) -> list[str]:
+        """Every job has this stage, also one that is given its cache."""
+        return teacher_warnings(self.outputs)
+
     def get_ready(self) -> None:
         """It shows whatever is there."""
 
     def run(self, mesh: None, task: int, tasks: int) -> None:
         from kdhpc.reporting import sections
+        from kdhpc.reporting.comparison import MetricSample
         from kdhpc.reporting.page import render
-        from kdhpc.reporting.verdict import MetricSample, decide
+        from kdhpc.reporting.verdict import decide
 
-        job, (scores, models) = self.job, self._read_scores()
+        job, (scores, models, notes) = self.job, self._read_scores()
         samples: dict[str, dict[str, MetricSample]] = {}
         for by_row in scores.values():
             for row, one in by_row.items():
                 own = {name: MetricSample(one.groups, one.sums[name], one.counts[name]) for name in one.means()}
                 samples.setdefault(row, {}).update(own)
+        if TEACHER in samples:
+            samples[TEACHER] = samples.pop(TEACHER)  # the last row
         means = {
             row: {name: sample.mean if math.isfinite(sample.mean) else None for name, sample in metrics.items()}
             for row, metrics in samples.items()
@@ -83,17 +96,17 @@ class Report(Stage):
             if stage.name != self.name
         ]
         scoring = [stage for stage in stages if stage.name in self.after]
-        untrained = [row for row in samples if row not in arms and row != TEACHER]
-        verdict = decide(samples, families, untrained, job.report, job.metrics)
-        failures = [f"Some scores are missing. {error}" for stage in scoring if (error := stage.error)]
-        verdict = replace(verdict, reasons=[*verdict.reasons, *failures])
+        contenders = self._contenders()
+        verdict = decide(samples, contenders, job.report, job.metrics)
+        verdict = replace(verdict, reasons=[*verdict.reasons, *notes, *self._caveats()])
 
         corpora = {owner: path for path, owner in self._corpora().items() if not self.integrity.corpus_fault(path)}
-        winners = [name for name in arms if families[name] == verdict.best and self._is_trained(name)]
-        page, summaries = [sections.held_out(means, job.metrics)], {"kl": None}
+        first = verdict.ranking[0].arm if verdict.ranking else None
+        leaders = [name for name in arms if families[name] == first and self._is_trained(name)]
+        page, summaries = [sections.held_out(means, job.metrics)], {"kl": None, "teacher_ce": None}
         for evaluation in job.evaluations:
-            if by_row := scores[type(evaluation)]:
-                best = next((models[type(evaluation), row] for row in winners if row in by_row), None)
+            if by_row := scores[id(evaluation)]:
+                best = next((models[id(evaluation), row] for row in leaders if row in by_row), None)
                 best = best if best and best.setup.corpus in corpora.values() else None
                 page += _own_sections(evaluation, by_row, best, summaries)
         page += [
@@ -104,24 +117,61 @@ class Report(Stage):
             sections.origins(self._origins(), stages),
         ]
 
-        (figures, html), fallbacks = self.links().values(), sections.fallbacks(stages)
+        (figures, html), fallbacks, warnings = self.links().values(), sections.fallbacks(stages), self.warnings()
         with new_file(html) as temporary:
-            temporary.write_bytes(render(job.output, verdict, page, families, fallbacks))
+            temporary.write_bytes(render(job.output, verdict, page, families, fallbacks, warnings))
         key = self.key() if all(stage.done for stage in scoring) else None  # it marks a report that is complete
         hours = {stage.name: sections.gpu_hours(stage) for stage in stages}
         facts = {"arms": means, "verdict": asdict(verdict), "gpu_hours": hours, "fallbacks": fallbacks}
+        facts |= {"columns": sections.columns_of(means, job.metrics), "warnings": warnings}
         write_json(figures, summaries | {"format_version": FORMAT_VERSION, "key": key, **facts})
 
-    def _read_scores(self) -> tuple[dict[type, dict[str, Scores]], dict[tuple[type, str], Model]]:
-        """The sound ones, by the class of their evaluation and then by row, and the models that they are of."""
-        scores: dict[type, dict[str, Scores]] = {type(evaluation): {} for evaluation in self.job.evaluations}
-        models = {}
+    def _read_scores(self) -> tuple[dict[int, dict[str, Scores]], dict[tuple[int, str], Model], list[str]]:
+        """The sound ones, by the `id` of their evaluation and then by row, their models, and why others are absent."""
+        scores: dict[int, dict[str, Scores]] = {id(evaluation): {} for evaluation in self.job.evaluations}
+        models, notes = {}, []
         for scoring in self.outputs.scorings:
             if not self.integrity.scores_fault(scoring):
-                kind, found = type(scoring.evaluation), Scores.read(scoring.destination)
+                which, found = id(scoring.evaluation), Scores.read(scoring.destination)
                 if NOT_ACCEPTED not in found.extras:
-                    scores[kind][scoring.row], models[kind, scoring.row] = found, scoring.model
-        return scores, models
+                    scores[which][scoring.row], models[which, scoring.row] = found, scoring.model
+                elif SKIPPED in found.extras:
+                    notes.append(found.extras[SKIPPED])
+        held_out = next((one for one in self.job.evaluations if isinstance(one, HeldOutLosses)), None)
+        if held_out and self.job.needs_of(held_out).cache and (self.outputs.cache / MANIFEST).exists():
+            try:
+                if teacher := teacher_scores(self.outputs.cache):
+                    scores[id(held_out)][TEACHER] = teacher
+            except KdhpcError as error:
+                notes.append(f"The teacher's cross-entropy is missing. {error}")
+        return scores, models, list(dict.fromkeys(notes))
+
+    def _contenders(self) -> dict[str, "Contender"]:
+        from kdhpc.reporting.verdict import Contender
+
+        def identity(model: ModelSettings) -> str:
+            return key_of(self.outputs.weights_key(model), model.config)
+
+        job, contenders = self.job, {}
+        others = (one for one in self.outputs.scorings if one.row not in job.arms and one.row != TEACHER)
+        untrained = {identity(one.model.settings): one.row for one in others}
+        for name, arm in job.arms.items():
+            start = untrained.get(identity(job.first_student(name))) if arm.student else None
+            losses = frozenset(
+                "kl" if term.kind in DIVERGENCES else term.kind for term in arm.loss.values() if term.weight
+            )
+            contenders[name] = Contender(without_seed(name, arm), start, losses)
+        return contenders
+
+    def _caveats(self) -> Iterator[str]:
+        picked = {without_seed(name, arm): None for name, arm in self.job.arms.items() if arm.train.result == "best"}
+        if picked:
+            names = ", ".join(picked)
+            yield f"The same held-out rows chose the best checkpoint of {names}, which flatters its scores a little."
+        for stage in map(self.graph.__getitem__, self.after):
+            errors = {state.error: None for state in stage.states().values() if state.state == "failed"}
+            if errors and not stage.is_done():
+                yield from (f"Some scores are missing. {error}" for error in errors)
 
     def _is_trained(self, name: str) -> bool:
         stage = self.maker_of(model_of(name))

@@ -1,23 +1,33 @@
 """The two stages that make the cache.
 
 `teach` is an array: the corpus is planned into parts, and each array task has the teacher write the parts of its share
-that are missing. `finalize` then checks that every part is there, and gathers corpus and parts into one cache. The
-cache's modules are imported where they are used, since every command loads this one.
+that are missing. `finalize` then checks that every part is there, and gathers corpus and parts into one cache. It
+warns of a teacher that would not make the recorded calls or end the recorded turns, as its students would not either.
+The cache's modules are imported where they are used, since every command loads this one.
 """
 
+import contextlib
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from kdhpc.errors import KdhpcError
 from kdhpc.files import MANIFEST, key_of
 from kdhpc.pipeline import upgrade
+from kdhpc.pipeline.inputs import remembered
+from kdhpc.pipeline.links import REHEARSAL
+from kdhpc.pipeline.outputs import Outputs
 from kdhpc.pipeline.stage import CACHE, CORPUS, TARGETS, ArrayProgress, Sources, Stage, model_of
 from kdhpc.plugins import load_plugin
+from kdhpc.progress import log
 from kdhpc.stages.prepare import Prepare, ensure_corpus
 
 if TYPE_CHECKING:
     from kdhpc.model.mesh import Mesh
     from kdhpc.training.estimate import CorpusSize, Estimate, Machine
+
+IMPROBABLE = 0.05  # a median probability; docs/cache.md has those of real teachers
+FEWEST_POINTS = 5  # calls, or ends of turns
 
 
 class Teach(Stage):
@@ -163,8 +173,47 @@ class Finalize(Stage):
         if cache.is_finished(folder) and (fault := self.integrity.corpus_fault(folder / cache.CORPUS)):
             cache.mark_damaged(folder, {}, cache.CORPUS, fault)
         finalize(self.outputs.cache_setup())
+        for line in teacher_warnings(self.outputs):
+            log(line)
 
     def after_upgrade(self) -> None:
         """Where the teacher has nothing to add, a job that was past this stage is so again."""
         if any((old.cache / MANIFEST).exists() for old in self.outputs.earlier) and self.graph[Teach.kind].is_done():
             self.run(None, 0, 1)
+
+
+def teacher_warnings(outputs: Outputs) -> list[str]:
+    """On the job's cache, made or given. Its sample is read once, and after that only a note in the store."""
+    from kdhpc.cache.format import CacheFolder, read_cache_manifest
+    from kdhpc.cache.likelihood import has_likelihoods, turning_points
+
+    def measure() -> dict[str, dict[str, float]]:
+        cache = CacheFolder(outputs.cache)
+        return turning_points(cache) if has_likelihoods(cache) else {}
+
+    job, points = outputs.job, {}
+    if (job.teaches or job.cache.path) and outputs.store.parent.name != REHEARSAL:
+        with contextlib.suppress(KdhpcError, OSError):  # it is unfinished or damaged, which its readers say
+            key = read_cache_manifest(outputs.cache)["key"]
+            points = remembered(outputs.store / "inputs" / f"teacher-{key}.json", measure)
+
+    if job.data and job.data.chat_template:
+        template = "data.chat_template is not the template that it was trained with"
+    else:
+        template = "it was not trained with this chat template"
+    words = {
+        "calls": ("tool calls", "call a tool", f"it has not learnt to call tools in this format: {template}"),
+        "ends": ("end tokens", "stop", f"it is a base model, or {template}, or its own answers are much longer"),
+    }
+    lines = []
+    for name, found in points.items():
+        if found["count"] >= FEWEST_POINTS and found["median"] < IMPROBABLE:
+            what, act, cause = words[name]
+            lines.append(
+                f"Warning: the teacher finds the recorded {what} improbable. Where the data does {act}, its median "
+                f"probability of doing so is at most {100 * found['median']:.2g}% ({found['count']:,} places sampled). "
+                f"An arm that learns only from it will seldom {act}. Most likely {cause}. Take a teacher that does, in "
+                "its own template; or fine-tune this one in a `ce` arm and name that as teacher.arm; or add `ce` to "
+                "the arms' losses."
+            )
+    return lines

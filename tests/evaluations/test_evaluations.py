@@ -90,6 +90,7 @@ def test_a_failing_evaluation_costs_only_its_own_scores(tmp_path, tiny_job, kdhp
         "untrained": ["kl", "one", "size"],
         "sft": ["kl", "one"],
         "kd": ["kl", "size"],
+        "teacher": ["kl"],
     }
     assert found["kd"]["size"] == Path("out/arms/kd/model/model.safetensors").stat().st_size / 4
     assert "Measured: untrained, kd." in page and "Its sections failed: KeyError" in page
@@ -135,7 +136,7 @@ def test_a_task_that_saves_no_language_model_leaves_the_others_their_report(tmp_
     Path("bare_task.py").write_text(NO_LANGUAGE_MODEL)
     job = tiny_job(tmp_path, arms={"sft": {"loss": {"ce": 1}}, "bare": {"task": "bare_task:Bare"}}, train={"steps": 1})
     assert "Left out, with no kl so far: bare." in kdhpc("run", job)
-    assert list(results.report(job)) == ["untrained", "sft"]
+    assert list(results.report(job)) == ["untrained", "sft", "teacher"]
     assert Path("out/arms/bare/model/weights.safetensors").exists()
 
 

@@ -37,7 +37,7 @@ def written(job, pattern):
 def test_the_report_matches_a_plain_forward_pass(finished, tiny_models):
     job, printed = finished
     arms, teacher = report(job), load(tiny_models[0])
-    assert list(arms) == ["untrained", "sft", "kd"]
+    assert list(arms) == ["untrained", "sft", "kd", "teacher"]
     assert arms["kd"]["kl"] < min(arms["sft"]["kl"], arms["untrained"]["kl"])
     assert arms["sft"]["ce"] < arms["kd"]["ce"]
     assert f"{arms['kd']['kl']:.4f}" in printed
@@ -122,14 +122,14 @@ def test_a_failed_arm_stops_neither_the_others_nor_the_report(job, kdhpc):
     printed = kdhpc("run", job, f"arms={json.dumps(arms | {'sft': {'loss': {'ce': 1}}})}", code=1)
     assert "train-bad: ZeroDivisionError: a bug of the user's" in printed and "Traceback" not in printed
     assert "train-child: not run" in printed
-    assert list(report(job)) == ["untrained", "sft"]
+    assert list(report(job)) == ["untrained", "sft", "teacher"]
 
 
 def test_a_student_that_does_not_load_costs_only_its_own_rows(job, kdhpc):
     damaged = tiny.save_model(job.parent / "damaged", seed=5)
     (damaged / "model.safetensors").write_bytes(b"")
     assert "train-kd" in kdhpc("run", job, f"arms.kd.student.model={damaged}", code=1)
-    assert list(report(job)) == ["untrained", "sft"]
+    assert list(report(job)) == ["untrained", "sft", "teacher"]
 
 
 def test_a_look_with_other_settings_leaves_the_results_in_place(job, kdhpc):

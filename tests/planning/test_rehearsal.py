@@ -36,7 +36,7 @@ def test_the_whole_graph_runs_without_weights_in_a_folder_of_its_own(large_job, 
     kdhpc("run", large_job(arms=arms, cache={"layers": [11]}, evaluate={"rollouts": ["live"]}), "--rehearse")
     folder = tmp_path / "out/rehearsal"
     report = json.loads((folder / "report.json").read_text())
-    assert list(report["arms"]) == ["untrained", "kd", "live"]
+    assert list(report["arms"]) == ["untrained", "kd", "live", "teacher"]
     assert "own_kl" in report["arms"]["live"]
     assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["rehearsal", "store"]
     assert [path.name for path in (tmp_path / "out/store").iterdir()] == ["inputs"]
@@ -94,7 +94,11 @@ def test_a_task_shrinks_its_own_settings_with_or_without_a_student(large_job, tm
 def test_a_job_without_a_teacher_is_rehearsed(tmp_path, tiny_job, kdhpc):
     student = without_weights(tmp_path / "student", "qwen3")
     kdhpc("run", tiny_job(tmp_path, teacher=None, student=student, arms={"sft": {"loss": {"ce": 1}}}), "--rehearse")
-    assert list(json.loads((tmp_path / "out/rehearsal/report.json").read_text())["arms"]) == ["untrained", "sft"]
+    assert list(json.loads((tmp_path / "out/rehearsal/report.json").read_text())["arms"]) == [
+        "untrained",
+        "sft",
+        "teacher",
+    ]
 
 
 def test_a_folder_of_the_user_s_own_is_left_alone(large_job, tmp_path):

@@ -69,3 +69,11 @@ def test_an_axis_holds_its_values_between_a_few_distinct_labels(values):
     axis = charts.Axis(values, 0, 100)
     assert all(0 <= axis.place(value) <= 100 for value in values)
     assert 2 <= len(axis.ticks) == len({tick.label for tick in axis.ticks}) <= 8
+
+
+def test_only_a_winner_is_green_and_harm_is_red():
+    def colour(**fields):
+        return Page(render("run", Verdict("", best="a", beyond_noise=True, **fields), [], {})).values("class")[1]
+
+    assert (colour(winner="a"), colour(), colour(worse=["a"])) == ("clear", "unclear", "bad")
+    assert colour(worse=["b"]) == "unclear"

@@ -2,10 +2,18 @@ import json
 import shutil
 
 import pytest
+import torch
+import yaml
 
+from kdhpc.cache.format import CacheFolder
+from kdhpc.cache.likelihood import turning_points
+from kdhpc.data.corpus import EVAL, Corpus
 from kdhpc.pipeline.run import Run
 from kdhpc.progress import state_file
-from tests.finished import MARKUP, finished_job
+from kdhpc.spec.arm import without_seed
+from tests import tiny
+from tests.cache.building import VOCABULARY, plain_targets
+from tests.finished import MARKUP, change, finished_job
 from tests.reporting.pages import Page
 
 
@@ -19,13 +27,15 @@ def reported(job):
     return json.loads((output / "report.json").read_text()), Page((output / "report.html").read_bytes())
 
 
-def test_the_verdict_follows_from_the_table(job):
+def test_the_verdict_follows_from_the_table(job, kdhpc):
+    kdhpc("report", job, "report.metric=kl")
     report, page = reported(job)
     arms, verdict = report["arms"], report["verdict"]
     kl = {"sft": arms["sft"]["kl"], "kd<b>": (arms["kd<b>-seed0"]["kl"] + arms["kd<b>-seed1"]["kl"]) / 2}
     assert (verdict["best"], verdict["control"]) == (min(kl, key=kl.get), "sft")
     places = {place["arm"]: place for place in verdict["ranking"]}
     assert places["kd<b>"]["difference"] == pytest.approx(kl["kd<b>"] - kl["sft"])
+    assert places["sft"]["gap_closed"] == pytest.approx(1 - kl["sft"] / arms["untrained"]["kl"])
     assert page.text.index(verdict["headline"]) < page.text.index("Held-out results")
 
 
@@ -61,7 +71,7 @@ def test_an_unfinished_run_shows_what_there_is(job, kdhpc):
     kdhpc("report", job)
     report, page = reported(job)
     assert (report["key"], report["verdict"]["best"], "sft" in report["arms"]) == (None, "kd<b>", False)
-    assert "Left out, with no kl so far: sft." in page.text
+    assert f"Left out, with no {report['verdict']['metric']} so far: sft." in page.text
     assert "unfinished, at 4 of 4 steps" in page.text
 
 
@@ -71,3 +81,55 @@ def test_a_run_that_has_not_begun_has_a_report_too(tmp_path, kdhpc, tiny_job):
     report, page = reported(job)
     assert (report["arms"], report["key"]) == ({}, None)
     assert page.text.count("not started") == 6
+
+
+def test_the_teachers_row_is_read_from_the_cache(job, kdhpc, tiny_models):
+    report, page = reported(job)
+    corpus = Corpus(job.parent / "out/corpus")
+    trees = list(map(corpus.tree, corpus.supervised_rows(EVAL)))
+    logits = torch.cat([plain_targets(tiny_models[0], tree)[0] for tree in trees])
+    tokens = torch.cat([torch.tensor(tree.tokens[tree.targets]).long() for tree in trees])
+    plain = -logits.log_softmax(1)[range(len(tokens)), tokens]
+    least_kept = -logits.log_softmax(1)[:, :VOCABULARY].topk(128).values[:, -1]
+    assert report["arms"]["teacher"]["ce"] == pytest.approx(plain.minimum(least_kept).mean().item(), rel=1e-3)
+    assert report["teacher_ce"] == "lower bound" and "The teacher's ce is a lower bound" in page.text
+    assert list(report["arms"])[-1] == "teacher"
+
+
+def test_a_teacher_that_neither_calls_nor_stops_is_named_everywhere(job, kdhpc):
+    report, page = reported(job)
+    calls, ends = report["warnings"]
+    assert "recorded tool calls improbable" in calls and "recorded end tokens improbable" in ends
+    assert page.text.index(calls) < page.text.index("Held-out results")
+    assert calls in (job.parent / "out/logs/finalize.log").read_text()
+    assert calls in kdhpc("status", job) and calls in kdhpc("report", job)
+
+    given = {key: value for key, value in yaml.safe_load(job.read_text()).items() if key not in ("data", "teacher")}
+    job.write_text(yaml.safe_dump(given | {"cache": {"path": str((job.parent / "out/cache").resolve())}}))
+    shutil.rmtree(job.parent / "out/store/inputs")
+    assert calls in kdhpc("status", job)
+
+
+def test_a_teacher_that_has_learnt_the_data_raises_no_warning(tmp_path, kdhpc, tiny_job):
+    call = {"type": "function", "function": {"name": "f", "arguments": {}}}
+    answer = {"role": "assistant", "content": "", "tool_calls": [call]}
+    rows = [{"messages": [{"role": "user", "content": str(number)}, answer]} for number in range(8)]
+    tiny.write_jsonl(tmp_path / "data.jsonl", rows)
+    arms = {"tuned": {"loss": {"ce": 1}, "train": {"steps": 30, "lr": 0.02}}, "kd": {"loss": {"forward_kl": 1}}}
+    job = tiny_job(tmp_path, arms=arms)
+    change(job, teacher={"arm": "tuned", "dtype": "float32"})
+    for command in (["train", "--arm", "tuned"], ["teach"], ["finalize"]):
+        assert "improbable" not in kdhpc(*command, job)
+    assert turning_points(CacheFolder(tmp_path / "out/cache"))["calls"]["count"] == 8
+
+
+def test_a_sweep_over_the_seed_counts_as_seeds(tmp_path, tiny_job):
+    sizes = ["big", "big-seed0"]
+    sweep = {"train.seed": [0, 1], "resources": sizes}
+    arms = {"a-seed1": {"loss": {"ce": 1}, "sweep": sweep}, "b": {"loss": {"ce": 1}, "sweep": {"train.seed": [3, 4]}}}
+    found = Run.open(tiny_job(tmp_path, arms=arms, report={"control": "b"})).job.arms
+    assert {name: without_seed(name, arm) for name, arm in found.items()} == {
+        **{f"a-seed1-seed{seed}-resources{it}": f"a-seed1-resources{it}" for seed in (0, 1) for it in sizes},
+        "b-seed3": "b",
+        "b-seed4": "b",
+    }

@@ -35,7 +35,7 @@ class GoldAnswers(Evaluation):
     metrics = {
         "kl": Metric(False, "KL divergence from the gold answer, in nats a decision."),
         "ce": Metric(False, "Cross-entropy of the gold answer, in nats a decision."),
-        "accuracy": Metric(True, "The share of decisions whose likeliest option is the gold one."),
+        "accuracy": Metric(True, "The share of decisions whose likeliest option is the gold one.", is_task=True),
         "brier": Metric(False, "The squared distance between the probabilities and the gold answer."),
         "rps": Metric(False, "The ranked probability score, on ordinal questions."),
         "ece": Metric(False, "Expected calibration error: how far confidence is from accuracy."),

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from kdhpc.reporting.verdict import Comparison, MetricSample, t_quantile
+from kdhpc.reporting.comparison import Comparison, MetricSample, t_quantile
 
 
 def sample(values, counts=None, groups=None):
@@ -64,6 +64,24 @@ def test_arms_with_one_seed_borrow_the_spread_of_the_others():
     arms = {"a": [sample(hardness)], "b": [sample(hardness - 0.1)]}
     arms["c"] = [sample(hardness + luck) for luck in (-0.2, 0, 0.2)]
     assert Comparison(arms).difference("b", "a").seed_error == pytest.approx(0.2 * 2**0.5)
+
+
+def test_a_few_examples_that_flip_are_noise_however_many_are_held_out():
+    def lead(flipped):
+        return Comparison({"a": [sample(np.arange(500) < flipped)], "b": [sample(np.zeros(500))]}).difference("a", "b")
+
+    assert [lead(flipped).is_clear for flipped in (0, 5, 6)] == [False, False, True]  # as in an exact sign test
+
+
+def test_the_seeds_margin_is_students_or_welchs_whichever_is_wider():
+    def margin(first, second):
+        arms = {"a": first, "b": second}
+        found = Comparison({arm: [sample(np.full(8, luck)) for luck in lucks] for arm, lucks in arms.items()})
+        return found.difference("a", "b").margin
+
+    assert margin([-1, 0, 1], [0.5, 0.5, 0.5]) == pytest.approx(4.303 * (1 / 3) ** 0.5, rel=1e-3)
+    assert margin([-1, 0, 1], [0.5, 0.5]) == pytest.approx(4.303 * (1 / 3) ** 0.5, rel=1e-3)
+    assert margin([-1, 0, 1, -1, 1], [0.5, 0.5]) == pytest.approx(2.571 * (0.8 * 0.7) ** 0.5, rel=1e-3)
 
 
 def test_groups_without_the_metric_do_not_count():
