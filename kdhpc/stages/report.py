@@ -19,11 +19,12 @@ from kdhpc.pipeline.links import REPORTS
 from kdhpc.pipeline.stage import CACHE, CORPUS, REPORT, SCORES, Stage, model_of
 from kdhpc.progress import log_error
 from kdhpc.reporting.blocks import Section, Text
-from kdhpc.spec.arm import TEACHER, Arm, without_seed
+from kdhpc.spec.arm import TEACHER, UNTRAINED, Arm, without_seed
 from kdhpc.spec.job import Job
 from kdhpc.spec.sections import DIVERGENCES, ModelSettings
 from kdhpc.stages.teach import teacher_warnings
 from kdhpc.training.arm import LOGS, ArmFolder, read_lines
+from kdhpc.training.card import add_scores
 
 if TYPE_CHECKING:
     from kdhpc.reporting.sections import ArmFacts
@@ -123,7 +124,12 @@ class Report(Stage):
         key = self.key() if all(stage.done for stage in scoring) else None  # it marks a report that is complete
         hours = {stage.name: sections.gpu_hours(stage) for stage in stages}
         facts = {"arms": means, "verdict": asdict(verdict), "gpu_hours": hours, "fallbacks": fallbacks}
-        facts |= {"columns": sections.columns_of(means, job.metrics), "warnings": warnings}
+        columns = sections.columns_of(means, job.metrics)
+        facts |= {"columns": columns, "warnings": warnings}
+        for name in (row for row in means if row in arms):
+            own = {metric: means[name].get(metric) for metric in columns}
+            untrained, teacher = (means.get(row or "", {}) for row in (contenders[name].untrained, TEACHER))
+            add_scores(self.outputs.result_of(name), {"this student": own, UNTRAINED: untrained, TEACHER: teacher})
         write_json(figures, summaries | {"format_version": FORMAT_VERSION, "key": key, **facts})
 
     def _read_scores(self) -> tuple[dict[int, dict[str, Scores]], dict[tuple[int, str], Model], list[str]]:
