@@ -25,6 +25,7 @@ TOPICS = (
     "loss",
     "cache",
     "on_policy",
+    "generate",
     "decisions",
 )
 

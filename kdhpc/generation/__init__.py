@@ -7,4 +7,5 @@ It knows no task. To play prompts with a model, on all ranks together:
         roll_out(model, environment, episodes, temperature, memory)
 
 Each episode then holds its tokens, its finish reason and its success. Without a corpus, build `Episode`s yourself.
+For one turn with no tools and no check, `OneTurn` takes the place of `Environment`.
 """

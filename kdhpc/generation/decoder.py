@@ -54,6 +54,11 @@ class Decoder(ABC):
 
     episodes: list[Episode]
 
+    @staticmethod
+    def ordered(episodes: Sequence[Episode]) -> list[Episode]:
+        """The order in which it wants them to wait."""
+        return sorted(episodes, key=len)
+
     @abstractmethod
     def __init__(self, policy: Policy, waiting: Sequence[Episode]) -> None: ...
 

@@ -5,26 +5,23 @@ ends and run in threads, which wait on the tool server while the other episodes 
 """
 
 import json
-import re
+import threading
 from concurrent.futures import Future, ThreadPoolExecutor
-from decimal import Decimal
 from typing import Any, NamedTuple, Self
 
 from kdhpc.data.corpus import Corpus
 from kdhpc.data.rows import BadRow
 from kdhpc.data.template import ChatTemplate
 from kdhpc.errors import KdhpcError
+from kdhpc.generation.answers import matches_expected
 from kdhpc.generation.calls import END_OF_REASONING, Call, CallFormat
 from kdhpc.generation.episode import ANSWERED, CALLED, MAX_NEW_TOKENS, MAX_TOKENS, MAX_TURNS, Episode, Prompt, Prompts
-from kdhpc.generation.settings import EpisodeSettings
+from kdhpc.generation.settings import EpisodeSettings, Start
 from kdhpc.generation.tool_server import ToolServer, ToolSession
 from kdhpc.generation.tools import DONE, ERROR, MALFORMED, UNKNOWN_TOOL, Reply
 from kdhpc.progress import log
 
 UNNAMED = "unknown"  # for a template that writes a result's tool, where the call named none that exists
-# A minus sign right after a digit is a subtraction or a range.
-NUMBER = re.compile(r"(?:(?<![\d)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+)?")
-FINAL_MARK = "####"  # in GSM8K, what follows it is the answer
 
 
 class PendingCalls(NamedTuple):
@@ -35,14 +32,54 @@ class PendingCalls(NamedTuple):
     running: list[Future[dict[int, Reply]]]
 
 
-class Environment:
+class _CheckFailed(Exception):
+    pass
+
+
+class OneTurn:
+    """An episode is one turn, which nothing answers or checks. `max_tokens` bounds it together with its prompt."""
+
+    def __init__(self, template: ChatTemplate, max_tokens: int, max_new_tokens: int) -> None:
+        self.max_tokens, self.tokenizer, self.vocabulary = max_tokens, template.tokenizer, len(template.tokenizer)
+        self._stops, self._max_new_tokens = set(template.stop_tokens), max_new_tokens
+
+    def append(self, episode: Episode, token: int) -> bool:
+        """Appends a sampled token. False if that ends the turn, and `respond` comes next."""
+        episode.append(token)
+        if token in self._stops or self._has_stop_string(episode):
+            self._end_turn(episode)
+        elif len(episode) >= self.max_tokens:
+            episode.finish_reason = MAX_TOKENS
+        elif len(episode) - episode.turn_start >= (episode.prompt.max_new_tokens or self._max_new_tokens):
+            episode.finish_reason = MAX_NEW_TOKENS
+        else:
+            return True
+        return False
+
+    def respond(self, episode: Episode) -> bool:
+        """False if the episode is over."""
+        return False
+
+    def wait(self) -> None:
+        """Waits until all episodes that are over have been checked and closed."""
+
+    def _has_stop_string(self, episode: Episode) -> bool:
+        if not (stops := episode.prompt.stop_strings):
+            return False
+        reach = 1 + max(len(stop.encode()) for stop in stops)  # a token has a byte at least
+        end = self.tokenizer.decode(episode.tokens[max(episode.turn_start, len(episode) - reach) :])
+        return any(stop in end for stop in stops)
+
+    def _end_turn(self, episode: Episode) -> None:
+        episode.finish_reason = ANSWERED
+
+
+class Environment(OneTurn):
     """`section` names the settings in messages, and `max_tokens` bounds a whole episode."""
 
     def __init__(self, settings: EpisodeSettings, section: str, template: ChatTemplate, max_tokens: int) -> None:
-        self.settings, self.max_tokens, self.tokenizer = settings, max_tokens, template.tokenizer
-        self.vocabulary = len(template.tokenizer)
-        self._section, self._template = section, template
-        self._stops, self._format = set(template.stop_tokens), CallFormat(template)
+        super().__init__(template, max_tokens, settings.max_new_tokens)
+        self.settings, self._section, self._template, self._format = settings, section, template, CallFormat(template)
         if settings.tools:
             self._format.require(f"{section}.tools")
         self._server = ToolServer(settings, section)
@@ -56,17 +93,22 @@ class Environment:
         self._states: dict[Episode, ToolSession | Reply] = {}  # a worker with the episode's state, or why there is none
         self._running: dict[Episode, PendingCalls] = {}
         self._closing: list[Future[None]] = []
+        self._mathematics: ToolSession | None = None  # one worker, since math-verify takes seconds to import
+        self._mathematics_lock = threading.Lock()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
+        if self._mathematics:
+            self._mathematics.close()
         self._server.close()
 
-    def prompts(self, corpus: Corpus, first: bool = False) -> Prompts:
-        """A corpus's rows, up to their last answer or their `first`. Tools with state always start at the first."""
-        return Prompts(corpus, self._template, self._server.schemas, first or self._server.has_state, self.max_tokens)
+    def prompts(self, corpus: Corpus, start: Start = "last") -> Prompts:
+        """A corpus's rows, up to the answer that `start` names. Tools with state always start at the first."""
+        start = "first" if self._server.has_state else start
+        return Prompts(corpus, self._template, self._server.schemas, start, self.max_tokens)
 
     def require_working(self, prompts: Prompts) -> None:
         """Finds at the start what would otherwise spoil every episode."""
@@ -81,19 +123,6 @@ class Environment:
             if isinstance(state := self._state(episode), Reply):
                 raise KdhpcError(f"{self._section}.tools: reset() failed for {prompt.source}: {state.value}")
             self._close(episode)
-
-    def append(self, episode: Episode, token: int) -> bool:
-        """Appends a sampled token. False if that ends the turn, and `respond` comes next."""
-        episode.append(token)
-        if token in self._stops:
-            self._end_turn(episode)
-        elif len(episode) >= self.max_tokens:
-            episode.finish_reason = MAX_TOKENS
-        elif len(episode) - episode.turn_start >= self.settings.max_new_tokens:
-            episode.finish_reason = MAX_NEW_TOKENS
-        else:
-            return True
-        return False
 
     def respond(self, episode: Episode) -> bool:
         """Waits for the results of the turn that has ended, and appends them. False if the episode is over."""
@@ -119,7 +148,6 @@ class Environment:
         return False
 
     def wait(self) -> None:
-        """Waits until all episodes that are over have been checked and closed."""
         while self._closing:
             self._closing.pop().result()
 
@@ -191,30 +219,28 @@ class Environment:
         elif self.settings.check:
             verdict = self._ask_new_worker(episode.seed, "check", columns, answer)
         elif self.settings.expected and (expected := columns.get(self.settings.expected)) is not None:
-            verdict = Reply(DONE, float(matches_expected(answer, expected)))
+            try:
+                verdict = Reply(DONE, float(matches_expected(answer, expected, self._are_equivalent)))
+            except _CheckFailed:
+                verdict = Reply(ERROR, "")
         if verdict is not None:
             episode.check_failed = verdict.outcome != DONE
             episode.success = 0.0 if episode.check_failed else verdict.value
         if self._server.has_state:
             self._close(episode)
 
+    def _are_equivalent(self, answer: str, expected: str) -> bool:
+        """In a worker: math-verify's time limits are signals, which reach only a process's main thread."""
+        with self._mathematics_lock:
+            self._mathematics = self._mathematics or self._server.session(0)
+            outcome, value = self._mathematics.ask("are_equivalent", answer, expected)
+            if outcome != DONE:
+                self._mathematics.close()
+                self._mathematics = None
+                raise _CheckFailed
+        return value
+
     def _close(self, episode: Episode) -> None:
         self._ask_state(episode, "close")
         if isinstance(state := self._states.pop(episode), ToolSession):
             state.close()
-
-
-def matches_expected(answer: str, expected: Any) -> bool:
-    """A number must be the answer's last, and other text must stand in it as whole words. A list gives choices."""
-    if isinstance(expected, list):
-        return any(matches_expected(answer, choice) for choice in expected)
-    written = f"{Decimal(repr(expected)):f}" if isinstance(expected, float) else str(expected)
-    wanted, said = _plain(written.rpartition(FINAL_MARK)[2]), _plain(answer)
-    if NUMBER.fullmatch(wanted):
-        last = NUMBER.findall(said)[-1:]
-        return [Decimal(number.replace(",", "")) for number in last] == [Decimal(wanted.replace(",", ""))]
-    return bool(wanted and re.search(rf"(?<!\w){re.escape(wanted)}(?!\w)", said))
-
-
-def _plain(text: str) -> str:
-    return " ".join(text.casefold().replace("$", "").replace("\u2212", "-").split())

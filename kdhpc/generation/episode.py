@@ -20,6 +20,7 @@ from kdhpc.data.rows import BadRow, Message
 from kdhpc.data.template import ChatTemplate
 from kdhpc.errors import KdhpcError
 from kdhpc.files import key_of
+from kdhpc.generation.settings import Start
 from kdhpc.generation.tools import FAILURES, INVALID
 from kdhpc.model.mesh import Mesh
 
@@ -41,6 +42,8 @@ class Prompt:
     schemas: list[dict[str, Any]]  # of the tools that it offers
     columns: dict[str, Any]
     template_args: dict[str, Any] = field(default_factory=dict)  # the row's own
+    max_new_tokens: int | None = None  # overrides the environment's
+    stop_strings: tuple[str, ...] = ()  # end a turn as a stop token does
 
     @property
     def tool_names(self) -> list[str]:
@@ -103,14 +106,15 @@ class Episode:
         return Counter(counts)
 
     def transcript(self, tokenizer: Any, prompt_tokens: int) -> dict[str, Any]:
-        """A title, and spans of (text, whether it was sampled) that begin with the end of the prompt."""
+        """A title, spans of (text, whether it was sampled) from the end of the prompt on, and whether it is right."""
         skipped = max(0, len(self.prompt.tokens) - prompt_tokens)
         pairs = zip(self.kinds[skipped:], self.tokens[skipped:], strict=True)
         runs = groupby(pairs, lambda pair: pair[0] != CONTEXT)
         spans = [(tokenizer.decode([token for _, token in run]), sampled) for sampled, run in runs]
         verdict = "" if self.success is None else f", success {self.success:g}"
         left_out = [(f"[{skipped:,} tokens] ", False)] if skipped else []
-        return {"title": f"{self.prompt.source} ({self.finish_reason}{verdict})", "spans": left_out + spans}
+        title = f"{self.prompt.source} ({self.finish_reason}{verdict})"
+        return {"title": title, "spans": left_out + spans, "right": None if self.success is None else self.success == 1}
 
 
 class LeftOut(NamedTuple):
@@ -125,45 +129,62 @@ def evenly_spaced(rows: np.ndarray, most: int) -> list[int]:
     return rows[np.arange(count) * len(rows) // max(count, 1)].tolist()
 
 
+def answers_in(messages: list[Message]) -> list[int]:
+    """The places of the supervised turns."""
+    return [at for at, one in enumerate(messages) if at and one["role"] == "assistant" and "weight" not in one]
+
+
+def _answer_starts(supervised: np.ndarray) -> np.ndarray:
+    return np.flatnonzero(np.diff(supervised.astype(int), prepend=0) == 1)
+
+
 class Prompts:
-    """The prompts of a corpus's rows. `schemas` are for rows that have none; with `first`, they end before the first
-    answer, and otherwise before the last."""
+    """The prompts of a corpus's rows. `schemas` are for rows that have none, and `start` says before which of a row's
+    answers its prompt ends."""
 
     def __init__(
-        self, corpus: Corpus, template: ChatTemplate, schemas: list[dict[str, Any]], first: bool, max_tokens: int
+        self, corpus: Corpus, template: ChatTemplate, schemas: list[dict[str, Any]], start: Start, max_tokens: int
     ) -> None:
         self.corpus, self._template, self._schemas = corpus, template, schemas
-        self._first, self._max_tokens = first, max_tokens
+        self._start, self._max_tokens = start, max_tokens
         self.train, self.held_out = (np.flatnonzero(corpus.rows["split"] == split) for split in (TRAIN, EVAL))
 
-    def prompt(self, row: int) -> Prompt | LeftOut:
+    def prompt(self, row: int, stream: Any = None) -> Prompt | LeftOut:
+        """With `start: any`, the answer is drawn by `stream` and the row, from those that begin within `max_tokens`."""
+        if self._start == "any":
+            answers = max(1, self.count_answers(row, self._max_tokens))
+            return self.before_answer(row, int(key_of(stream, row), 16) % answers)
+        messages = self.corpus.messages(row)
+        if self._start == "first" and len(opening := Conversation(messages).prompt) < len(messages):
+            return self._prompt_of(row, opening)
+        return self.before_answer(row, 0 if self._start == "first" else -1)
+
+    def count_answers(self, row: int, max_tokens: int | None = None) -> int:
+        """The row's supervised turns, as far as the corpus has kept them. It renders nothing."""
+        count = sum(len(_answer_starts(mask[:max_tokens])) for _, mask in self.corpus.tree(row).paths())
+        messages = self.corpus.messages(row)
+        return min(count, len(answers_in(messages))) if messages else count
+
+    def before_answer(self, row: int, number: int) -> Prompt | LeftOut:
+        """The recorded context of one of the row's supervised turns, or all of a row that has none."""
+        if messages := self.corpus.messages(row):
+            answers = answers_in(messages)
+            return self._prompt_of(row, messages[: answers[number]] if answers else messages)
+        tree = self.corpus.tree(row)  # of a row that came as tokens with a mask
+        return self._prompt_of(row, tree.tokens[: _answer_starts(tree.kinds != CONTEXT)[number]])
+
+    def _prompt_of(self, row: int, context: list[Message] | np.ndarray) -> Prompt | LeftOut:
         record, schemas = self.corpus.record(row), self.corpus.tools(row) or self._schemas
         source, arguments = str(record.get("source")), self.corpus.template_args(row)
-        try:
-            if messages := self.corpus.messages(row):
-                tools = json.dumps(schemas) if schemas else ""
-                conversation = Conversation(self._before_answer(messages), tools, arguments)
-                tokens = self._template.prompt_tokens(conversation, self._max_tokens)
-            else:
-                tokens = self._before_supervised(row)
-        except BadRow as error:
-            return LeftOut(row, source, str(error))
-        if not 1 < len(tokens) < self._max_tokens:
-            return LeftOut(row, source, TOO_LONG if len(tokens) > 1 else NO_PROMPT)
-        return Prompt(row, source, tokens.tolist(), schemas, record["columns"], arguments)
-
-    def _before_answer(self, messages: list[Message]) -> list[Message]:
-        answers = [index for index, message in enumerate(messages) if index and message["role"] == "assistant"]
-        if self._first and len(opening := Conversation(messages).prompt) < len(messages):
-            return opening
-        supervised = [index for index in answers if "weight" not in messages[index]]
-        return messages[: supervised[0 if self._first else -1]] if supervised else messages
-
-    def _before_supervised(self, row: int) -> np.ndarray:
-        """For a row that came as tokens with a mask."""
-        tree = self.corpus.tree(row)
-        starts = np.flatnonzero(np.diff((tree.kinds != 0).astype(int), prepend=0) == 1)
-        return tree.tokens[: starts[0 if self._first else -1]]
+        if isinstance(context, list):
+            conversation = Conversation(context, json.dumps(schemas) if schemas else "", arguments)
+            try:
+                context = self._template.prompt_tokens(conversation, self._max_tokens)
+            except BadRow as error:
+                return LeftOut(row, source, str(error))
+        if not 1 < len(context) < self._max_tokens:
+            return LeftOut(row, source, TOO_LONG if len(context) > 1 else NO_PROMPT)
+        return Prompt(row, source, context.tolist(), schemas, record["columns"], arguments)
 
     def require_most_usable(self, section: str) -> None:
         tried = [self.prompt(row) for row in evenly_spaced(self.train, TRIED_ROWS)]
@@ -173,7 +194,7 @@ class Prompts:
         if share > 0.5:
             _, source, reason = unusable[0] if unusable else (0, "rows that `prepare` dropped", TOO_LONG)
             remedy = f" An episode has {self._max_tokens:,} tokens at most: raise max_tokens"
-            remedy += "." if self._first else f", or set `{section}.start: first`."
+            remedy += "." if self._start == "first" else f", or set `{section}.start: first`."
             raise KdhpcError(
                 f"Most prompts ({share:.0%}) would be left out, such as {source}: {reason}."
                 + (remedy if reason == TOO_LONG else "")
@@ -190,7 +211,7 @@ class Prompts:
         ranks, rank = mesh.data_parallel.size, mesh.data_parallel.rank
         dealt = [(row, n) for turn in range(ranks) for row in by_length[turn::ranks] for n in range(samples)]
         mine = [dealt[index] for index in np.array_split(np.arange(len(dealt)), ranks)[rank]]
-        prompts = {row: self.prompt(row) for row in dict(mine)}
+        prompts = {row: self.prompt(row, stream) for row in dict(mine)}
         episodes = [
             Episode(prompt, int(key_of(stream, row, sample), 16) >> 2)
             for row, sample in mine

@@ -18,7 +18,7 @@ from torch import Tensor
 from kdhpc.devices import fast_paths
 from kdhpc.errors import KdhpcError
 from kdhpc.generation.decoder import CacheFull, Decoder, Policy, StockDecoder, capture
-from kdhpc.generation.environment import Environment
+from kdhpc.generation.environment import OneTurn
 from kdhpc.generation.episode import Episode, Prompt
 from kdhpc.generation.shared_decoder import SharedDecoder
 from kdhpc.model.compiling import fault_of
@@ -40,14 +40,14 @@ WAITING_FOR_EACH = 3
 
 
 def roll_out(
-    packed: PackedModel, environment: Environment, episodes: Sequence[Episode], temperature: float, memory: int
+    packed: PackedModel, environment: OneTurn, episodes: Sequence[Episode], temperature: float, memory: int
 ) -> None:
     """All ranks call it together, also with no episodes. `memory` is the bytes that it may use."""
     with as_policy(packed, environment.vocabulary, temperature, memory) as policy:
         kind, most = decoder_for(policy, environment.max_tokens), MOST_AT_A_TIME
         while unfinished := [episode for episode in episodes if not episode.finish_reason]:
             # Those that were broken off come first, since they may hold a state.
-            unfinished.sort(key=lambda episode: (len(episode) == len(episode.prompt.tokens), len(episode)))
+            unfinished = sorted(kind.ordered(unfinished), key=lambda one: len(one) == len(one.prompt.tokens))
             decoder = kind(policy, unfinished[:most])
             if not _play(decoder, environment, policy.lockstep):
                 most = len(decoder.episodes) // 2
@@ -57,7 +57,7 @@ def roll_out(
         environment.wait()
 
 
-def _play(decoder: Decoder, environment: Environment, lockstep: bool) -> bool:
+def _play(decoder: Decoder, environment: OneTurn, lockstep: bool) -> bool:
     """False if the episodes outgrew the memory. Their tokens are kept, so they can go on in a smaller batch."""
     waiting: list[Episode] = []  # whose turns have ended
 
@@ -108,7 +108,7 @@ def decoder_for(policy: Policy, max_tokens: int) -> type[Decoder]:
 
 
 def shared_decoder_fault(policy: Policy) -> str | None:
-    """Prompts with a common prefix, a step, results of unequal length, and another step, beside the plain logits."""
+    """Prompts on two trunks, a step, results of unequal length, and another step, beside the plain logits."""
     seen: list[Tensor] = []
 
     class Recording(Policy):
@@ -119,15 +119,16 @@ def shared_decoder_fault(policy: Policy) -> str | None:
     # FlexAttention, which may read the prompts, treats whole blocks of 128 keys apart from partial ones.
     shared = min(300, (policy.packed.sizes.context or 600) // 2) if "flex" in policy.packed.method.kernels else 5
     tokens = np.random.default_rng(0).integers(policy.vocabulary // 2, size=(4, shared + 11)).tolist()
-    prompts = [Prompt(row, "", tokens[0][:shared] + own[shared:][: 2 + row], [], {}) for row, own in enumerate(tokens)]
-    episodes = [Episode(prompt, seed=1000 * prompt.row) for prompt in prompts]
-    decoder, paths = SharedDecoder(Recording(**vars(replace(policy, capture=None))), episodes), []
+    first, second = (tokens[0][:shared] + own[shared:] for own in tokens[:2])
+    prompts = first[:-5], first[:-8], second[:-4], second[:-9] + tokens[3][:3]
+    episodes = [Episode(Prompt(n // 2, "", prompt, [], {}), seed=1000 * n) for n, prompt in enumerate(prompts)]
+    decoder, paths = SharedDecoder(Recording(**vars(replace(policy, capture=None))), episodes, least_saved=0), []
     try:
         for _ in range(2):
             paths += [list(episode.tokens) for episode in decoder.episodes]
             decoder.next_tokens(decoder.episodes)
-            for episode, own in zip(episodes, tokens, strict=True):
-                episode.append_context(own[-1 - episode.prompt.row :])
+            for number, episode in enumerate(episodes):
+                episode.append_context(tokens[number][-1 - number :])
     except Exception as error:
         if policy.lockstep:  # the other ranks are in the middle of this pass
             raise

@@ -4,7 +4,7 @@ Each section of a job file that generates inherits them. This module loads witho
 """
 
 import re
-from typing import Self
+from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -12,6 +12,7 @@ from kdhpc.errors import did_you_mean
 from kdhpc.spec.settings import Settings
 
 BUILT_IN_TOOLS = ("calculator", "convert_unit", "time_zone", "weather", "exchange_rate", "translate")
+Start = Literal["last", "first", "any"]  # which of a conversation's answers an episode begins with
 
 
 class EpisodeSettings(Settings):
@@ -47,6 +48,11 @@ class EpisodeSettings(Settings):
         if self.expected and self.check:
             raise ValueError("'expected' and 'check' both say what a success is. Remove one of the two.")
         return self
+
+    @property
+    def sampled_tokens(self) -> int:
+        """The most in one episode. Without tools it has one turn."""
+        return self.max_new_tokens * (self.max_turns if self.tools else 1)
 
     @property
     def plugins(self) -> list[str]:

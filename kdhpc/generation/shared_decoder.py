@@ -1,14 +1,16 @@
 """Decoding on a key-value cache that shares prefixes and lasts across turns, for models on the fast path.
 
-Prompts are read as packs. The prefix that all episodes share is held and attended to once; beyond it, each episode has
-a row of slots of its own, and the two attention outputs are merged by their log-sum-exps. No token is read twice, and
-episodes that wait or have ended are swapped out of the rows that a step reads. On CUDA a step is a captured graph.
+Prompts are read as packs. The cache has three levels, whose attention outputs are merged by their log-sum-exps: the
+prefix that all episodes share; a trunk for each conversation, which holds its longest prompt and of which its other
+turns and samples see their part; and a row of slots for each episode. No token is read twice, and episodes that wait or
+have ended are swapped out of the rows that a step reads. On CUDA a step is a captured graph.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -31,10 +33,34 @@ BLOCK = 256  # slots are added in these, so that few steps have to be captured
 CACHE_SHARE = 0.7  # of the memory; the rest is for one pass's activations
 MOST_PACK = 65536
 SCORE_BYTES = 12  # a query-key pair's score, weight and bias
+LEAST_SAVED = 128  # tokens for each episode; trunks that save fewer are not worth another call of attention
+
+
+class Seat(NamedTuple):
+    """Where an episode is in the cache."""
+
+    trunk: int
+    member: int  # its number among the episodes of that trunk; the trunk is the first one's prompt
+    start: int  # the position at which it leaves the trunk or the shared prefix, and its own slots begin
+
+
+class TrunkGroup(NamedTuple):
+    """The trunks that one call of attention reads, each with room for the queries of so many members."""
+
+    first: int
+    trunks: int
+    members: int
+    length: int
 
 
 class SharedDecoder(Decoder):
-    def __init__(self, policy: Policy, waiting: Sequence[Episode]) -> None:
+    @staticmethod
+    def ordered(episodes: Sequence[Episode]) -> list[Episode]:
+        """Conversations by length, each with its longest episode first."""
+        longest = {episode.prompt.row: len(episode) for episode in sorted(episodes, key=len)}
+        return sorted(episodes, key=lambda episode: (longest[episode.prompt.row], episode.prompt.row, -len(episode)))
+
+    def __init__(self, policy: Policy, waiting: Sequence[Episode], least_saved: int = LEAST_SAVED) -> None:
         self._policy, self._device = policy, policy.packed.mesh.device
         self._config = config = text_config(policy.model)
         token_bytes = _cached_values(config) * policy.model.dtype.itemsize
@@ -44,36 +70,38 @@ class SharedDecoder(Decoder):
         activations = policy.packed.sizes.inference_bytes * policy.model.dtype.itemsize // 2
         self._pack_tokens = max(BLOCK, min(MOST_PACK, int(spare // activations)))
 
-        # An episode's last token is always left to the decoding step, the only pass whose logits are read.
         self._paths: list[np.ndarray] = []
-        for episode in waiting:
-            path = np.array(episode.tokens[:-1], np.int32)
-            if not self._paths:
-                self._cache = KVCache(1, len(path), _slots_for(0))
-            elif wider := self._with_row(path):
-                self._cache = wider
-            else:
-                break
-            self._paths.append(path)
-        self.episodes = list(waiting[: len(self._paths)])
+        self._seats: dict[Episode, Seat] = {}
+        self._admit(waiting, least_saved)
+        self.episodes = list(self._seats)
         self._order = list(self.episodes)  # by row
         self._seen = {episode: len(episode) - 1 for episode in self.episodes}
         self._replays: dict[int, Step] = {}
 
-    def _with_row(self, path: np.ndarray) -> "KVCache | None":
-        """The cache for one more path, unless it would be too large, or mostly padding."""
-        shared = min(self._cache.shared, common_prefix(self._paths[0], path))
-        lengths = [len(each) - shared for each in (*self._paths, path)]
-        cache = KVCache(len(lengths), shared, _slots_for(max(lengths)))
-        padded = max(lengths) > 4 * sum(lengths) / len(lengths) + 8 * BLOCK
-        return None if padded or shared + cache.rows * cache.slots > self._most_tokens else cache
+    def _admit(self, waiting: Sequence[Episode], least_saved: int) -> None:
+        """Takes episodes until the cache would be too large, or mostly padding."""
+        trunks: dict[int, tuple[int, np.ndarray]] = {}  # by conversation: the number and the tokens
+        members, shared = Counter[int](), len(waiting[0]) - 1
+        for episode in waiting:
+            # The last token is always left to the decoding step, the only pass whose logits are read.
+            path = np.array(episode.tokens[:-1], np.int32)
+            number, trunk = trunks.setdefault(episode.prompt.row, (len(trunks), path))
+            seat, paths = Seat(number, members[number], common_prefix(trunk, path)), [*self._paths, path]
+            members[number] += 1
+            shared = min(shared, common_prefix(paths[0], path))
+            cache, padded = _cache_for(list(map(len, paths)), [*self._seats.values(), seat], shared, least_saved)
+            if self._paths and (padded or cache.tokens > self._most_tokens):
+                break
+            self._cache, self._paths, self._seats[episode] = cache, paths, seat
+        if not self._cache.trunks:
+            self._seats = dict.fromkeys(self._seats, Seat(0, 0, self._cache.shared))
 
     def next_tokens(self, episodes: Sequence[Episode]) -> list[int]:
-        cache = self._cache
+        cache, seats = self._cache, self._seats
         if not cache.layers:
             self._prefill()
-        if (needed := max(map(len, episodes)) - cache.shared) >= cache.slots:
-            if cache.rows > 1 and cache.shared + cache.rows * _slots_for(needed) > self._most_tokens:
+        if (needed := max(len(episode) - seats[episode].start for episode in episodes)) >= cache.slots:
+            if cache.rows > 1 and replace(cache, slots=_slots_for(needed)).tokens > self._most_tokens:
                 raise CacheFull
             self._replays.clear()
             cache.grow(_slots_for(needed))
@@ -85,20 +113,39 @@ class SharedDecoder(Decoder):
         rows = min(cache.rows, max(8, 1 << (len(episodes) - 1).bit_length())) if static else len(episodes)
         self._bring_forward(episodes, rows)
         batch = self._order[:rows]
-        columns = [(episode.tokens[-1], self._seen[episode], episode.next_key) for episode in batch]
-        inputs = to_device(np.array(columns, np.int64).T.copy(), self._device)
-        step = self._replay(inputs) if static else None
-        tokens = (
-            step(inputs) if step else self._step(max(map(self._seen.__getitem__, batch)) + 1 - cache.shared, inputs)
-        )
+        groups, places = self._trunk_groups(batch)
+        columns = [(one.tokens[-1], self._seen[one], one.next_key, seats[one].start) for one in batch]
+        inputs = to_device(np.vstack([np.array(columns, np.int64).T, places]), self._device)
+        step = self._replay(groups, inputs) if static else None
+        tokens = step(inputs) if step else self._step(self._slots_in_use(batch) + 1, groups, inputs)
         self._seen |= {episode: len(episode) for episode in episodes}
         chosen = dict(zip(batch, tokens.tolist(), strict=True))
         return [chosen[episode] for episode in episodes]
 
-    def _replay(self, inputs: Tensor) -> Step | None:
+    def _slots_in_use(self, batch: Sequence[Episode]) -> int:
+        return max(self._seen[episode] - self._seats[episode].start for episode in batch)
+
+    def _trunk_groups(self, batch: Sequence[Episode]) -> tuple[list[TrunkGroup], np.ndarray]:
+        """The calls of attention over the trunks, and each episode's place among all their members.
+
+        A GPU takes all trunks in one call of a fixed shape. A CPU pays for padding, so it gets a call for each.
+        """
+        cache, seats = self._cache, [self._seats[episode] for episode in batch]
+        if not cache.trunks:
+            return [], np.zeros(len(seats), np.int64)
+        if self._device.type != "cpu" or self._policy.capture is not None:
+            places = np.array([seat.trunk * cache.members + seat.member for seat in seats])
+            return [TrunkGroup(0, cache.trunks, cache.members, cache.trunk_length)], places
+        starts: dict[int, list[int]] = {}
+        for seat in sorted(seats):
+            starts.setdefault(seat.trunk, []).append(seat.start)
+        groups = [TrunkGroup(trunk, 1, len(own), max(1, max(own) - cache.shared)) for trunk, own in starts.items()]
+        return groups, np.argsort(sorted(range(len(seats)), key=seats.__getitem__))
+
+    def _replay(self, groups: list[TrunkGroup], inputs: Tensor) -> Step | None:
         policy, rows = self._policy, inputs.shape[1]
         if rows not in self._replays and policy.capture is not None:
-            step = partial(self._step, self._cache.slots)
+            step = partial(self._step, self._cache.slots, groups)
             try:
                 replay = policy.capture(step, inputs)
                 fault = _replay_fault(replay, step, inputs)
@@ -112,23 +159,27 @@ class SharedDecoder(Decoder):
                 self._replays[rows] = replay
         return self._replays.get(rows)
 
-    def _step(self, slots: int, inputs: Tensor) -> Tensor:
-        tokens, positions, keys = inputs
-        rows = torch.arange(len(tokens), device=self._device)
-        attention = CachedAttention(self._cache, positions, rows, None, (len(tokens), 1), slots)
+    def _step(self, slots: int, groups: list[TrunkGroup], inputs: Tensor) -> Tensor:
+        tokens, positions, keys, starts, places = inputs
+        rows, shape = torch.arange(len(tokens), device=self._device), (len(tokens), 1)
+        attention = CachedAttention(self._cache, positions, rows, None, shape, slots, starts, groups, places)
         logits = self._forward(tokens, positions, _attending_by(attention), logits_to_keep=0)
         return self._policy.sample(logits, keys)
 
     def _prefill(self) -> None:
-        packed, shared, device = self._policy.packed, self._cache.shared, self._device
-        trees = [Tree(path, np.zeros(len(path), np.uint8), np.arange(len(path), dtype="i4")) for path in self._paths]
+        packed, cache, device = self._policy.packed, self._cache, self._device
+        seats = list(self._seats.values())
+        is_trunk = [bool(cache.trunks) and seat.member == 0 for seat in seats]
+        read = [row for row, path in enumerate(self._paths) if is_trunk[row] or len(path) > seats[row].start] or [0]
+        paths = [self._paths[row] for row in read]
+        trees = [Tree(path, np.zeros(len(path), np.uint8), np.arange(len(path), dtype="i4")) for path in paths]
         for members in packed.split(trees, self._pack_tokens):
-            pack = packed.pack([trees[row] for row in members])
-            own = [nodes[shared:] for nodes in pack.nodes_of]
-            rows, slots = _rows_and_columns([len(nodes) for nodes in own])
-            places = pack.nodes_of[0][:shared], np.concatenate(own), np.array(members)[rows], slots
-            shared_nodes, nodes, node_rows, node_slots = (to_device(array, device) for array in places)
-            prefill = Prefill(self._cache, shared_nodes, nodes, node_rows, node_slots)
+            pack, rows = packed.pack([trees[index] for index in members]), [read[index] for index in members]
+            nodes_of = dict(zip(rows, pack.nodes_of, strict=True))
+            own = _copying({row: nodes[seats[row].start :] for row, nodes in nodes_of.items()}, device)
+            trunks = {seats[row].trunk: nodes[cache.shared :] for row, nodes in nodes_of.items() if is_trunk[row]}
+            shared = to_device(pack.nodes_of[0][: cache.shared], device)
+            prefill = Prefill(cache, shared, _copying(trunks, device) if trunks else None, own)
             masks = _watched_by(prefill, partial(packed.method.mask, Forest(pack.depth), pack.align, device))
             tokens, positions = to_device(np.stack([pack.tokens, pack.depth * pack.real]).astype(np.int64), device)
             self._forward(tokens, positions, masks)
@@ -143,11 +194,13 @@ class SharedDecoder(Decoder):
         rows, columns = _rows_and_columns([len(piece) for piece in pieces])
         positions = np.array([self._seen[episode] for episode in batch])[rows] + columns
         flat = to_device(np.stack([np.concatenate(pieces), positions, rows, columns]), self._device)
-        shape, slots = (len(batch), int(columns.max()) + 1), int(positions.max()) + 1 - cache.shared
-        attention = CachedAttention(cache, flat[1], flat[2], flat[3], shape, slots)
-        self._forward(flat[0], flat[1], _attending_by(attention))
         for episode, piece in zip(batch, pieces, strict=True):
             self._seen[episode] += len(piece)
+        groups, grid = self._trunk_groups(batch)
+        starts, places = to_device(np.stack([[self._seats[one].start for one in batch], grid]), self._device)
+        shape, slots = (len(batch), int(columns.max()) + 1), self._slots_in_use(batch)
+        attention = CachedAttention(cache, flat[1], flat[2], flat[3], shape, slots, starts, groups, places)
+        self._forward(flat[0], flat[1], _attending_by(attention))
 
     def _bring_forward(self, episodes: Sequence[Episode], rows: int) -> None:
         """Swaps rows until these episodes are among the first, so that a pass reads one slice of the cache."""
@@ -174,6 +227,7 @@ class SharedDecoder(Decoder):
 @dataclass
 class LayerCache:
     shared: list[Tensor]  # keys and values, [1, heads, shared tokens, size]
+    trunks: list[Tensor]  # [trunks, heads, trunk length, size]
     own: list[Tensor]  # [rows, heads, slots, size]
 
 
@@ -182,7 +236,14 @@ class KVCache:
     rows: int
     shared: int
     slots: int
+    trunks: int = 0
+    trunk_length: int = 0  # of the longest, beyond the shared prefix
+    members: int = 0  # the most episodes on one trunk
     layers: list[LayerCache] = field(default_factory=list)  # in the order in which the model calls attention
+
+    @property
+    def tokens(self) -> int:
+        return self.shared + self.trunks * self.trunk_length + self.rows * self.slots
 
     def grow(self, slots: int) -> None:
         for layer in self.layers:
@@ -195,25 +256,50 @@ class KVCache:
                 states[places] = states[sources]
 
 
+def _cache_for(lengths: list[int], seats: list[Seat], shared: int, least_saved: int) -> tuple[KVCache, bool]:
+    """An empty cache for paths of these lengths, with trunks if they save enough; and whether it is mostly padding."""
+    if sum(seat.start - shared for seat in seats if seat.member) > least_saved * len(seats):
+        held = [seat.start - shared for seat in seats if not seat.member]
+        slots = _slots_for(max(length - seat.start for length, seat in zip(lengths, seats, strict=True)))
+        cache = KVCache(len(seats), shared, slots, len(held), max(held), 1 + max(seat.member for seat in seats))
+    else:
+        held = [length - shared for length in lengths]
+        cache = KVCache(len(seats), shared, _slots_for(max(held)))
+    return cache, max(held) > 4 * sum(held) / len(held) + 8 * BLOCK
+
+
 @dataclass
 class Prefill:
     """Watches the usual attention over a pack of prompts, and copies its keys and values into the cache."""
 
     cache: KVCache
     shared_nodes: Tensor
-    nodes: Tensor  # the others, once for each row that has them
-    rows: Tensor
-    slots: Tensor
+    trunks: Tensor | None  # [3, tokens]: a node of the pack, and the trunk and the slot that it goes to
+    own: Tensor  # the same for rows; a node comes once for each row that has it
     calls: int = 0
 
     def __call__(self, module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any) -> None:
         cache, pair = self.cache, (key, value)
         if self.calls == len(cache.layers):
-            own = [states.new_zeros(cache.rows, states.shape[1], cache.slots, states.shape[3]) for states in pair]
-            cache.layers.append(LayerCache([states[:, :, self.shared_nodes].contiguous() for states in pair], own))
-        for stored, states in zip(cache.layers[self.calls].own, pair, strict=True):
-            stored[self.rows, :, self.slots] = states[0].transpose(0, 1)[self.nodes]
-        self.calls += 1
+            trunks, own = (
+                [states.new_zeros(count, states.shape[1], length, states.shape[3]) for states in pair]
+                for count, length in ((cache.trunks, cache.trunk_length), (cache.rows, cache.slots))
+            )
+            shared = [states[:, :, self.shared_nodes].contiguous() for states in pair]
+            cache.layers.append(LayerCache(shared, trunks, own))
+        layer, self.calls = cache.layers[self.calls], self.calls + 1
+        for level, copies in ((layer.trunks, self.trunks), (layer.own, self.own)):
+            if copies is not None:
+                for stored, states in zip(level, pair, strict=True):
+                    stored[copies[1], :, copies[2]] = states[0].transpose(0, 1)[copies[0]]
+
+
+class Biases(NamedTuple):
+    """What hides from each query the keys that it must not see, for each level of the cache."""
+
+    shared: Tensor | None
+    trunks: list[Tensor]  # for each group
+    own: Tensor
 
 
 @dataclass
@@ -226,11 +312,18 @@ class CachedAttention:
     columns: Tensor | None  # [tokens]: the place among its row's new tokens; None if each row has one
     shape: tuple[int, int]  # rows, and the most new tokens in one
     slots: int  # as many as any row has in use
+    starts: Tensor  # [rows]: the position of the first slot
+    groups: list[TrunkGroup]
+    places: Tensor  # [rows]: among the members of all groups
     calls: int = 0
-    _biases: dict[tuple[Reach, int], tuple[Tensor | None, Tensor]] = field(default_factory=dict)
+    _biases: dict[tuple[Reach, int], Biases] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self._written = self.positions - self.cache.shared
+        self._written = self.positions - self.starts[self.rows]
+        if self.groups:  # a place that no row has repeats the first row, and its output is not read
+            self._sizes = [group.trunks * group.members for group in self.groups]
+            numbers = torch.arange(len(self.places), device=self.places.device)
+            self._row_at = self.places.new_zeros(sum(self._sizes)).scatter_(0, self.places, numbers)
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
         """All are [1, tokens, heads, size]."""
@@ -242,15 +335,19 @@ class CachedAttention:
         scale, reach, softcap, sinks, _ = options
         if (reach, group) not in self._biases:
             self._biases[reach, group] = self._bias(reach, group)
-        shared_bias, own_bias = self._biases[reach, group]
+        biases = self._biases[reach, group]
 
         # Queries that share their keys are read as one longer sequence: [rows, heads, group x width, size].
         queries = self._padded(query[0]).transpose(1, 2).reshape(rows, heads, group * width, size)
         keys, values = (states[:rows, :, : self.slots] for states in layer.own)
-        output, lse = attend_few_queries(queries, keys, values, own_bias, scale, softcap)
+        output, lse = attend_few_queries(queries, keys, values, biases.own, scale, softcap)
+        if self.groups:
+            far, far_lse = self._over_trunks(queries, layer, biases.trunks, options)
+            output = torch.lerp(output.float(), far.float(), (far_lse - lse).sigmoid())
+            lse = torch.logaddexp(lse, far_lse)
         if self.cache.shared:
             together = queries.transpose(0, 1).reshape(1, heads, -1, size)
-            found = attend_few_queries(together, layer.shared[0], layer.shared[1], shared_bias, scale, softcap)
+            found = attend_few_queries(together, layer.shared[0], layer.shared[1], biases.shared, scale, softcap)
             far, far_lse = (part[0].unflatten(1, (rows, -1)).transpose(0, 1) for part in found)
             output = torch.lerp(output.float(), far.float(), (far_lse - lse).sigmoid())
             lse = lse if sinks is None else torch.logaddexp(lse, far_lse)
@@ -259,21 +356,49 @@ class CachedAttention:
         output = output.to(query.dtype).reshape(rows, heads * group, width, -1).transpose(1, 2)
         return (output[:, 0] if self.columns is None else output[self.rows, self.columns])[None]
 
+    def _over_trunks(
+        self, queries: Tensor, layer: LayerCache, biases: list[Tensor], options: Options
+    ) -> tuple[Tensor, Tensor]:
+        """Each row's output and log-sum-exp over its trunk."""
+        found = []
+        for group, together, bias in zip(self.groups, self._by_trunk(queries), biases, strict=True):
+            keys, values = (one[group.first : group.first + group.trunks, :, : group.length] for one in layer.trunks)
+            parts = attend_few_queries(together, keys, values, bias, options.scale, options.softcap)
+            found.append([part.unflatten(2, (group.members, -1)).transpose(1, 2).flatten(0, 1) for part in parts])
+        output, lse = (torch.cat(parts)[self.places] for parts in zip(*found, strict=True))
+        return output, lse
+
+    def _by_trunk(self, by_row: Tensor) -> list[Tensor]:
+        """From [rows, heads, queries, size] to [trunks, heads, members x queries, size] for each group."""
+        pieces = zip(self.groups, by_row[self._row_at].split(self._sizes), strict=True)
+        return [own.unflatten(0, (group.trunks, -1)).transpose(1, 2).flatten(2, 3) for group, own in pieces]
+
     def _padded(self, flat: Tensor) -> Tensor:
         """[tokens, ...] as [rows, width, ...]."""
         if self.columns is None:
             return flat[:, None]
         return flat.new_zeros(*self.shape, *flat.shape[1:]).index_put_((self.rows, self.columns), flat)
 
-    def _bias(self, reach: Reach, group: int) -> tuple[Tensor | None, Tensor]:
-        shared = self.cache.shared
+    def _bias(self, reach: Reach, group: int) -> Biases:
+        shared, starts = self.cache.shared, self.starts[:, None, None, None]
         asking = self._padded(self.positions).repeat(1, group)[:, None, :, None]
-        asked = torch.arange(shared + self.slots, device=asking.device)
+        if reach.chunk:
+            lowest = asking - asking % reach.chunk
+        else:
+            lowest = asking - reach.window + 1 if reach.window else torch.zeros_like(asking)
+
+        def outside(first: Tensor, last: Tensor, start: Tensor | int, count: int) -> Tensor:
+            asked = start + torch.arange(count, device=asking.device)
+            return ((asked < first) | (asked > last)) * MASKED
+
+        trunks = []
+        if self.groups:
+            ranges = zip(self.groups, self._by_trunk(lowest), self._by_trunk(starts.expand_as(asking) - 1), strict=True)
+            trunks = [outside(first, last, shared, one.length) for one, first, last in ranges]
+        own = outside(lowest, asking, starts, self.slots)
         if reach == Reach():
-            return None, (asked[shared:] > asking) * MASKED
-        lowest = asking - asking % reach.chunk if reach.chunk else asking - (reach.window or 0) + 1
-        own = (asked[shared:] > asking) | (asked[shared:] < lowest)
-        return (asked[:shared] < lowest.reshape(1, 1, -1, 1)) * MASKED, own * MASKED
+            return Biases(None, trunks, own)
+        return Biases(outside(lowest.reshape(1, 1, -1, 1), asking.reshape(1, 1, -1, 1), 0, shared), trunks, own)
 
 
 def _slots_for(tokens: int) -> int:
@@ -289,8 +414,8 @@ def _cached_values(config: Any) -> int:
 
 def _replay_fault(replay: Step, step: Step, inputs: Tensor) -> str | None:
     """With other tokens and noise than were captured. Their keys go to the slots that the real step writes next."""
-    tokens, positions, keys = inputs
-    other = torch.stack([tokens.roll(1) // 2, positions, keys + 1])
+    tokens, positions, keys, *seats = inputs
+    other = torch.stack([tokens.roll(1) // 2, positions, keys + 1, *seats])
     different = int((replay(other).clone() != step(other)).sum())
     # Atomic sums in some experts' kernels round differently from run to run, which sways a rare draw.
     return (
@@ -309,3 +434,9 @@ def _watched_by(prefill: Prefill, masks: MaskMaker) -> MaskMaker:
 def _rows_and_columns(lengths: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
     """For pieces of these lengths laid end to end: each token's piece, and its place in it."""
     return np.repeat(np.arange(len(lengths)), lengths), np.concatenate([np.arange(length) for length in lengths])
+
+
+def _copying(nodes_of: dict[int, np.ndarray], device: torch.device) -> Tensor:
+    """[3, tokens]: each of the nodes, the key that it is under, and its place among that key's nodes."""
+    pieces, slots = _rows_and_columns([len(nodes) for nodes in nodes_of.values()])
+    return to_device(np.stack([np.concatenate([*nodes_of.values()]), np.array([*nodes_of])[pieces], slots]), device)

@@ -26,6 +26,7 @@ from multiprocessing.connection import Connection, wait
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from kdhpc.errors import KdhpcError
+from kdhpc.generation.answers import are_equivalent
 from kdhpc.generation.tools import BAD_ARGUMENTS, DONE, ERROR, TIME_OUT, BadArguments, Reply, ToolSet
 from kdhpc.plugins import plugin_source
 from kdhpc.stopping import watch_for_stop
@@ -231,6 +232,9 @@ class Worker:
         if not 0 <= verdict <= 1:
             raise ValueError(f"a success is true, false or a number from 0 to 1, not {verdict}")
         return verdict
+
+    def are_equivalent(self, answer: str, expected: str) -> bool:
+        return are_equivalent(answer, expected)
 
     def close(self) -> None:
         state, self._state = self._state, None

@@ -81,7 +81,7 @@ def assert_same_targets(output, reference):
 def assert_same_results(output, reference):
     assert_same_targets(output, reference)
     ours, theirs = (read_json(folder / "report.json")["arms"] for folder in (output, reference))
-    assert set(ours) == set(theirs) == {"untrained", *ARMS}
+    assert set(ours) == set(theirs) == {"untrained", *ARMS, "teacher"}
     for name, row in theirs.items():
         for metric in ("ce", "kl", "agreement"):
             assert ours[name][metric] == pytest.approx(row[metric], rel=1e-5)

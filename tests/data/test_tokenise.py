@@ -246,7 +246,7 @@ def test_a_row_s_own_template_arguments_override_the_job_s(tmp_path):
     rows = [{"messages": chat("red"), "chat_template_kwargs": arguments} for arguments in own]
     corpus = corpus_of(tmp_path, folder, rows, template_args={"enable_thinking": False}, eval_fraction=0)
     template = ChatTemplate.of_corpus(corpus)
-    prompts = Prompts(corpus, template, [], first=True, max_tokens=1000)
+    prompts = Prompts(corpus, template, [], start="first", max_tokens=1000)
     for row, thinking in enumerate((False, True)):
         expected = template.tokenizer.apply_chat_template(
             chat("red"), add_generation_prompt=True, return_dict=False, enable_thinking=thinking

@@ -113,7 +113,7 @@ def test_an_evaluations_code_and_settings_are_in_the_key_of_its_scores_alone(tmp
     first, other_unit = folders(), folders("evaluate.unit=2")
     Path("own_evaluations.py").write_text(OWN + "# edited\n")
     for changed in (other_unit, folders()):
-        assert changed[:3] == first[:3] and len(changed) == 6 and set(changed[3:]).isdisjoint(first)
+        assert changed[:3] + changed[6:] == first[:3] + first[6:] and set(changed[3:6]).isdisjoint(first)
     assert Run.open(job, ["report.metric=size"]).job.metrics["size"].higher_is_better is False
 
 

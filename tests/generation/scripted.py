@@ -48,6 +48,19 @@ def episodes(count, shared=9):
     return made
 
 
+def turns(conversations=3, each=4, shared=9, length=120):
+    """Prompts that begin their conversation's longest. In each conversation, one then goes a way of its own."""
+    chance, made = random.Random(0), []
+    prefix = chance.choices(range(VOCABULARY), k=shared)
+    for row in range(conversations):
+        whole = prefix + chance.choices(range(VOCABULARY), k=each * length)
+        for number in range(each - row % 2):
+            tokens = whole[: shared + (number + 1) * length - chance.randrange(20)]
+            tokens += chance.choices(range(VOCABULARY), k=5 if number == 1 else 0)
+            made.append(Episode(Prompt(row, "", tokens, [], {}), seed=chance.getrandbits(62)))
+    return made
+
+
 def packed(model, ranks=None):
     ready = PackedModel(model, ranks or Mesh()).eval()
     verify_model(ready)

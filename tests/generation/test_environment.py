@@ -272,6 +272,30 @@ def test_prompts_and_episodes_without_tools(corpus):
         environment.require_working(environment.rows)
 
 
+def test_mathematics_is_checked_from_threads_and_within_a_time_limit(corpus):
+    with environment_of(corpus, expected="goal", tool_seconds=20) as environment:
+        answers = r"\boxed{\frac{6}{2}} of 5", r"\boxed{\sqrt{3}}"
+        assert [play(environment, answer)[0].success for answer in answers] == [1, 0]
+    with environment_of(corpus, expected="goal", tool_seconds=0.01) as environment:
+        late = play(environment, answers[0])[0]
+        assert late.check_failed and late.success == 0
+
+
+def test_start_any_draws_a_turn_by_the_stream_and_the_row(corpus):
+    with environment_of(corpus, max_tokens=300) as environment:
+        prompts = environment.prompts(corpus, "any")
+
+        def drawn(row, size=1):
+            found = (prompts.episodes([row], 2, [0, step], Mesh(size - 1, size))[0][-1] for step in range(40))
+            return [tuple(episode.prompt.tokens) for episode in found]
+
+        for row in (1, 3):
+            assert set(drawn(row)) == {tuple(prompts.before_answer(row, number).tokens) for number in (0, 1)}
+            assert drawn(row) == drawn(row, size=2)
+        assert drawn(1).count(drawn(1)[0]) in range(10, 31)
+        assert len(set(drawn(0))) == len(set(drawn(4))) == 1  # only a prompt; and a second turn that does not fit
+
+
 @needs_shared
 def test_gsm8k_with_the_calculator(tiny_models, tmp_path):
     settings = DataSettings(path=str(SHARED / "gsm8k-test.jsonl"), keep=["answer"], limit=4)

@@ -8,14 +8,14 @@ from kdhpc.data.template import ChatTemplate, template_text
 from kdhpc.errors import KdhpcError
 from kdhpc.generation import sampler, shared_decoder
 from kdhpc.generation.decoder import Policy, StockDecoder, sample_tokens
-from kdhpc.generation.environment import Environment
+from kdhpc.generation.environment import Environment, OneTurn
 from kdhpc.generation.episode import Episode, Prompt
 from kdhpc.generation.sampler import decoder_for, roll_out
 from kdhpc.generation.settings import EpisodeSettings
 from kdhpc.generation.shared_decoder import SharedDecoder
 from kdhpc.model.kernels import attend_few_queries
 from tests import tiny
-from tests.generation.scripted import ROOM, VOCABULARY, Echo, agreement, episodes, packed
+from tests.generation.scripted import ROOM, VOCABULARY, Echo, agreement, episodes, packed, turns
 
 FAST = {
     "llama": {},
@@ -89,6 +89,37 @@ def test_samples_are_those_of_the_plain_forward_pass(family):
     play(model, played)
     assert max(episode.turns for episode in played) == 3
     assert agreement(model.model, played) == 1
+    played = turns(2, length=200) if family in FAST else turns(1, 2, length=30)
+    play(model, played)
+    assert agreement(model.model, played) == 1
+
+
+def test_the_turns_of_a_conversation_are_read_and_held_once(llama):
+    played = turns(3, 4, length=300)
+    distinct = len({tuple(e.tokens[:n]) for e in played for n in range(1, len(e))})
+    decoder = SharedDecoder(Policy(llama, llama.model, VOCABULARY, 1.0, ROOM), SharedDecoder.ordered(played))
+    sizes, hook = passes(llama)
+    with hook:
+        assert sampler._play(decoder, Echo(), False)
+    assert sizes[0] == distinct
+    keys = [states[0] for states in vars(decoder._cache.layers[0]).values()]
+    assert sum(one.shape[0] * one.shape[2] for one in keys) <= 9 + 3 * 1200 + len(played) * shared_decoder.BLOCK
+    assert agreement(llama.model, played) == 1
+    # With little memory, conversations take turns and are read in several packs.
+    assert play(llama, turns(3, 4, length=300), memory=1_500_000) == [episode.tokens for episode in played]
+
+
+def test_a_turn_ends_at_its_own_limit_or_stop_string(llama):
+    tokenizer = tiny.tokenizer()
+    one_turn = OneTurn(ChatTemplate(tokenizer, template_text(tokenizer, None), {}, [2]), 100, 9)
+
+    def said(**options):
+        episode = Episode(Prompt(0, "", [5, 6], [], {}, **options), 0)
+        all(one_turn.append(episode, token) for token in tokenizer.encode("a é\n\nlong answer"))
+        return tokenizer.decode(episode.tokens[2:]), episode.finish_reason
+
+    assert said() == ("a é\n\nlon", "max_new_tokens") and said(max_new_tokens=2) == ("a ", "max_new_tokens")
+    assert said(stop_strings=("z", "é\n\n")) == ("a é\n\n", "answered")
 
 
 def test_long_rope_changes_its_frequencies_on_the_way():
@@ -162,11 +193,12 @@ def test_head_padding_is_never_sampled():
     assert max(map(max, play(model, episodes(4)))) < VOCABULARY
 
 
-def test_a_traced_step_on_the_gpus_attention_samples_the_same(monkeypatch):
+@pytest.mark.parametrize("make", [lambda: episodes(10), lambda: turns(3, 4, length=150)[:10]], ids=["prompts", "turns"])
+def test_a_traced_step_on_the_gpus_attention_samples_the_same(monkeypatch, make):
     """A trace, like a CUDA graph, repeats the same operations on the same memory, and knows no Python value."""
     model = packed(tiny.model("mistral", sliding_window=20))
     environment, shapes = Echo(longest_result=40), []
-    expected = play(model, episodes(10), environment)
+    expected = play(model, make(), environment)
 
     def trace(step, inputs):
         shapes.append(inputs.shape[1])
@@ -179,10 +211,10 @@ def test_a_traced_step_on_the_gpus_attention_samples_the_same(monkeypatch):
 
     monkeypatch.setattr(shared_decoder, "attend_few_queries", by_products)
     monkeypatch.setattr(shared_decoder, "BLOCK", 32)
-    played = episodes(10)
-    assert sampler._play(
-        SharedDecoder(Policy(model, model.model, VOCABULARY, 1.0, ROOM, trace), played), environment, False
-    )
+    played = make()
+    decoder = SharedDecoder(Policy(model, model.model, VOCABULARY, 1.0, ROOM, trace), SharedDecoder.ordered(played))
+    assert sampler._play(decoder, environment, False)
+    assert bool(decoder._cache.trunks) == (len(played[0].prompt.tokens) > 100)
     assert [episode.tokens for episode in played] == expected
     assert set(shapes) == {8, 10} and len(shapes) > 2  # again after the cache has grown
 

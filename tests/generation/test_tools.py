@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from jobs.on_policy_data import tasks
 from kdhpc.generation import tools
-from kdhpc.generation.environment import matches_expected
+from kdhpc.generation.answers import matches_expected
 from kdhpc.generation.tools import calculator
 from tests.shared_data import SHARED, needs_shared
 
@@ -87,6 +87,20 @@ def test_unknown_input_is_an_error(tool, arguments, cause):
         ("In UTC+10.", "UTC+1", False),
         ("It is  Au\nRevoir!", ["adieu", "au revoir"], True),
         ("", "", False),
+        (r"So it is $\boxed{18}$, after 3 days.", "#### 18", True),
+        (r"It is $\frac{1}{2}$.", 0.5, True),
+        (r"It is $\frac{1}{2}$.", 2, False),
+        ("It is 1/2", "2", False),
+        ("It is 0.75.", "3/4", True),
+        (r"Half is 3/4, so \boxed{1.5}", "3/4", False),
+        (r"\boxed{\dfrac{\sqrt{2}}{2}}", r"\frac{1}{\sqrt{2}}", True),
+        (r"\boxed{\sqrt{3}}", r"\sqrt{2}", False),
+        (r"The answer is $1 + 2x + x^2$.", r"Expand it to get $\boxed{(x+1)^2}$.", True),
+        (r"2\sqrt{2}", r"\sqrt{8}", True),
+        (r"\boxed{Paris}", "Paris", True),
+        ("On 2024-05-01, I think", "2024-05-01", True),
+        ("In 2018", "2024-05-01", False),
+        ("It is N/A", "n/a", True),
     ],
 )
 def test_answers(answer, expected, right):

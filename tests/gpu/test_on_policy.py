@@ -8,7 +8,7 @@ from kdhpc.generation.decoder import capture
 from kdhpc.generation.sampler import roll_out
 from kdhpc.model.mesh import Mesh
 from tests import tiny
-from tests.generation.scripted import ROOM, Echo, agreement, episodes, packed
+from tests.generation.scripted import ROOM, Echo, agreement, episodes, packed, turns
 
 SIZES = {"hidden_size": 256, "head_dim": 64, "initializer_range": 0.05}
 FAMILIES = {
@@ -30,6 +30,8 @@ def test_samples_are_those_of_the_plain_forward_pass_and_repeat(family, dtype, l
         roll_out(model, Echo(longest_result=300), played, 1.0, ROOM)
     assert [episode.tokens for episode in runs[0]] == [episode.tokens for episode in runs[1]]
     assert agreement(network, runs[0]) >= least
+    roll_out(model, Echo(longest_result=300), on_trunks := turns(3, 4, length=200), 1.0, ROOM)
+    assert agreement(network, on_trunks) >= least
     assert model.method.shared_decoding and ((replays and model.method.replays) or family == "qwen3_moe")
 
 

@@ -80,7 +80,7 @@ def test_damaged_weights_and_scores_are_made_again_without_a_step(job, kdhpc):
     assert unfinished(job) == ["train-sft", "evaluate"]
     assert "model.safetensors is not as it was saved" in kdhpc("results", job)
     kdhpc("report", job)
-    assert "untrained" not in report(job)
+    assert "kl" not in report(job)["untrained"]
     printed = kdhpc("run", job)
     assert worked(printed) == ["train-sft", "evaluate", "report"] and "from step 4 of 4" in printed
     assert weights.read_bytes() == saved and report(job) == scores

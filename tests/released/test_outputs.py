@@ -49,6 +49,19 @@ def unfinished(job, *overrides):
     return [stage.name for stage in run.stages() if not stage.is_done()]
 
 
+def samples_of(job, *overrides):
+    """The folders of the only scores that the release did not make."""
+    scorings = Run.open(Path(job), overrides).outputs.scorings
+    return {one.destination.resolve() for one in scorings if one.evaluation.name == "turns"}
+
+
+def assert_only_samples_are_left(job, *overrides):
+    assert unfinished(job, *overrides) == ["evaluate", "report"]
+    run = Run.open(Path(job), overrides)
+    left = {one.destination.resolve() for one in run.outputs.scorings if run.integrity.scores_fault(one)}
+    assert left == samples_of(job, *overrides)
+
+
 def losses(path):
     return [json.loads(line)["loss"] for line in Path(path).read_text().splitlines()]
 
@@ -75,13 +88,15 @@ def test_nothing_of_a_finished_job_is_taught_or_trained_again(kdhpc):
     targets = written("finished", "targets-*/*")
     scores = json.loads(Path("finished/report.json").read_text())["arms"]
     printed = kdhpc("run", "job.yaml")
-    for stage in ("teach", "train-sft", "train-kd", "train-next", "train-lora", "evaluate"):
+    for stage in ("teach", "train-sft", "train-kd", "train-next", "train-lora"):
         assert f"{stage}: already done" in printed
-    assert written("finished", "arm-*/**/*", "scores-*/*") == before
+    after, samples = written("finished", "arm-*/**/*", "scores-*/*"), samples_of("job.yaml")
+    assert after.items() >= before.items() and {path.parent for path in after.keys() - before.keys()} == samples
     assert written("finished", "targets-*/*").items() >= targets.items()  # with copies that leave other jobs' rows out
-    assert json.loads(Path("finished/report.json").read_text())["arms"] == scores
+    reported = json.loads(Path("finished/report.json").read_text())["arms"]
+    assert all(reported[row].items() >= scores[row].items() for row in scores)
     kdhpc("clean", "job.yaml", "--yes", "--targets", "--orphans")
-    assert written("finished", "arm-*/**/*", "scores-*/*") == before
+    assert written("finished", "arm-*/**/*", "scores-*/*") == after
     assert unfinished("job.yaml") == []
 
 
@@ -104,7 +119,7 @@ def test_the_models_stay_in_reach_until_prepare_has_decided(kdhpc):
     assert all(Path("finished/arms", name, "model/model.safetensors").exists() for name in ARMS)
     assert written("half-trained", "*/**/*").items() >= before.items()
     kdhpc("prepare", "job.yaml")
-    assert unfinished("job.yaml") == ["report"]
+    assert_only_samples_are_left("job.yaml")
 
 
 def test_an_arm_whose_training_tokens_change_is_trained_again_without_the_teacher(kdhpc):
@@ -139,7 +154,7 @@ def test_the_work_is_kept_through_further_upgrades(kdhpc, monkeypatch, raised):
         monkeypatch.setitem(keys.VERSIONS, kind, keys.VERSIONS[kind] + 1)
     assert "train-kd" in unfinished("job.yaml")
     Run.open(Path("job.yaml")).stage("prepare").run(None, 0, 1)  # in this process, which alone has the new versions
-    assert unfinished("job.yaml") == ["report"]
+    assert_only_samples_are_left("job.yaml")
 
 
 def test_a_job_that_the_release_queued_keeps_its_names():
@@ -186,7 +201,7 @@ def test_a_cut_model_of_the_release_is_found(kdhpc):
 
 def test_an_arm_that_the_job_names_only_later_is_kept_too(kdhpc):
     kdhpc("prepare", "job.yaml", "arms={sft: {loss: {ce: 1}}}")
-    assert unfinished("job.yaml") == ["report"]
+    assert_only_samples_are_left("job.yaml")
 
 
 @pytest.fixture
@@ -202,7 +217,8 @@ def rate(*overrides):
 
 def test_a_lora_arm_at_the_default_rate_is_kept_and_only_new_arms_take_the_new_default(adapted, kdhpc):
     assert "Arm 'lora' keeps the rate of 1e-05" in kdhpc("prepare", "lora.yaml")
-    assert unfinished("lora.yaml") == unfinished("lora.yaml", "train.lr=1e-5") == ["report"]
+    assert_only_samples_are_left("lora.yaml")
+    assert_only_samples_are_left("lora.yaml", "train.lr=1e-5")
     assert "train-lora" in unfinished("lora.yaml", "train.lr=2e-4")
     assert [rate(), rate("train.more_steps=2"), rate("train.steps=5"), rate("output=new")] == [1e-5, 1e-5, 2e-4, 2e-4]
     shutil.rmtree(adapted)  # as `clean` does, once the arm has been trained on other tokens
@@ -235,4 +251,4 @@ def test_a_copy_that_renews_the_times_of_the_releases_records_costs_no_newer_res
         record.touch()
     kdhpc("clean", "others.yaml", "--yes")
     assert (newest / "model/model.safetensors").exists()
-    assert unfinished("job.yaml") == ["report"]
+    assert_only_samples_are_left("job.yaml")

@@ -122,7 +122,8 @@ def test_an_evaluation_that_inherits_its_key_follows_the_files_that_it_needs(ope
     def scores(text):
         Path("gold.txt").write_text(text)
         evaluate = {"own": ["mine.settings:Measure"], "wants": {"files": ["gold.txt"]}}
-        return set(opened(sections={"evaluate": evaluate}).stage("evaluate").folders())
+        scorings = opened(sections={"evaluate": evaluate}).outputs.scorings
+        return {one.destination for one in scorings if one.evaluation.name != "turns"}
 
     assert scores("one").isdisjoint(scores("three"))
 
@@ -141,7 +142,7 @@ def test_a_saved_classifier_is_neither_scored_as_a_language_model_nor_asked_to_a
         run.arm(name).model.mkdir(parents=True)
         (run.arm(name).model / "config.json").write_text('{"architectures": ["LlamaForSequenceClassification"]}')
     refused = [(one.evaluation.name, one.row) for one in run.outputs.scorings if not one.evaluation.accepts(one.model)]
-    assert refused == [("chat", "own"), ("on_policy", "own")]
+    assert refused == [("chat", "own"), ("on_policy", "own"), ("turns", "own")]
 
 
 def test_results_are_listed_when_the_module_has_moved(opened, kdhpc):

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 from pydantic import Field
 
-from kdhpc.generation.settings import EpisodeSettings
+from kdhpc.generation.settings import EpisodeSettings, Start
 from kdhpc.spec.arm import Arm, Needs, TaskSettings
 
 if TYPE_CHECKING:
@@ -22,8 +22,9 @@ class OnPolicySettings(TaskSettings, EpisodeSettings):
     takes = ("student", "train", "teacher", "data")
     default_loss = {"reverse_kl": 1}
 
-    start: Literal["last", "first"] = "last"
-    """Which of a conversation's answers the student gives. Tools with state always start at the first."""
+    start: Start = "last"
+    """Which of a conversation's answers the student gives; `any` draws one anew at each step. Tools with state always
+    start at the first."""
     samples: int = Field(1, gt=0)
     """Episodes for each prompt of a batch."""
     temperature: float = Field(1, ge=0)
@@ -45,11 +46,6 @@ class OnPolicySettings(TaskSettings, EpisodeSettings):
             raise ValueError("an on-policy arm cannot have the loss 'hidden'.")
         if arm.data and self.expected not in (None, *arm.data.keep):
             raise ValueError(f"on_policy.expected: add the column '{self.expected}' to data.keep.")
-
-    @property
-    def sampled_tokens(self) -> int:
-        """The most in one episode. Without tools it has one turn."""
-        return self.max_new_tokens * (self.max_turns if self.tools else 1)
 
     def estimate(self, workload: "Workload", machine: "Machine") -> "Estimate":
         """As if every step sampled, and every turn reached its limit."""

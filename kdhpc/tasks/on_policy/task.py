@@ -62,7 +62,7 @@ class OnPolicyTask(Task):
         limits = arm.data.max_tokens, arm.train.max_tokens, sizes.context, self._teacher.sizes.context
         template = ChatTemplate.of_corpus(corpus, arm.teacher.trust_remote_code)
         self.environment = Environment(self.settings, self.settings.section, template, min(filter(None, limits)))
-        self._prompts = self.environment.prompts(corpus, self.settings.start == "first")
+        self._prompts = self.environment.prompts(corpus, self.settings.start)
         if mesh.is_first:
             self.environment.require_working(self._prompts)
         self.num_examples = len(self._prompts.train)

@@ -4,6 +4,7 @@ The teacher reads the episodes as packs, and leaves only its last hidden state a
 loss applies the teacher's head to these in chunks, which gives its whole distribution without ever storing one.
 """
 
+from collections import ChainMap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -12,6 +13,7 @@ from pathlib import Path
 import torch
 
 from kdhpc.data.packing import Tree
+from kdhpc.evaluations.loading import LoadedModel
 from kdhpc.model.memory import halve, release_memory, total_bytes
 from kdhpc.model.mesh import Mesh
 from kdhpc.model.packed import PackedModel
@@ -78,15 +80,17 @@ class LiveTeacher:
                 states.update(zip(group, last.split(pack.target_counts), strict=True))
         return [LabelledTree(tree, states[index]) for index, tree in enumerate(trees)]
 
-    def reverse_kl(self, student: PackedModel, trees: Sequence[Tree]) -> list[float]:
+    def reverse_kl(self, student: LoadedModel, trees: Sequence[Tree]) -> list[float]:
         """For each tree, the KL from the student to the teacher, summed over its targets."""
-        examples, sums = self.label(trees), {}
-        for batch in packs(examples, student, EVALUATION_PACK):
+        examples, packed = self.label(trees), student.packed
+
+        def sums_of(batch: MicroBatch) -> dict[LabelledTree, float]:
             pack, targets = batch.inputs
             of_states = partial(measure_targets, _reverse_kl, targets.to(self._mesh.device), self.model.head())
-            values = student.with_head(student(pack).last, of_states).cpu().double()
-            for example, own in zip(batch.examples, values.split(pack.target_counts), strict=True):
-                sums[example] = own.sum().item()
+            values = packed.with_head(packed(pack).last, of_states).cpu().double().split(pack.target_counts)
+            return {example: own.sum().item() for example, own in zip(batch.examples, values, strict=True)}
+
+        sums = ChainMap(*student.map(sums_of, packs(examples, packed, EVALUATION_PACK)))
         return [sums[example] for example in examples]
 
 

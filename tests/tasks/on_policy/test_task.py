@@ -118,6 +118,7 @@ def test_a_killed_run_goes_on_with_the_same_episodes(job_in, kdhpc, tmp_path, mo
     """With LoRA, recorded steps in between, and an evaluation so small that a rank is idle."""
     arms = {"op": {"student": {"lora": {"rank": 2, "dropout": 0.1}}, "loss": {"jsd": 1}}}
     settings = {"expected": None, "check": "tests.tasks.on_policy.deadly:check", "fraction": 0.75, "eval_prompts": 1}
+    settings |= {"start": "any"}
     train = {"steps": 7, "batch": 3, "zero": 3, "checkpoint_every": 2, "eval_every": 7}
     whole, killed = (job_in(tmp_path / name, arms, settings, train=train) for name in ("whole", "killed"))
     kdhpc("train", whole, "--arm", "op", "--ranks", 2)
