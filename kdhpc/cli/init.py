@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 # Small enough for a laptop.
 TEACHER, STUDENT, THEIR_CONTEXT = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-135M", 8192
+ANSWER_TOKENS, UNSEEN_ANSWER_TOKENS, CHARACTERS_A_TOKEN = (256, 512, 1024, 2048, 4096), 512, 2
 USUAL_MINUTES = 240
 MOST_CPUS_A_RANK = 16
 
@@ -91,6 +92,12 @@ def _write_job_file(data: str | None, to: Path, teacher: str, student: str) -> N
         needs_tool_template=found.uses_tools and teacher == TEACHER,
         small_student=student == STUDENT,
         few_rows=data and found.is_whole,
+        uses_tools=found.uses_tools,
+        lacks_answers=found.lacks_answers,
+        expected=found.expected,
+        completion=found.completion,
+        is_checked=found.expected and not found.uses_tools,
+        answer_tokens=_answer_tokens(found),
         grouping=found.grouping(),
         outcome=next((outcome for outcome in found.outcomes() if len(outcome.counts) > 1), None),
     )
@@ -100,10 +107,31 @@ def _write_job_file(data: str | None, to: Path, teacher: str, student: str) -> N
     print(f"Wrote {name}. {first}: `kdhpc plan {name}` for the cost, and `kdhpc run {name}`.")
 
 
+def _answer_tokens(found: "DataProfile") -> int:
+    """A limit that cuts few answers which are as long as the recorded ones."""
+    if found.lacks_answers or not found.answer_lengths:
+        return UNSEEN_ANSWER_TOKENS
+    characters = sorted(found.answer_lengths)[len(found.answer_lengths) * 19 // 20]
+    return next((tokens for tokens in ANSWER_TOKENS if tokens * CHARACTERS_A_TOKEN >= characters), ANSWER_TOKENS[-1])
+
+
 def _remarks(found: "DataProfile") -> Iterator[str]:
     rows = f"{found.rows:,} rows" if found.is_whole else f"first {found.rows:,} rows"
     if found.faults:
         yield f"{len(found.faults):,} of the {rows} cannot be read as they are. {found.faults[0]}"
+    if 2 * found.with_options > found.rows:
+        yield "The rows are questions with options, which this job does not read. See `task: decision` in the docs."
+    if found.lacks_answers:
+        yield (
+            f"{found.prompts_only:,} of the {rows} hold only a prompt, so the arms are on-policy: the student "
+            "answers, and the teacher corrects it."
+        )
+    if found.expected and found.uses_tools:
+        yield f"'{found.expected}' holds answers to check. For that, name the tools' code under evaluate.tools."
+    elif found.expected:
+        yield f"'{found.expected}' holds answers to check, and is set as evaluate.expected: the arms must give them."
+    if found.completion:
+        yield f"'{found.completion}' holds worked solutions, and is set under data.fields as the answer to learn."
     if grouping := found.grouping():
         yield (
             f"'{grouping.column}' has {grouping.groups:,} values in the {rows}, and is set as data.group_by: rows "

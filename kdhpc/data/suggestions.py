@@ -1,4 +1,4 @@
-"""Suggests `data.group_by` and `data.where` for `kdhpc init`, from the first thousand rows of a source.
+"""What `kdhpc init` fits a job file to: the kind of data, and its columns, from the first thousand rows of a source.
 
 A column is suggested by its name and by how its values fall over the rows' prompts. Later rows are read only to see
 whether a task's id comes again.
@@ -11,6 +11,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import islice
+from statistics import median
 from typing import Any, NamedTuple
 
 from kdhpc.data.layouts import Conversation, read_layout
@@ -27,6 +28,9 @@ NAMES_A_TASK = re.compile(rf"(^|_)(({TASK})_?(id|uid|uuid|idx|index|name|key)?|q
 NAMES_AN_ID = re.compile(r"(^|_)(q?id|uid|uuid)$|_(idx|index)$")
 NAMES_AN_ATTEMPT = re.compile(r"(^|_)(model|agent|run|trial|sample|seed|rollout|attempt|turn|step|batch|shard)_[a-z]+$")
 NAMES_AN_OUTCOME = re.compile(r"(^|_)(reward|score|rating|resolved|solved|success(ful)?|correct(ness)?|passed)$")
+NAMES_AN_ANSWER = re.compile(r"(^|_)(answers?|expected(_output|_result)?|ground_truth|gold|target|solution)$")
+CHECKABLE_SHARE = 0.9  # of the rows
+MOST_WORDS, MOST_CHARACTERS = 4, 60  # of an answer that a model could be expected to give word for word
 
 
 class GroupColumn(NamedTuple):
@@ -51,6 +55,11 @@ class ScoreColumn(NamedTuple):
 class DataProfile:
     rows: int = 0
     uses_tools: bool = False
+    expected: str | None = None  # a column with answers that a program can check
+    completion: str | None = None  # a column of worked solutions, which is learnt only if `data.fields` names it
+    with_options: int = 0  # rows that are questions with options
+    prompts_only: int = 0  # rows
+    answer_lengths: list[int] = field(default_factory=list)  # of each conversation's last answer, in characters
     faults: list[str] = field(default_factory=list)
     prompts: list[str | None] = field(default_factory=list)  # for each usable row, a key of its prompt
     columns: dict[str, list[Any]] = field(default_factory=lambda: defaultdict(list))  # the short values of each
@@ -59,6 +68,11 @@ class DataProfile:
     @property
     def is_whole(self) -> bool:
         return self.rows < PROFILED_ROWS
+
+    @property
+    def lacks_answers(self) -> bool:
+        """Whether most usable rows hold only a prompt."""
+        return 2 * self.prompts_only > len(self.prompts)
 
     def grouping(self) -> GroupColumn | None:
         """The column that plainly says which rows belong together: a task's before other ids, and the coarsest."""
@@ -93,7 +107,16 @@ class DataProfile:
 
 
 def profile_data(source: Source) -> DataProfile:
-    found, rows = DataProfile(), rows_of(source)
+    expected, worked = _answer_columns(source)
+    found = _profile(source, expected, None)
+    # A kept column is not learnt where there is another choice, and a bare result teaches less than its working.
+    if expected and worked and not found.uses_tools and median(found.answer_lengths or [0]) <= MOST_CHARACTERS:
+        return _profile(source, expected, worked)
+    return found
+
+
+def _profile(source: Source, expected: str | None, completion: str | None) -> DataProfile:
+    found, rows = DataProfile(expected=expected, completion=completion), rows_of(source)
     readable: list[tuple[str | None, dict[str, Any]]] = []
     unreadable = readable.copy()
     for raw in islice(rows, PROFILED_ROWS):
@@ -101,7 +124,10 @@ def profile_data(source: Source) -> DataProfile:
         try:
             row = raw.parse()
             values = dict(_short_values(row))
-            content = read_layout(Fields(row, {}))
+            fields = Fields(row, {"completion": completion} if completion else {})
+            fields.kept = [expected] if expected else []
+            found.with_options += "question" in row and isinstance(fields["options"], list | dict)
+            content = read_layout(fields)
         except Dropped:
             continue
         except BadRow as fault:
@@ -111,6 +137,9 @@ def profile_data(source: Source) -> DataProfile:
         if isinstance(content, Conversation):
             found.uses_tools |= bool(content.tools) or any(message.get("tool_calls") for message in content.messages)
             prompt = key_of(repr(content.prompt))
+            if answers := [message for message in content.messages[1:] if message["role"] == "assistant"]:
+                found.answer_lengths.append(len(answers[-1]["content"]) + len(answers[-1].get("reasoning_content", "")))
+            found.prompts_only += all("weight" in message for message in answers)  # which marks context
         readable.append((prompt, values))
     for prompt, values in readable or unreadable:  # all rows may only lack `data.fields`
         found.prompts.append(prompt)
@@ -121,6 +150,41 @@ def profile_data(source: Source) -> DataProfile:
     if unrepeated and not found.grouping():
         found.repeated_later = _repeated_in(rows, unrepeated)
     return found
+
+
+def _answer_columns(source: Source) -> tuple[str | None, str | None]:
+    """The checkable column with the shortest answers, and a column of worked solutions. They may be one."""
+    rows, lengths, checkable = 0, defaultdict[str, list[int]](list), defaultdict[str, list[str]](list)
+    for raw in islice(rows_of(source), PROFILED_ROWS):
+        with contextlib.suppress(BadRow):
+            values = _flat(raw.parse())
+            rows += 1
+            for name, value in values.items():
+                if NAMES_AN_ANSWER.search(_words(name)):
+                    lengths[name].append(len(value) if isinstance(value, str) else 0)
+                    if _is_checkable(value):
+                        checkable[name].append(as_name(value)[-MOST_CHARACTERS:])
+    # The letter of an option would be found in any answer, as the article "a" is.
+    expected = [
+        name
+        for name, values in checkable.items()
+        if len(values) >= CHECKABLE_SHARE * rows
+        and len(set(values)) > 1
+        and not all(re.fullmatch("[A-Za-z]", value) for value in values)
+    ]
+    worked = (name for name in lengths if len(lengths[name]) == rows and median(lengths[name]) > MOST_CHARACTERS)
+    return min(expected, key=lambda name: sum(lengths[name]), default=None), next(worked, None)
+
+
+def _is_checkable(value: Any) -> bool:
+    """A number, a few words, a list of such choices, or working that ends with a marked answer."""
+    if isinstance(value, list):
+        return bool(value) and all(isinstance(choice, str) and _is_checkable(choice) for choice in value)
+    if not isinstance(value, str):
+        return isinstance(value, int) or (isinstance(value, float) and math.isfinite(value))
+    final = value.rpartition("####")[2].strip()
+    is_short = 0 < len(final) <= MOST_CHARACTERS and len(re.findall(r"(?<![\\\w])[^\W\d]{2,}", final)) <= MOST_WORDS
+    return (is_short and "\n" not in final and not final.endswith((".", "!", "?", "。"))) or "\\boxed" in value
 
 
 def _repeated_in(rows: Iterator[RawRow], seen: Mapping[str, set[str]]) -> list[str]:
@@ -137,10 +201,14 @@ def _repeated_in(rows: Iterator[RawRow], seen: Mapping[str, set[str]]) -> list[s
     return []
 
 
-def _short_values(row: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    """Those of its columns, and of the objects in them, such as `metadata.task_id`."""
+def _flat(row: Mapping[str, Any]) -> dict[str, Any]:
+    """Its columns, and those of the objects in them, such as `metadata.task_id`."""
     inner = {f"{key}.{name}": value for key, one in row.items() if isinstance(one, dict) for name, value in one.items()}
-    for name, value in (inner | dict(row)).items():
+    return inner | dict(row)
+
+
+def _short_values(row: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    for name, value in _flat(row).items():
         if isinstance(value, str):
             if 0 < len(value) <= 200:
                 yield name, value

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from kdhpc.data.corpus import EVAL, TRAIN, Corpus
+from kdhpc.files import read_json
 from kdhpc.spec.job import Job
 from kdhpc.spec.settings import load_settings
 from kdhpc.spec.site import load_site
@@ -20,10 +21,10 @@ def in_a_new_folder(tmp_path, monkeypatch):
 def test_the_file_loads_and_so_does_every_commented_setting(kdhpc, tmp_path):
     kdhpc("init")
     path = tmp_path / "job.yaml"
-    assert list(load_settings(Job, path).arms) == ["sft", "kd"]
+    assert list(load_settings(Job, path).arms) == ["sft", "kd", "mixed"]
     path.write_text(re.sub(r"^  # (?=\w+:)", "  ", path.read_text(), flags=re.MULTILINE))
     job = load_settings(Job, path)
-    assert job.student.lora and job.data.where and "mixed-seed2" in job.arms
+    assert job.student.lora and job.data.where and "longer-seed2" in job.arms
 
 
 def test_site_writes_a_site_file_and_nothing_else(kdhpc, tmp_path, monkeypatch):
@@ -71,6 +72,64 @@ def test_every_real_layout_gives_a_job_that_can_be_planned(kdhpc, tiny_models):
     for data in sorted((SHARED / "layouts").iterdir()):
         assert "cannot be read" not in kdhpc("init", data, "--to", f"{data.stem}.yaml", *models)
         assert "train-kd" in kdhpc("plan", f"{data.stem}.yaml", "data.limit=3", *long)
+
+
+def sums(**columns):
+    """Each column is a format, of a sum's first term `n` and its `total`."""
+    return [{name: text.format(n=n, total=n + 7) for name, text in columns.items()} for n in range(24)]
+
+
+ASKED, WORKED = "What is {n} + 7?", "Adding seven to {n} gives us {total}, as you can see on your fingers and toes."
+CACHED, ON_POLICY = ["sft", "kd", "mixed"], ["reverse", "forward"]
+CHAT_PROMPTS = [{"messages": row["messages"][:2]} for row in tiny.dialogues(24)]
+KINDS = {  # the rows, their arms, the column to check, and the text that is learnt from the first row
+    "plain chats": (sums(question=ASKED, answer=WORKED), CACHED, None, "Adding seven"),
+    "marked answers": (sums(question=ASKED, answer=WORKED + "\n#### {total}"), CACHED, "answer", "Adding seven"),
+    "boxed answers": (sums(question=ASKED, solution=WORKED + " \\boxed{{{total}}}"), CACHED, "solution", "Adding"),
+    "beside a solution": (sums(question=ASKED, solution=WORKED, answer="{total}"), CACHED, "answer", "Adding seven"),
+    "flags": ([{"question": f"{n}?", "answer": n % 2 == 0} for n in range(24)], CACHED, "answer", "true"),
+    "letters": ([{"question": f"{n}?", "answer": "ABC"[n % 3]} for n in range(24)], CACHED, None, "A"),
+    "beside a response": (sums(prompt=ASKED, response=WORKED, answer="{total}"), CACHED, "answer", "Adding seven"),
+    "an odd name": (sums(prompt=ASKED, **{"a, b]: gold": "{total}"}), ON_POLICY, "a, b]: gold", None),
+    "only prompts": (CHAT_PROMPTS, ON_POLICY, None, None),
+    "prompts to check": ([row | {"answer": n} for n, row in enumerate(CHAT_PROMPTS)], ON_POLICY, "answer", None),
+    "nested": (
+        [row | {"reward_model": {"ground_truth": f"{n}/5"}} for n, row in enumerate(CHAT_PROMPTS)],
+        *(ON_POLICY, "reward_model.ground_truth", None),
+    ),
+    "tool calls": (rows(24), CACHED, None, "<script>"),
+    "tool calls and a column": ([row | {"answer": n} for n, row in enumerate(rows(24))], CACHED, None, "<script>"),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_arms_and_the_evaluation_suit_the_data(kind, kdhpc, tmp_path, tiny_models):
+    data, arms, expected, learnt = KINDS[kind]
+    models = ["--teacher", tiny_models[0], "--student", tiny_models[1]]
+    assert "cannot be read" not in kdhpc("init", tiny.write_jsonl(tmp_path / "rows.jsonl", data), *models)
+    path = tmp_path / "job.yaml"
+    job = load_settings(Job, path)
+    assert list(job.arms) == arms and job.evaluate.model_extra.get("expected") == expected
+    kdhpc("prepare", path)
+    corpus = Corpus(Path("runs/job/corpus"))
+    tree = corpus.tree(0)
+    supervised = tiny.tokenizer().decode(tree.tokens[tree.targets])
+    assert learnt in supervised if learnt else not supervised
+    assert expected is None or expected in corpus.record(0)["columns"]
+    path.write_text(re.sub(r"^  # (?=\w+:)", "  ", path.read_text(), flags=re.MULTILINE))
+    assert len(load_settings(Job, path).arms) == len(arms) + 3
+
+
+def test_long_answers_get_room(kdhpc, tmp_path):
+    kdhpc("init", tiny.write_jsonl(tmp_path / "rows.jsonl", sums(question=ASKED, answer=WORKED * 30 + "#### {total}")))
+    assert load_settings(Job, tmp_path / "job.yaml").evaluate.max_new_tokens == 2048
+
+
+def test_a_job_for_prompts_with_answers_to_check_rehearses(kdhpc, tmp_path, tiny_models):
+    data = tiny.write_jsonl(tmp_path / "rows.jsonl", KINDS["prompts to check"][0])
+    kdhpc("init", data, "--teacher", tiny_models[0], "--student", tiny_models[1])
+    kdhpc("run", "job.yaml", "--rehearse", "--arm", "reverse")
+    assert "success" in read_json(Path("runs/job/rehearsal/report.json"))["arms"]["reverse"]
 
 
 def trials(columns, tasks=20, count=3, prompt="{task}, try {trial}"):
