@@ -127,9 +127,9 @@ class Report(Stage):
         columns = sections.columns_of(means, job.metrics)
         facts |= {"columns": columns, "warnings": warnings}
         for name in (row for row in means if row in arms):
-            own = {metric: means[name].get(metric) for metric in columns}
+            result = {metric: means[name].get(metric) for metric in columns}
             untrained, teacher = (means.get(row or "", {}) for row in (contenders[name].untrained, TEACHER))
-            add_scores(self.outputs.result_of(name), {"this student": own, UNTRAINED: untrained, TEACHER: teacher})
+            add_scores(self.outputs.result_of(name), {"this student": result, UNTRAINED: untrained, TEACHER: teacher})
         write_json(figures, summaries | {"format_version": FORMAT_VERSION, "key": key, **facts})
 
     def _read_scores(self) -> tuple[dict[int, dict[str, Scores]], dict[tuple[int, str], Model], list[str]]:
