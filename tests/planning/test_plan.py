@@ -1,11 +1,13 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 import yaml
 
 from kdhpc.cache.plan import GPU_FLOPS
 from kdhpc.data.corpus import Corpus
+from kdhpc.data.packing import Tree
 from kdhpc.errors import KdhpcError
 from kdhpc.pipeline import inputs
 from kdhpc.pipeline.run import Run
@@ -13,12 +15,14 @@ from kdhpc.planning import plan
 from kdhpc.planning.plan import JobPlan
 from kdhpc.spec.site import Site
 from kdhpc.stages.evaluate import Evaluate
+from kdhpc.training.estimate import CorpusSize
 from tests import tiny
 from tests.finished import finished_job, rows
 
 QWEN3 = {"model_type": "qwen3", "vocab_size": 151936, "head_dim": 128, "num_key_value_heads": 8}
 QWEN3 |= {"max_position_embeddings": 40960, "tie_word_embeddings": False}
 SHAPES = {  # of the published models
+    "1.7B": {"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 28, "num_attention_heads": 16},
     "8B": {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 36, "num_attention_heads": 32},
     "32B": {"hidden_size": 5120, "intermediate_size": 25600, "num_hidden_layers": 64, "num_attention_heads": 64},
 }
@@ -185,6 +189,40 @@ def test_sampling_is_priced_by_its_limits(large_job):
     assert longer == pytest.approx(2 * train, rel=0.1)
     fewer = seconds("evaluate.prompts=1")
     assert fewer[0] == train and fewer[1] < score
+
+
+@pytest.mark.parametrize("gpus", [1, 8])
+@pytest.mark.parametrize("arms", [2, 3])
+def test_the_default_evaluations_add_at_most_a_tenth_to_a_real_sized_run(arms, gpus, large_job, monkeypatch):
+    """Qwen3-32B into 1.7B, on 30,000 dialogues of 3,000 tokens of their own after a system prompt of as many."""
+    chance, prompt = np.random.default_rng(0), np.arange(3000)
+    paths = [np.concatenate([prompt, chance.integers(10**5, size=3000)]).astype(np.int32) for _ in range(64)]
+    sample = [Tree(path, (np.arange(6000) > 5000).astype(np.uint8), np.arange(6000, dtype=np.int32)) for path in paths]
+    data = CorpusSize(False, 30_000, 600, 30_000 * 6000, 30_000 * 999, sample, 6000, 6000, "")
+    monkeypatch.setattr(plan, "_measure", lambda run, folder: data)
+    mixed = ["arms.mixed.loss={ce: 1, forward_kl: 1}"] * (arms - 2)
+    settings = [f"student.model={large_job.parent / '1.7B'}", "train={steps: null, batch: 32}", *mixed]
+
+    def hours():
+        found = planned(large_job, *settings, gpus=gpus, gpu_memory_gb=80, array={"tasks": 4})
+        return sum(one.gpu_hours for one in found.stages), found
+
+    whole, found = hours()
+    assert "teacher" in {one.row for one in found.run.outputs.scorings}
+    assert "too large" not in stage(found, "evaluate").estimate.layout and stage(found, "evaluate").jobs == 2
+    monkeypatch.setattr("kdhpc.spec.job.general_evaluations", list)
+    monkeypatch.setattr(Evaluate, "array_size", lambda self, site: 1)
+    assert 1 < whole / hours()[0] <= 1.1
+
+
+def test_a_teacher_beyond_one_gpu_is_priced_only_if_the_job_asks_and_a_student_is_sharded(large_job):
+    def scoring(*overrides, memory):
+        return stage(planned(large_job, *overrides, gpus=4, gpu_memory_gb=memory), "evaluate").estimate
+
+    left_out, asked = scoring(memory=40), scoring("evaluate.teacher=true", memory=40)
+    assert left_out.layout == "replicate; the teacher is too large to answer"
+    assert left_out.seconds == scoring("evaluate.teacher=false", memory=40).seconds < asked.seconds
+    assert scoring(memory=16).layout.startswith("zero3") and scoring(memory=16).fits
 
 
 def test_a_cache_beyond_the_free_space_is_refused(large_job, monkeypatch):
