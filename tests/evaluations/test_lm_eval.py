@@ -8,12 +8,16 @@ from functools import partialmethod
 from pathlib import Path
 
 import pytest
+import torch
 import yaml
 
 from kdhpc.errors import KdhpcError
 from kdhpc.evaluations import lm_eval
 from kdhpc.evaluations.evaluation import Scores
+from kdhpc.evaluations.harness import tasks
+from kdhpc.evaluations.loading import unload
 from kdhpc.launch.local import LocalRanks
+from kdhpc.model.mesh import Mesh
 from kdhpc.pipeline.run import Run
 from kdhpc.spec.site import Site
 from tests import results, tiny
@@ -169,3 +173,26 @@ def test_a_missing_extra_or_file_is_named_before_any_work(job, kdhpc, monkeypatc
     monkeypatch.setattr(lm_eval, "find_spec", lambda name: None)
     assert "pip install 'kdhpc[lm-eval]'" in kdhpc("run", job, code=1)
     assert not list(Path("out/store").glob("corpus-*"))
+
+
+@pytest.mark.parametrize("by_size", [True, False])
+def test_a_groups_score_is_weighted_as_lm_eval_weighs_it(by_size, job, monkeypatch):
+    from lm_eval.tasks import TaskManager
+
+    monkeypatch.setattr(tasks, "_manager", lambda folder, _: TaskManager(include_path=folder, include_defaults=False))
+    Path("tasks/few.jsonl").write_text(json.dumps({"question": "late", "choices": ["bag"], "label": 0}))
+    few = {"task": "few", "include": "choice.yaml", "num_fewshot": 0, "fewshot_split": None}
+    Path("tasks/few.yaml").write_text(
+        yaml.safe_dump(few | {"dataset_kwargs": {"data_files": {"test": "tasks/few.jsonl"}}})
+    )
+    weighing = [{"metric": "acc_norm", "weight_by_size": by_size}]
+    Path("tasks/both.yaml").write_text(
+        yaml.safe_dump({"group": "both", "task": ["choice", "few"], "aggregate_metric_list": weighing})
+    )
+    scorings = Run.open(job, ["evaluate.lm_eval=[tasks/both.yaml]"]).outputs.scorings
+    scoring = next(one for one in scorings if (one.evaluation.label, one.row) == ("lm_eval/both", "untrained"))
+    with torch.no_grad():
+        scores = scoring.evaluation.run(scoring.model, Mesh())
+    unload()
+    assert len(scores.groups) == 10 and 0 < scores.means()["lm_eval/both"] < 1
+    assert scores.means()["lm_eval/both"] == pytest.approx(scores.extras["figures"]["acc_norm,none"])

@@ -5,11 +5,12 @@ and by the contents of that copy, not by its place.
 """
 
 import inspect
+import io
 import json
 import random
 import shutil
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import nullcontext, redirect_stderr
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -46,13 +47,13 @@ def is_file(spec: str) -> bool:
     return spec.endswith((".yaml", ".yml"))
 
 
+def _group_in(spec: str) -> str | None:
+    return load_yaml(spec, resolve_func=False).get("group") if is_file(spec) else None
+
+
 @cache
-def _manager(spec: str) -> TaskManager:
-    """Its index of the built-in tasks takes many seconds, and a file needs it only for a group's members."""
-    if not is_file(spec):
-        return TaskManager()
-    is_group = "group" in load_yaml(spec, resolve_func=False)
-    return TaskManager(include_path=Path(spec).expanduser().parent if is_group else None, include_defaults=is_group)
+def _manager(include_path: Path | None, include_defaults: bool) -> TaskManager:
+    return TaskManager(include_path=include_path, include_defaults=include_defaults)
 
 
 def load(spec: str, copy: Path | None = None) -> dict[str, Any]:
@@ -62,14 +63,16 @@ def load(spec: str, copy: Path | None = None) -> dict[str, Any]:
         assert copy is not None
         task.dataset = datasets.load_from_disk(copy / key_of(task.config.task), keep_in_memory=True)
 
-    manager = _manager(spec if is_file(spec) else "")
+    # The index of the built-in tasks takes many seconds, and a file needs it only for a group's members.
+    group = _group_in(spec)
+    manager = _manager(Path(spec).expanduser().resolve().parent if group else None, bool(group) or not is_file(spec))
     if not is_file(spec) and spec not in manager.task_index:
         hint = did_you_mean(spec, manager.all_tasks).partition("Valid:")[0]  # there are thousands
         raise KdhpcError(f"lm-eval has no such task. {hint} Name a task of your own by its .yaml file.")
     random.seed(defaults.DEFAULT_RANDOM_SEED)
     np.random.seed(defaults.DEFAULT_OTHER_SEED)
     with mock.patch.object(ConfigurableTask, "download", from_copy) if copy else nullcontext():
-        loaded = manager.load([spec])
+        loaded = manager.load([group or spec])  # lm-eval finds a group only by its name
     for task in loaded["tasks"].values():
         if task.get_config("num_fewshot") is None:
             task.set_config(key="num_fewshot", value=0)
@@ -86,14 +89,16 @@ def fetch(spec: str, folder: Path) -> dict[str, Any]:
     facts: dict[str, Any] = {"definition": definition(loaded), "files": _files_read(spec, loaded)}
     copy = temporary_beside(folder / "lm-eval")
     try:
-        for task in tasks.values():
-            datasets.DatasetDict(task.dataset).save_to_disk(copy / key_of(task.config.task))
+        with redirect_stderr(io.StringIO()):  # progress bars for each split of each subtask
+            for task in tasks.values():
+                datasets.DatasetDict(task.dataset).save_to_disk(copy / key_of(task.config.task))
+            facts["subtasks"] = [_size(task) for task in tasks.values()]
         digests = {str(file.relative_to(copy)): file_digest(file) for file in copy.rglob("*.arrow")}
         facts["copy"] = f"lm-eval-{key_of(digests)}"
         publish_folder(copy, folder / facts["copy"])
     finally:
         shutil.rmtree(copy, ignore_errors=True)
-    return facts | {"subtasks": [_size(task) for task in tasks.values()]}
+    return facts
 
 
 def _require_usable(task: Any) -> None:
