@@ -61,7 +61,7 @@ def test_the_graph_is_queued_with_its_resources_and_never_twice(kdhpc, job, subm
 
     jobs = queued()
     assert {stage: len(ids) for stage, ids in jobs.items()} == {
-        "prepare": 1, "teach": 4, "finalize": 1, "train-sft": 1, "train-kd": 1, "evaluate": 1, "report": 1
+        "prepare": 1, "teach": 4, "finalize": 1, "train-sft": 1, "train-kd": 1, "evaluate": 2, "report": 1
     }  # fmt: skip
     gpus = {stage: job_field(ids[0], "tres-per-node").rpartition(":")[2] for stage, ids in jobs.items()}
     assert gpus == dict.fromkeys(jobs, "1") | {"teach": "2", **dict.fromkeys(["prepare", "finalize", "report"], "N/A")}
@@ -75,7 +75,7 @@ def test_the_graph_is_queued_with_its_resources_and_never_twice(kdhpc, job, subm
 
     assert set(states(kdhpc("status", job)).values()) == {"queued"}
     # A job file that no longer opens, as when a module of the user's has moved, can still be cancelled.
-    assert kdhpc("cancel", job, "evaluate.own=[moved:Away]") == "Cancelled 10 jobs.\n"
+    assert kdhpc("cancel", job, "evaluate.own=[moved:Away]") == "Cancelled 11 jobs.\n"
     assert not queue()
     assert set(states(kdhpc("status", job)).values()) == {"cancelled"}
 
@@ -89,7 +89,7 @@ def test_a_lost_task_is_queued_alone_and_what_follows_waits_for_it_too(submit, t
     (new,) = set(after["teach"]) - set(before["teach"])
     assert [(s.task, s.tasks) for s in read_submissions(tmp_path / "out") if s.job == new] == [(2, 4)]
     assert waits_for(after["finalize"][0]) == {("afterany", number(before["teach"])), ("afterany", new)}
-    assert all(len(after[stage]) == 1 for stage in after if stage != "teach")
+    assert all(len(after[stage]) == len(before[stage]) for stage in after if stage != "teach")
     assert [stage for stage in before if before[stage] == after[stage]] == ["prepare", "train-sft"]
 
 
@@ -100,7 +100,7 @@ def test_changed_settings_queue_the_changed_arm_and_replace_the_waiting_report(k
     after = queued()
     assert f"scancel {before['train-sft'][0]}" in said
     assert {stage for stage in before if before[stage] != after[stage]} == {"train-sft", "evaluate", "report"}
-    assert len(after["evaluate"]) == len(after["report"]) == 1
+    assert (len(after["evaluate"]), len(after["report"])) == (2, 1)
     assert "with other settings" in kdhpc("status", job)
 
 
@@ -109,7 +109,7 @@ def test_submissions_at_the_same_moment_queue_one_copy(job, tmp_path):
     processes = [subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) for _ in "ab"]
     said = sorted((process.communicate()[0] for process in processes), key=lambda text: "report: job" in text)
     assert "Another `kdhpc submit`" in said[0] or "in the queue already" in said[0]
-    assert len(queue()) == 10
+    assert len(queue()) == 11
 
 
 def test_an_arm_under_a_second_name_is_no_second_job(kdhpc, job, submit):
@@ -153,7 +153,7 @@ def test_the_limit_on_queued_jobs_shrinks_the_array_and_then_holds_stages_back(k
     assert "no room for evaluate, report" in submit(max_queued=5, code=75)
     assert len(queue()) == 5
     submit(max_queued=8)
-    assert len(queue()) == len(queued()) == 7
+    assert (len(queue()), len(queued()), len(queued()["evaluate"])) == (8, 7, 2)
 
 
 @pytest.mark.parametrize(
@@ -177,7 +177,7 @@ def test_drained_nodes_delay_a_run_and_do_not_refuse_it(submit):
         assert "SLURM would not run train-kd" in submit(hold=False, code=1, profiles={"two-nodes": {"nodes": 3}})
         assert not queue()
         assert "so it will wait" in submit(hold=False)
-        assert len(queue()) == 10
+        assert len(queue()) == 11
         slurm("scancel", "--quiet", *reversed(queue()))
     finally:
         administer("undrain")
@@ -203,7 +203,7 @@ def test_waiting_for_busy_nodes_in_two_partitions_cancels_nothing_though_one_is_
     wait_for(lambda: queue()[busy] == "RUNNING")
     said = submit("--wait", hold=False, partition="debug,short", code=75)
     assert "The queued jobs go on" in said and "cannot start" not in said
-    assert len(queue()) == 11
+    assert len(queue()) == 12
 
 
 def test_waiting_ends_when_no_job_can_start_and_leaves_them_queued(submit, looks):
@@ -257,7 +257,7 @@ def test_a_suspended_job_is_not_called_running_and_is_found_after_its_data_has_m
     assert states(kdhpc("status", job))["prepare"] == "suspended"
     assert "asleep" in kdhpc("logs", job)
     administer(f"resume {prepare}")
-    assert "Cancelled 10 jobs." in kdhpc("cancel", job)
+    assert "Cancelled 11 jobs." in kdhpc("cancel", job)
     wait_for(lambda: not queue())
     assert set(states(kdhpc("status", job)).values()) == {"cancelled"}
 

@@ -41,9 +41,9 @@ def test_every_command_goes_to_the_named_cluster(kdhpc, tiny_job, tmp_path, othe
     with pytest.raises(AssertionError, match="still in the queue"):
         slurm("bash", tmp_path / "scripts/submit.sh")
     assert "in the queue of the cluster other" in kdhpc("submit", job, "--site", site, code=1)
-    assert (len(queue("%T", "--clusters=other")), len(queue())) == (10, 0)
+    assert (len(queue("%T", "--clusters=other")), len(queue())) == (11, 0)
     assert set(states(kdhpc("status", job)).values()) == {"queued"}
-    assert kdhpc("cancel", job) == "Cancelled 10 jobs.\n"
+    assert kdhpc("cancel", job) == "Cancelled 11 jobs.\n"
     assert not queue("%T", "--clusters=other")
 
 
@@ -85,7 +85,7 @@ def test_both_launchers_find_the_id_in_what_a_sites_sbatch_prints(kdhpc, tiny_jo
     submitted = set(queue())
     kdhpc("cancel", job)
     assert export(kdhpc, job, site).returncode == 0
-    assert len(submitted) == len(queue()) == 10
+    assert len(submitted) == len(queue()) == 11
     assert {submission.job for submission in read_submissions(tmp_path / "out")} == submitted | set(queue())
 
 

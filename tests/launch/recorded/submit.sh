@@ -89,8 +89,8 @@ queue 4 04-train-sft.sbatch 1 1 '' \
     '{"format_version": 1, "stage": "train-sft", "key": "KEY", "frozen": "/work/out/store/jobs/KEY.yaml", "indices": [0], "tasks": 1, "cluster": null}'
 queue 5 05-train-kd.sbatch 1 3 '' \
     '{"format_version": 1, "stage": "train-kd", "key": "KEY", "frozen": "/work/out/store/jobs/KEY.yaml", "indices": [0], "tasks": 1, "cluster": null}'
-queue 6 06-evaluate.sbatch 1 3 '4 5' \
-    '{"format_version": 1, "stage": "evaluate", "key": "KEY", "frozen": "/work/out/store/jobs/KEY.yaml", "indices": [0], "tasks": 1, "cluster": null}'
+queue 6 06-evaluate.sbatch 2 3 '4 5' \
+    '{"format_version": 1, "stage": "evaluate", "key": "KEY", "frozen": "/work/out/store/jobs/KEY.yaml", "indices": [0, 1], "tasks": 2, "cluster": null}'
 queue 7 07-report.sbatch 1 3 6 \
     '{"format_version": 1, "stage": "report", "key": "KEY", "frozen": "/work/out/store/jobs/KEY.yaml", "indices": [0], "tasks": 1, "cluster": null}'
 exit "$status"
