@@ -43,7 +43,9 @@ def left_out_and_samples(scores: dict[str, Scores]) -> list[Block]:
             notes.setdefault(f"{counted(len(left_out), 'prompt')} left out, such as {source}: {reason}.", []).append(
                 row
             )
-    recorded = next((found.extras["recorded"] for found in scores.values() if found.extras.get("recorded")), [])
+    recorded: list[Sample] = next(
+        (found.extras["recorded"] for found in scores.values() if found.extras.get("recorded")), []
+    )
     samples = {row: found.extras.get("transcripts", []) for row, found in scores.items()}
     return [
         *(Text(f"{', '.join(rows)}: {note}") for note, rows in notes.items()),

@@ -139,8 +139,8 @@ class Success(Generating, EpisodeSettings):
             scores.extras["recorded"] = [_expected(one.get("source"), one["columns"].get(column)) for one in records]
         names = self._names(EPISODES | CALLS)
         for row, total in totals.items():
-            metrics = {names[count]: (total[count], total[over]) for count, (_, over) in (EPISODES | CALLS).items()}
-            scores.add(str(corpus.record(row)["group"]), metrics)
+            group, columns = str(corpus.record(row)["group"]), (EPISODES | CALLS).items()
+            scores.add(group, {names[count]: (total[count], total[over]) for count, (_, over) in columns})
         return scores
 
     def sections(self, scores: dict[str, Scores], best: Model | None) -> list[Section]:

@@ -146,7 +146,7 @@ class Turns(Generating):
             return []
         first = next(iter(scores.values()))
         turns = counted(int(sum(first.counts[CUT])), "held-out turn")
-        if "call_match" not in first.sums:
+        if "call_match" not in first.means():
             note: list[Block] = [Text(first.extras["note"])] if "note" in first.extras else []
             lengths = table(scores, f"Each model answered {turns}, in their recorded context.", LENGTHS)
             return [Section("Samples", [*note, *lengths, *left_out_and_samples(scores)])]
@@ -176,7 +176,7 @@ def _values(turn: "RecordedTurn", episode: "Episode", syntax: "CallFormat | None
     stopped, called, should = not counts["truncated"], bool(made), bool(turn.calls)
     # Some syntaxes cannot tell 5 from "5". A model that writes what it was trained to write is right.
     is_same = same_calls(made, turn.calls) or (should and called and same_calls(made, written))
-    return values | {
+    matches: Values = {
         "call_match": (is_same and stopped, 1),
         "call_match/decision": (called == should and (called or stopped), 1),
         "call_match/called": (should and called, should),
@@ -186,6 +186,7 @@ def _values(turn: "RecordedTurn", episode: "Episode", syntax: "CallFormat | None
         "call_match/parseable": (called and not any(call.fault for call in made), called),
         FLOOR: (not should, 1),
     }
+    return values | (matches if turn.tokens else dict.fromkeys(matches, (0, 0)))  # a bare prompt has no log
 
 
 def _to_show(turns: list["TurnId"]) -> list["TurnId"]:
@@ -200,7 +201,8 @@ def _to_show(turns: list["TurnId"]) -> list["TurnId"]:
 
 def _samples(turn: "RecordedTurn", episode: "Episode", values: Values, tokenizer: Any) -> tuple[Any, Any]:
     """The model's turn, and the recorded one if there is any."""
-    source, right = turn.prompt.source, bool(values["call_match"][0]) if "call_match" in values else None
+    source, (matched, compared) = turn.prompt.source, values.get("call_match", (0, 0))
+    right = bool(matched) if compared else None
     if values[CUT][0]:
         outcome = f"cut at {counted(int(values[LENGTH][0]), 'token')}"
     else:

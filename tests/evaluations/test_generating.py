@@ -129,6 +129,8 @@ def test_the_parts_of_a_match(logged, said, true):
     found = _values(turn, episode, CallFormat(template), tokenizer).items()
     names = [name.replace("call_match/", "") for name, (total, _) in found if total and name.startswith("call_match")]
     assert " ".join(names).replace("call_match", "match") == true
+    bare = _values(RecordedTurn(turn.prompt), episode, CallFormat(template), tokenizer)
+    assert {name for name, (_, count) in bare.items() if count} == {"turns/truncated", "turns/sampled_tokens"}
 
 
 def test_the_report_shows_samples_side_by_side_and_who_never_calls(finished):
