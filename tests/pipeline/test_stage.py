@@ -123,6 +123,9 @@ def test_a_new_module_is_a_stage_for_every_launcher_and_command(tmp_path, tiny_j
     tiny.write_jsonl(tmp_path / "data.jsonl", tiny.dialogues(25))
     export()
     python("kdhpc", "clean", job, "--yes")
+    assert first.exists()  # it may have been costly, so it stays until a later run has finished
+    python("kdhpc", "run", job)
+    python("kdhpc", "clean", job, "--yes")
     assert not first.exists()
 
 
