@@ -5,7 +5,7 @@ is imported on login nodes, so it imports torch only inside `run`.
 """
 
 from abc import abstractmethod
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -66,7 +66,7 @@ class Scores:
     counts: dict[str, list[float]] = field(default_factory=dict)
     extras: dict[str, Any] = field(default_factory=dict)  # for the evaluation's own section of the report
 
-    def add(self, group: str, metrics: dict[str, tuple[float, float]]) -> None:
+    def add(self, group: str, metrics: Mapping[str, tuple[float, float]]) -> None:
         """One example's (sum, count) for every metric."""
         self.groups.append(group)
         for name, (total, count) in metrics.items():

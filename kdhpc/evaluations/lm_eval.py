@@ -96,7 +96,7 @@ class LmEval(Evaluation):
         from kdhpc.evaluations.harness import tasks
 
         try:
-            facts = tasks.fetch(spec, folder) | {"version": version}
+            facts: dict[str, Any] = tasks.fetch(spec, folder) | {"version": version}
         except Exception as error:  # of a task's own code, the hub or the data
             cause = str(error) if isinstance(error, KdhpcError) else f"{type(error).__name__}: {error}"
             raise KdhpcError(f"evaluate.lm_eval: cannot use '{spec}': {cause}") from None
@@ -165,44 +165,33 @@ class LmEval(Evaluation):
 
     def _scores(self, loaded: dict[str, Any], results: dict[str, Any], harness: "HarnessModel") -> Scores:
         """A group's score is over all its subtasks' examples, weighted as the group says."""
-        from kdhpc.evaluations.harness.tasks import figures_of
+        from kdhpc.evaluations.harness.tasks import aggregation_of, chosen_figures
 
-        top = next(iter(loaded["groups"].values()), None)
-        asked = next(iter(top.aggregate_metric_list or ()), None) if top else None
-        names = [top.name] if top and asked else list(loaded["tasks"])
+        group, aggregation = aggregation_of(loaded)
+        names, chosen = [group] if group else list(loaded["tasks"]), chosen_figures(loaded)
         figures = {
             key if len(names) == 1 else f"{name} {key}": float(value)
             for name in names
             for key, value in results["results"][name].items()
             if "," in key and "_stderr" not in key and isinstance(value, int | float) and math.isfinite(value)
         }
-        scores, chosen = Scores(extras={"figures": figures, "samples": []}), {}
-        for name, task in loaded["tasks"].items():
-            own = figures_of(task)
-            if asked:
-                filters = asked.filter_list
-                own = [
-                    one for one in own if one.metric == asked.metric and one.filter in (filters or [one.filter])
-                ] or own
-            first = own[0]
-            chosen[f"{'minus ' if first.sign < 0 else ''}{first.metric},{first.filter}"] = None
-            samples = [sample for sample in results["samples"][name] if sample["filter"] == first.filter]
-            weight = 1 / len(samples) if asked and not asked.weight_by_size else 1
+        words = " or ".join(dict.fromkeys(map(str, chosen.values())))
+        scores = Scores(extras={"figures": figures, "metric": words, "samples": []})
+        for name, figure in chosen.items():
+            samples = [sample for sample in results["samples"][name] if sample["filter"] == figure.filter]
+            weight = 1 / len(samples) if aggregation and not aggregation.weight_by_size else 1
             for sample in samples:
-                total, count = (sample[first.metric], 1) if first.metric in sample else (0, 0)
-                if count and first.per_byte:
-                    total, count = -total[0] / math.log(2), total[1]
-                metrics = {self.label: (first.sign * total * weight, count * weight)}
+                (total, count), example = figure.of(sample), f"{name} {sample['doc_id']}"
+                metrics = {self.label: (total * weight, count * weight)}
                 answers = harness.answers.get((name, sample["doc_id"]), [])
                 if harness.answers:
                     metrics[f"{self.label}/cut"] = sum(one.is_cut for one in answers), len(answers)
                     metrics[f"{self.label}/tokens"] = sum(one.tokens for one in answers), len(answers)
-                scores.add(f"{name} {sample['doc_id']}", metrics)
+                scores.add(example, metrics)
                 if answers and len(scores.extras["samples"]) < SHOWN_SAMPLES:
-                    outcome = f"{'cut, ' if answers[0].is_cut else ''}{first.metric} {total:g}"
+                    outcome = f"{'cut, ' if answers[0].is_cut else ''}score {total:g}"
                     spans = [(sample["arguments"][0][0][-PROMPT_CHARACTERS:], False), (answers[0].text, True)]
-                    scores.extras["samples"].append({"title": f"{name} {sample['doc_id']} ({outcome})", "spans": spans})
-        scores.extras["metric"] = " or ".join(chosen)
+                    scores.extras["samples"].append({"title": f"{example} ({outcome})", "spans": spans})
         return scores
 
     def summary(self, scores: dict[str, Scores]) -> dict[str, Any]:

@@ -98,7 +98,7 @@ def load(folder: Path, settings: ModelSettings, dtype: str, mesh: "Mesh", memory
         if placed.sharding != "replicate" and mesh.is_first:
             log(f"{settings.arm or settings.model} does not fit one device, so it is scored under {placed.sharding}.")
         own = {name: getattr(settings, name) for name in ModelSettings.model_fields}
-        form = TeacherSettings.model_construct(**own, dtype=dtype, sharding=placed.sharding)
+        form = TeacherSettings.model_validate(own | {"dtype": dtype, "sharding": placed.sharding})
         _loaded[key] = LoadedModel(load_teacher(folder, form, mesh), room_beside(placed.weight_bytes, memory))
     return _loaded[key]
 

@@ -157,7 +157,7 @@ def _training(work: Workload, machine: Machine) -> Estimate:
     )
 
 
-def place_for_scoring(sizes: ModelSizes, dtype: str, memory: int, ranks: int, gpu: bool = True) -> Placement:
+def place_for_scoring(sizes: ModelSizes, dtype: Any, memory: int, ranks: int, gpu: bool = True) -> Placement:
     """Each rank has examples of its own, which rules out tensor parallelism. So does a head count of one."""
     settings = TeacherSettings.model_construct(dtype=dtype)
     return place_teacher(replace(sizes, key_value_heads=1), settings, memory, ranks, budget.EVALUATION_PACK, gpu)

@@ -134,7 +134,8 @@ class HarnessModel(TemplateLM):
             prompt = Prompt(at, "", self.tok_encode(context)[-room:], [], {}, **limits)
             episodes.append(Episode(prompt, int(key_of("lm_eval", at), 16) >> 2))
         template: Any = SimpleNamespace(tokenizer=self.tokenizer, stop_tokens=self._stop_tokens)
-        longest = max(self._mesh.gather(max((len(e) + e.prompt.max_new_tokens for e in episodes), default=1)))
+        ends = (len(one) + asked["max_gen_toks"] for one, (_, _, asked) in zip(episodes, items, strict=True))
+        longest = max(self._mesh.gather(max(ends, default=1)))
         turn = OneTurn(template, longest, longest)
         for temperature in temperatures:
             some = [

@@ -7,6 +7,7 @@ and by the contents of that copy, not by its place.
 import inspect
 import io
 import json
+import math
 import random
 import shutil
 from collections.abc import Iterator
@@ -41,6 +42,17 @@ class Figure:
     filter: str
     sign: int  # -1 where lm-eval's is better when lower
     per_byte: bool = False  # an example gives its log-likelihood and its length
+
+    def __str__(self) -> str:
+        return f"{'minus ' if self.sign < 0 else ''}{self.metric},{self.filter}"
+
+    def of(self, sample: dict[str, Any]) -> tuple[float, float]:
+        """One example's sum and count."""
+        if self.metric not in sample:
+            return 0, 0
+        value = sample[self.metric]
+        total, count = (-value[0] / math.log(2), value[1]) if self.per_byte else (value, 1)
+        return self.sign * float(total), count
 
 
 def is_file(spec: str) -> bool:
@@ -114,11 +126,11 @@ def _require_usable(task: Any) -> None:
         unread = set() if asked.get("temperature") else {"top_p", "top_k"}
         if others := sorted(asked.keys() - DECODING - unread):
             raise KdhpcError(f"{name} decodes with '{others[0]}', and kdhpc samples only by temperature.")
-    if not figures_of(task):
+    if not _figures_of(task):
         raise KdhpcError(f"{name} has no metric that is a mean over its examples, so arms cannot be compared on it.")
 
 
-def figures_of(task: Any) -> list[Figure]:
+def _figures_of(task: Any) -> list[Figure]:
     """In the task's own order, but with those first that are better when higher."""
     filters = [one["name"] for one in task.config.filter_list or [{"name": "none"}]]
     found = []
@@ -127,6 +139,23 @@ def figures_of(task: Any) -> list[Figure]:
             sign = -1 if task.higher_is_better().get(metric) is False else 1
             found += [Figure(metric, name, sign, aggregation is metrics.bits_per_byte) for name in filters]
     return sorted(found, key=lambda figure: -figure.sign)
+
+
+def aggregation_of(loaded: dict[str, Any]) -> tuple[str | None, Any]:
+    """The name of the outermost group, and how it joins its first metric. Both are None unless it joins one."""
+    group = next(iter(loaded["groups"].values()), None)
+    return (group.name, group.aggregate_metric_list[0]) if group and group.aggregate_metric_list else (None, None)
+
+
+def chosen_figures(loaded: dict[str, Any]) -> dict[str, Figure]:
+    """By subtask: the figure that its group joins, in those that have it. Failing that, each one's first."""
+    figures, asked = {name: _figures_of(task) for name, task in loaded["tasks"].items()}, aggregation_of(loaded)[1]
+    joined: dict[str, Figure] = {}
+    for name, own in figures.items():
+        for figure in own:
+            if asked and figure.metric == asked.metric and figure.filter in (asked.filter_list or [figure.filter]):
+                joined.setdefault(name, figure)
+    return joined or {name: own[0] for name, own in figures.items()}
 
 
 def definition(loaded: dict[str, Any]) -> str:
