@@ -94,11 +94,7 @@ def test_a_task_shrinks_its_own_settings_with_or_without_a_student(large_job, tm
 def test_a_job_without_a_teacher_is_rehearsed(tmp_path, tiny_job, kdhpc):
     student = without_weights(tmp_path / "student", "qwen3")
     kdhpc("run", tiny_job(tmp_path, teacher=None, student=student, arms={"sft": {"loss": {"ce": 1}}}), "--rehearse")
-    assert list(json.loads((tmp_path / "out/rehearsal/report.json").read_text())["arms"]) == [
-        "untrained",
-        "sft",
-        "teacher",
-    ]
+    assert list(json.loads((tmp_path / "out/rehearsal/report.json").read_text())["arms"]) == ["untrained", "sft"]
 
 
 def test_a_folder_of_the_user_s_own_is_left_alone(large_job, tmp_path):
