@@ -76,7 +76,7 @@ def figure(value: float) -> str:
     """Four decimals for the usual metric, so that a column lines up."""
     if isinstance(value, int) or (math.isfinite(value) and abs(value) >= 1000):
         return f"{value:,.0f}"
-    if 0 < abs(value) < 1e-3:
+    if 0 < abs(value) < 1e-4:
         return f"{value:.1e}"
     return f"{value:.4f}" if abs(value) < 100 else f"{value:.1f}"
 

@@ -60,7 +60,7 @@ def held_out(means: Means, metrics: Mapping[str, Metric]) -> Section:
     columns = columns_of(means, metrics)
     rows = [[name, *map(row.get, columns)] for name, row in means.items() if row.keys() & columns]
     blocks: list[Block] = [Table(["arm", *columns], rows)]
-    blocks.append(Text(" ".join(f"{name}: {metrics[name].meaning}" for name in columns)))
+    blocks += [Text(f"{name}: {metrics[name].meaning}") for name in columns]
     return Section("Held-out results", blocks if columns else [])
 
 

@@ -202,7 +202,7 @@ def teacher_warnings(outputs: Outputs) -> list[str]:
     else:
         template = "it was not trained with this chat template"
     words = {
-        "calls": ("tool calls", "call a tool", f"it has not learnt to call tools in this format: {template}"),
+        "calls": ("tool calls", "call a tool", f"it has not learnt this format of calls, as {template}"),
         "ends": ("end tokens", "stop", f"it is a base model, or {template}, or its own answers are much longer"),
     }
     lines = []
@@ -210,10 +210,10 @@ def teacher_warnings(outputs: Outputs) -> list[str]:
         if found["count"] >= FEWEST_POINTS and found["median"] < IMPROBABLE:
             what, act, cause = words[name]
             lines.append(
-                f"Warning: the teacher finds the recorded {what} improbable. Where the data does {act}, its median "
-                f"probability of doing so is at most {100 * found['median']:.2g}% ({found['count']:,} places sampled). "
-                f"An arm that learns only from it will seldom {act}. Most likely {cause}. Take a teacher that does, in "
-                "its own template; or fine-tune this one in a `ce` arm and name that as teacher.arm; or add `ce` to "
-                "the arms' losses."
+                f"Warning: the teacher finds the recorded {what} improbable. It gives them a median probability of at "
+                f"most {100 * found['median']:.2g}% ({found['count']:,} sampled), so an arm that learns only from it "
+                f"may not {act} where the data does. Most likely {cause}. Take a teacher that suits the data, with its "
+                "own template; or fine-tune this one in a `ce` arm, and name that as teacher.arm; or add `ce` to the "
+                "arms' losses."
             )
     return lines
