@@ -210,7 +210,7 @@ def _choose(
     metrics: Mapping[str, Metric],
 ) -> tuple[list[str], list[str]]:
     """The one metric or the two that an arm must lead on, and a sentence on why."""
-    if asked.metric in holders:
+    if asked.metric and asked.metric in holders:
         return [asked.metric], []
     scored = set().union(*holders.values())
     if tasks and len(holders[tasks[0]]) >= min(2, len(scored)):

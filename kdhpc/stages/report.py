@@ -123,9 +123,9 @@ class Report(Stage):
             temporary.write_bytes(render(job.output, verdict, page, families, fallbacks, warnings))
         key = self.key() if all(stage.done for stage in scoring) else None  # it marks a report that is complete
         hours = {stage.name: sections.gpu_hours(stage) for stage in stages}
-        facts = {"arms": means, "verdict": asdict(verdict), "gpu_hours": hours, "fallbacks": fallbacks}
         columns = sections.columns_of(means, job.metrics)
-        facts |= {"columns": columns, "warnings": warnings}
+        facts: dict[str, Any] = {"arms": means, "columns": columns, "verdict": asdict(verdict), "warnings": warnings}
+        facts |= {"gpu_hours": hours, "fallbacks": fallbacks}
         for name in (row for row in means if row in arms):
             result = {metric: means[name].get(metric) for metric in columns}
             untrained, teacher = (means.get(row or "", {}) for row in (contenders[name].untrained, TEACHER))
