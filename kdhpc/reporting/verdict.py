@@ -161,7 +161,7 @@ def decide(
     reasons += _gaps(deciding, losses)
     for one in [chosen, *deciding[1:], *others]:
         reasons += _harm(one)
-    reasons += _cut(samples, metrics)
+    reasons += dict.fromkeys(_cut(samples, metrics))  # two evaluations may find the same
     if asked.metric not in (None, chosen.name):
         reasons.append(f"report.metric is {asked.metric}, which was not measured. Measured: {', '.join(holders)}.")
     if absent := [row for row in arms if row not in first.rows]:

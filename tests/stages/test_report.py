@@ -39,7 +39,8 @@ def test_the_verdict_follows_from_the_table(job, kdhpc):
     assert page.text.index(verdict["headline"]) < page.text.index("Held-out results")
 
 
-def test_the_page_has_every_section_and_keeps_text_as_text(job):
+def test_the_page_has_every_section_and_keeps_text_as_text(job, kdhpc):
+    kdhpc("report", job, "report.metric=kl")  # the turns that are furthest for kd hold the markup
     report, page = reported(job)
     shown = ["KL is a lower bound", "Training loss", "Held-out loss", "kl, tool calls", "GPU-hours", "median length"]
     shown += ["train.lr", "loss.forward_kl.weight", "transformers", f"{report['arms']['sft']['ce']:.4f}"]
