@@ -82,6 +82,7 @@ class _Leaderboard:
         self.value = self.comparison.value
         self.order = sorted(self.seeds, key=lambda arm: (-self.gain(self.value(arm), 0), arm != control))
         self.best, self.rivals = self.order[0], max(len(self.order) - 1, 1)
+        self.is_tied = any(self.value(arm) == self.value(self.best) for arm in self.order[1:2])
 
     def gain(self, value: float, over: float) -> float:
         return value - over if self.metric.higher_is_better else over - value
@@ -139,17 +140,20 @@ def decide(
     names, why = _choose(holders, tasks, arms, asked, metrics)
     deciding = list(map(leaderboard, names))
     chosen, floor = deciding[0], _floor(deciding[0], samples)
+    by_part = None
     if floor is not None and asked.metric != chosen.name:
         parts = (leaderboard(part) for part in chosen.metric.parts if part in holders)
-        deciding = [next((part for part in parts if len(set(map(part.value, part.order))) > 1), chosen)]
+        by_part = next((part for part in parts if len(set(map(part.value, part.order))) > 1), None)
+        if by_part and (by_part.best != chosen.best or chosen.is_tied):  # its leader may lead by doing nothing
+            deciding = [by_part]
     first = deciding[0]
 
     headline, reasons, best, against, clear, beats_all = _judge(deciding)
     gains = first.gains()
     worse = [arm for arm, gain in gains.items() if gain < 0]
     if floor is not None:
-        none_does = f"No arm does better on {chosen.name} than {chosen.metric.floor_model} ({figure(floor)})."
-        headline = none_does if first is chosen else f"{none_does} {headline}"
+        better = f"arm does better on {chosen.name} than {chosen.metric.floor_model} ({figure(floor)})."
+        headline = f"{headline} But no {better}" if by_part else f"No {better}"
     elif best in worse:
         headline += " But the untrained student does better."
     winner = best if beats_all and floor is None and gains.get(first.best, 1) > 0 else None
@@ -281,7 +285,7 @@ def _judge(deciding: Sequence[_Leaderboard]) -> _Judgement:
     elif any(lead.margin is None for lead in leads):
         headline = f"{leading}, on too little held-out data to tell that from noise."
     elif one_seed:
-        headline = f"{leading}." if all(lead.is_clear for lead in leads) else f"{leading}, but is within noise of it."
+        headline = f"{leading}." if all(lead.is_clear for lead in leads) else f"{leading}, within noise."
     elif not clear:
         headline = f"{leading}, but is within noise of {against}."
     elif close:
@@ -340,7 +344,7 @@ def _gaps(deciding: Sequence[_Leaderboard], losses: Sequence[_Leaderboard]) -> I
             gap = Comparison({"teacher": [teacher], "start": starts[:1]}).difference("teacher", "start")
             rough = "" if gap.is_clear else " That gap is itself within noise, so these shares say little."
             between = f"between {ends} and the teacher ({figure(teacher.mean)})"
-            yield f"Closed, of the gap on {one.name} {between}: {_listed(shares)}.{rough}"
+            yield f"The share of the gap on {one.name} {between} that each arm closed: {_listed(shares)}.{rough}"
         elif starts:
             no_better = f"the teacher ({figure(teacher.mean)}) is no better than {ends}"
             yield f"On {one.name} {no_better}, so there is no gap to close."

@@ -105,11 +105,15 @@ class Report(Stage):
         first = verdict.ranking[0].arm if verdict.ranking else None
         leaders = [name for name in arms if families[name] == first and self._is_trained(name)]
         page, summaries = [sections.held_out(means, job.metrics)], {"kl": None, "teacher_ce": None}
-        for evaluation in job.evaluations:
+        # What the models do comes before their losses.
+        for evaluation in sorted(job.evaluations, key=lambda one: not one.generates):
             if by_row := scores[id(evaluation)]:
                 best = next((models[id(evaluation), row] for row in leaders if row in by_row), None)
                 best = best if best and best.setup.corpus in corpora.values() else None
-                page += _own_sections(evaluation, by_row, best, summaries)
+                own_sections = _own_sections(evaluation, by_row, best, summaries)
+                if own_sections and not own_sections[0].title:  # it goes on from the table of all metrics
+                    page.insert(1, own_sections.pop(0))
+                page += own_sections
         page += [
             sections.curves(arms),
             sections.cost(stages),

@@ -116,7 +116,7 @@ def test_it_says_how_much_of_the_gap_each_arm_closed():
     rows = {"untrained": {"success": 0.2, "kl": 2}, "sft": {"success": 0.5, "kl": 1}, "kd": {"success": 0.1, "kl": 0.5}}
     found = verdict(**rows, teacher={"success": 0.6})
     assert [place.gap_closed for place in found.ranking] == pytest.approx([0.75, -0.25])
-    assert "and the teacher (0.6000): sft 75%, kd -25%." in said(found)
+    assert "and the teacher (0.6000) that each arm closed: sft 75%, kd -25%." in said(found)
     assert "Training made success worse for kd (from 0.2000 to 0.1000)." in said(found) and found.worse == ["kd"]
     found = verdict(**rows, teacher={"success": 0.1})
     assert "no gap to close" in said(found) and found.ranking[0].gap_closed is None
@@ -134,10 +134,13 @@ def test_never_calling_wins_nothing():
     silent = {"call_match": 0.5, "call_match__arguments": 0, "call_match__called": 0, "idle": 0.5}
     found = verdict(sft=silent | {"call_match": 0.4, "call_match__called": 0.9}, kd=silent)
     assert found.headline == (
-        "No arm does better on call_match than a model that does nothing (0.5000). "
-        "This run of sft leads this run of kd on call_match/called."
+        "This run of sft leads this run of kd on call_match/called. "
+        "But no arm does better on call_match than a model that does nothing (0.5000)."
     )
     assert (found.best, found.winner) == ("sft", None)
+    found = verdict(3, sft=silent | {"call_match": 0.4, "call_match__called": 0.9}, kd=silent | {"call_match": 0.3})
+    assert (found.metric, found.best, found.winner, found.beyond_noise) == ("call_match", "sft", None, None)
+    assert verdict(sft=silent | {"call_match": 0.3}, kd=silent).headline.startswith("No arm does better")
 
 
 def test_it_says_whose_answers_were_mostly_cut():
