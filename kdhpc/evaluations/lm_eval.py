@@ -68,7 +68,8 @@ class LmEval(Evaluation):
 
     def declared_metrics(self) -> dict[str, Metric]:
         meaning = "The first metric of this task of lm-evaluation-harness, negated if lower is better there."
-        return {part.label: Metric(True, meaning, is_task=True, cut=f"{part.label}/cut") for part in self.parts()}
+        metric = Metric(True, meaning, is_task=True, limit="max_gen_toks in the task's generation_kwargs")
+        return {part.label: metric._replace(cut=f"{part.label}/cut") for part in self.parts()}
 
     def needs(self, job: Job) -> Needs:
         return Needs(files=tuple(spec for spec in self.lm_eval if spec.endswith(TASK_FILES)))

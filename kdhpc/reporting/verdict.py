@@ -369,5 +369,5 @@ def _cut(samples: Samples, metrics: Mapping[str, Metric]) -> Iterator[str]:
             scored = f" for {name}" if any(_has(found, name) for found in cut.values()) else ""
             yield (
                 f"Most answers{scored} were cut, or never stopped: {rows}. "
-                "If the samples only needed more room, raise max_new_tokens."
+                f"If the samples only needed more room, raise {metrics[name].limit}."
             )

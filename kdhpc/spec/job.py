@@ -35,6 +35,7 @@ class Metric(NamedTuple):
     meaning: str
     is_task: bool = False  # it measures what a model does, and so favours no kind of loss
     cut: str | None = None  # the score with the share of its answers that were cut
+    limit: str = "max_new_tokens"  # the setting that cuts them
     floor: str | None = None  # the score that a model gets for doing nothing
     floor_model: str = "a model that does nothing"  # for the headline
     parts: tuple[str, ...] = ()  # the scores that rank the arms, in this order, where none is above the floor

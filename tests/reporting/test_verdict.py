@@ -10,7 +10,7 @@ METRICS = {
     "kl": Metric(False, ""),
     "ce": Metric(False, ""),
     "agreement": Metric(True, ""),
-    "lm_eval/sums": Metric(True, "", is_task=True),
+    "lm_eval/sums": Metric(True, "", is_task=True, cut="lm_eval/sums/cut", limit="max_gen_toks"),
     "call_match": Metric(True, "", is_task=True, floor="idle", parts=("call_match/arguments", "call_match/called")),
     "success": Metric(True, "", is_task=True, cut="truncated"),
 }
@@ -146,6 +146,8 @@ def test_never_calling_wins_nothing():
 def test_it_says_whose_answers_were_mostly_cut():
     found = verdict(sft={"success": 0.1, "truncated": 0.8}, kd={"success": 0.3, "truncated": 0.4})
     assert "Most answers for success were cut, or never stopped: sft 80%." in said(found)
+    assert "raise max_new_tokens." in said(found)
+    assert "raise max_gen_toks." in said(verdict(sft={"lm_eval__sums": 0.1, "lm_eval__sums__cut": 0.8}))
 
 
 def test_arms_without_a_score_are_named_and_never_win():
