@@ -41,6 +41,11 @@ def watch_for_stop() -> None:
         signal.signal(number, note)
 
 
+def forget_stop() -> None:
+    global _requested
+    _requested = False
+
+
 def stop_requested() -> bool:
     """By a signal, or by the file that KDHPC_STOP_FILE names."""
     global _requested, _next_look

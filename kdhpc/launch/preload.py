@@ -6,13 +6,15 @@ It is the one module here that loads torch, and no other process imports it.
 import contextlib
 import gc
 import io
+import os
 from importlib import import_module
 
 from kdhpc.devices import hide_unwanted_gpus
-from kdhpc.stopping import watch_for_stop
+from kdhpc.stopping import forget_stop, watch_for_stop
 
 # A signal to the whole process group reaches the server too, and without it the ranks would count as failed.
 watch_for_stop()
+os.register_at_fork(after_in_child=forget_stop)  # or every later rank would stop at once, and be started again
 hide_unwanted_gpus()
 
 MODULES = (
