@@ -14,7 +14,8 @@ from typing import TYPE_CHECKING, Any
 from kdhpc.errors import KdhpcError
 from kdhpc.evaluations.evaluation import NOT_ACCEPTED, SKIPPED, Evaluation, Model, Scores
 from kdhpc.evaluations.held_out import HeldOutLosses, teacher_scores
-from kdhpc.files import MANIFEST, key_of, new_file, read_json, write_json
+from kdhpc.files import MANIFEST, checksum_holds, key_of, new_file, read_json, with_checksum, write_json
+from kdhpc.pipeline.inputs import remembered
 from kdhpc.pipeline.links import REPORTS
 from kdhpc.pipeline.stage import CACHE, CORPUS, REPORT, SCORES, Stage, model_of
 from kdhpc.progress import log_error
@@ -150,11 +151,24 @@ class Report(Stage):
         held_out = next((one for one in self.job.evaluations if isinstance(one, HeldOutLosses)), None)
         if held_out and self.job.needs_of(held_out).cache and (self.outputs.cache / MANIFEST).exists():
             try:
-                if teacher := teacher_scores(self.outputs.cache):
+                if teacher := self._teacher_losses():
                     scores[id(held_out)][TEACHER] = teacher
             except KdhpcError as error:
                 notes.append(f"The teacher's cross-entropy is missing. {error}")
         return scores, models, list(dict.fromkeys(notes))
+
+    def _teacher_losses(self) -> Scores | None:
+        """Read once, since the hidden states of the held-out rows can be gigabytes."""
+        from kdhpc.cache.format import read_cache_manifest
+
+        def measure() -> dict[str, Any]:
+            found = teacher_scores(self.outputs.cache)
+            return with_checksum({"scores": asdict(found) if found else None})
+
+        key = read_cache_manifest(self.outputs.cache)["key"]
+        kept = remembered(self.outputs.store / "inputs" / f"teacher-losses-{key}.json", measure)
+        scores = (kept if checksum_holds(kept) else measure())["scores"]
+        return Scores(**scores) if scores else None
 
     def _contenders(self) -> dict[str, "Contender"]:
         from kdhpc.reporting.verdict import Contender

@@ -97,6 +97,22 @@ def test_the_teachers_row_is_read_from_the_cache(job, kdhpc, tiny_models):
     assert list(report["arms"])[-1] == "teacher"
 
 
+def test_the_teachers_row_is_measured_once_unless_its_note_is_damaged(job, monkeypatch):
+    def row_again():
+        Run.open(job).stage("report").run(None, 0, 1)
+        return reported(job)[0]["arms"]["teacher"]
+
+    row = reported(job)[0]["arms"]["teacher"]
+    with monkeypatch.context() as patch:
+        patch.delattr("kdhpc.stages.report.teacher_scores")
+        assert row_again() == row
+    [note] = job.parent.glob("out/store/inputs/teacher-losses-*")
+    kept = json.loads(note.read_text())
+    kept["scores"]["sums"]["ce"][0] += 1
+    note.write_text(json.dumps(kept))
+    assert row_again() == row
+
+
 def test_a_teacher_that_neither_calls_nor_stops_is_named_everywhere(job, kdhpc):
     report, page = reported(job)
     calls, ends = report["warnings"]
