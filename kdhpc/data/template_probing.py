@@ -113,6 +113,12 @@ class TemplateProbe:
         """A generated turn's text, after any headers of its own, such as the channels that gpt-oss names."""
         return any_of(self.frame).split(text.replace(self.generation_prompt, ""))[-1]
 
+    def final_answer(self, turn: str) -> str:
+        """What a generated turn says after its reasoning and its headers, without control tokens."""
+        pieces = any_of(self.frame).split(self.reasoning.after(turn))
+        texts = (self._encoder.control_pattern.sub("", piece).strip() for piece in reversed(pieces))
+        return next(filter(None, texts), "")
+
     def require_tool_use(self, conversation: Conversation, render_row: Callable[[], str]) -> None:
         """Refuses a conversation with a kind of tool use that the template cannot write.
 
@@ -265,6 +271,10 @@ class Reasoning:
         if closed and (opening in thought or prompt.rstrip().endswith(opening)):
             return thought.split(opening, 1)[-1].strip(), rest
         return "", text
+
+    def after(self, text: str) -> str:
+        """What follows all reasoning in a generated turn, whoever opened the block."""
+        return text.rpartition(self._tags[1])[2].rpartition("</think>")[2]
 
     def written_into(self, text: str, start: int, prompt: str, thought: str) -> str:
         """`text`, with `thought` opening the turn that begins at `start`, after the generation prompt `prompt`.

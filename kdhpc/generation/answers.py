@@ -23,6 +23,16 @@ FORMULA = re.compile(
 # What stands before a number that is a denominator, an exponent or under a root.
 INSIDE_FORMULA = re.compile(r"(\d/|\}\{|\^\{?|\\sqrt\{?)$")
 DELIMITED = re.compile(r"\$.+\$|\\\(.+\\\)|\\\[.+\\\]", re.DOTALL)
+LATEX_THOUSANDS = re.compile(r"(?<=\d)(\{,\}|,\\!|\\,)(?=\d{3})")
+PERCENT = re.compile(r"(?<=\d) ?\\?%$")
+FRACTION = re.compile(r"-?\d+/\d+")
+CHOICE = re.compile(r"[a-j]")
+# A letter that is given as the answer: in a box, after the word, or first of all. "a" and "I" before a word are words.
+MARKED_LETTER = re.compile(
+    r"(?:\\boxed\{(?:\\text\w*\{)?|(?i:answer(?: is)?)|\A(?=\W*\w(?:[.):*]|\Z)))"
+    r"\W*(?![aiI][ '][a-z])([A-Ja-j])(?!\w|\.\w)"
+)
+CAPITAL_LETTER = re.compile(r"(?<![\w\u00b0])(?!I[ '][a-z]|(?:\A|(?<=[.!?:] )|(?<=\n))A (?!is\b)[a-z])[A-J](?!\w)")
 
 
 def are_equivalent(answer: str, expected: str) -> bool:
@@ -36,7 +46,7 @@ def are_equivalent(answer: str, expected: str) -> bool:
 def matches_expected(answer: str, expected: Any, equivalent: Callable[[str, str], bool] = are_equivalent) -> bool:
     """A number must be the answer's last, text must stand in it as whole words, and mathematics must be `equivalent`.
 
-    A list gives choices.
+    A letter must be the one that the answer picks. A list gives choices.
     """
     if isinstance(expected, list):
         return any(matches_expected(answer, choice, equivalent) for choice in expected)
@@ -45,17 +55,24 @@ def matches_expected(answer: str, expected: Any, equivalent: Callable[[str, str]
     wanted, said = _plain(written), _plain(answer)
     if not (wanted and said):
         return False
-    if NUMBER.fullmatch(wanted):
-        last = [*NUMBER.finditer(said)][-1:]
+    if CHOICE.fullmatch(wanted):
+        picked = MARKED_LETTER.findall(answer.strip()) or CAPITAL_LETTER.findall(answer)
+        return [letter.lower() for letter in picked[-1:]] == [wanted]
+    if NUMBER.fullmatch(number := PERCENT.sub("", wanted)):
+        last, number = [*NUMBER.finditer(said)][-1:], number.replace(",", "")
         if BOXED.search(said) or (last and INSIDE_FORMULA.search(said[: last[0].start()][-8:])):
-            return equivalent(answer, wanted.replace(",", ""))
-        return [Decimal(number[0].replace(",", "")) for number in last] == [Decimal(wanted.replace(",", ""))]
+            return equivalent(answer, number)
+        return [Decimal(found[0].replace(",", "")) for found in last] == [Decimal(number)]
+    if FRACTION.fullmatch(wanted):  # like a number, it must be the result and not a step on the way
+        return equivalent(answer, wanted)
     is_formula = FORMULA.fullmatch(wanted) is not None
     if wanted != said and (LATEX.search(wanted) or (is_formula and BOXED.search(said))):
         return equivalent(answer, written) or equivalent(f"${answer}$", written)
-    has_words = re.search(rf"(?<!\w){re.escape(wanted)}(?!\w)", said) is not None
+    inside_number = r"(?<=\d[.,])\d|(?<=\d)[.,]\d"  # "1.5 kg" does not say "5 kg"
+    has_words = re.search(rf"(?<!\w)(?!{inside_number}){re.escape(wanted)}(?!\w|{inside_number})", said) is not None
     return has_words or (is_formula and equivalent(answer, written))
 
 
 def _plain(text: str) -> str:
-    return " ".join(text.casefold().replace("$", "").replace("\u2212", "-").split())
+    text = re.sub(r"\\?\$", "", LATEX_THOUSANDS.sub(",", text))
+    return " ".join(re.sub("[\u2212\u2013]", "-", text).casefold().split())

@@ -14,7 +14,7 @@ from kdhpc.data.rows import BadRow
 from kdhpc.data.template import ChatTemplate
 from kdhpc.errors import KdhpcError
 from kdhpc.generation.answers import matches_expected
-from kdhpc.generation.calls import END_OF_REASONING, Call, CallFormat
+from kdhpc.generation.calls import Call, CallFormat
 from kdhpc.generation.episode import ANSWERED, CALLED, MAX_NEW_TOKENS, MAX_TOKENS, MAX_TURNS, Episode, Prompt, Prompts
 from kdhpc.generation.settings import EpisodeSettings, Start
 from kdhpc.generation.tool_server import ToolServer, ToolSession
@@ -142,8 +142,8 @@ class Environment(OneTurn):
                 episode.append_context(tokens)
                 return True
             episode.finish_reason = MAX_TOKENS
-        said = self.tokenizer.decode(episode.tokens[episode.turn_start :], skip_special_tokens=True)
-        final = said.rpartition(END_OF_REASONING)[2].strip() if episode.finish_reason == ANSWERED else ""
+        said = self.tokenizer.decode(episode.tokens[episode.turn_start : -1])  # without its stop token
+        final = self._template.probe.final_answer(said) if episode.finish_reason == ANSWERED else ""
         self._closing.append(self._threads.submit(self._finish, episode, final))
         return False
 
@@ -225,7 +225,9 @@ class Environment(OneTurn):
                 verdict = Reply(ERROR, "")
         if verdict is not None:
             episode.check_failed = verdict.outcome != DONE
-            episode.success = 0.0 if episode.check_failed else verdict.value
+            # A check may accept the empty answer of an episode that was cut. A state may be right all the same.
+            is_cut = episode.counts()["truncated"] and not self._server.state_checks
+            episode.success = 0.0 if episode.check_failed or is_cut else verdict.value
         if self._server.has_state:
             self._close(episode)
 

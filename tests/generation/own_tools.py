@@ -70,6 +70,10 @@ def ends_in_digit(row, answer):
     return bool(re.search(r"\d$", answer)) if row["goal"] else 1 / 0
 
 
+def is_polite(row, answer):
+    return "stupid" not in answer
+
+
 class Counter:
     def reset(self, row):
         self.total, self.goal, self.log = 0, row["goal"], row.get("log")

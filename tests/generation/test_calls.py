@@ -108,3 +108,17 @@ def test_other_syntaxes_need_the_tokenizers_response_template():
 def test_a_template_that_drops_calls_is_refused():
     with pytest.raises(KdhpcError, match=r"drops .*tool calls.*chatml-tools"):
         CallFormat(template_of("smollm2")).require("tools")
+
+
+@pytest.mark.parametrize(
+    ("name", "turn"),
+    [
+        ("qwen3", "<think>\nRome?\n</think>\n\nParis"),
+        ("qwen2_5", "Rome?</think>Paris"),
+        ("gptoss", "<|channel|>final<|message|>Paris"),
+        ("gptoss", "<|channel|>analysis<|message|>Rome?<|end|><|start|>assistant<|channel|>final<|message|>Paris"),
+        ("mistral_medium_3_5", "[THINK]Rome?[/THINK]Paris"),
+    ],
+)
+def test_the_final_answer_has_no_reasoning_and_no_headers(name, turn):
+    assert template_of(name).probe.final_answer(turn) == "Paris"

@@ -272,6 +272,11 @@ def test_prompts_and_episodes_without_tools(corpus):
         environment.require_working(environment.rows)
 
 
+def test_an_answer_that_was_cut_is_wrong_whatever_the_check_says(corpus):
+    with environment_of(corpus, max_new_tokens=20, check=f"{OWN}:is_polite") as environment:
+        assert [play(environment, text)[0].success for text in ("Hello", "stupid " * 20)] == [1, 0]
+
+
 def test_mathematics_is_checked_from_threads_and_within_a_time_limit(corpus):
     with environment_of(corpus, expected="goal", tool_seconds=20) as environment:
         answers = r"\boxed{\frac{6}{2}} of 5", r"\boxed{\sqrt{3}}"
