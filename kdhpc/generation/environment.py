@@ -108,7 +108,9 @@ class Environment(OneTurn):
     def prompts(self, corpus: Corpus, start: Start = "last") -> Prompts:
         """A corpus's rows, up to the answer that `start` names. Tools with state always start at the first."""
         start = "first" if self._server.has_state else start
-        return Prompts(corpus, self._template, self._server.schemas, start, self.max_tokens)
+        # An expected answer is that to the last question, also where solved examples come before it.
+        open_questions = self._section == "evaluate" and bool(self.settings.expected)
+        return Prompts(corpus, self._template, self._server.schemas, start, self.max_tokens, open_questions)
 
     def require_working(self, prompts: Prompts) -> None:
         """Finds at the start what would otherwise spoil every episode."""

@@ -140,13 +140,19 @@ def _answer_starts(supervised: np.ndarray) -> np.ndarray:
 
 class Prompts:
     """The prompts of a corpus's rows. `schemas` are for rows that have none, and `start` says before which of a row's
-    answers its prompt ends."""
+    answers its prompt ends. With `open_questions`, a row that ends with the user lacks its last answer."""
 
     def __init__(
-        self, corpus: Corpus, template: ChatTemplate, schemas: list[dict[str, Any]], start: Start, max_tokens: int
+        self,
+        corpus: Corpus,
+        template: ChatTemplate,
+        schemas: list[dict[str, Any]],
+        start: Start,
+        max_tokens: int,
+        open_questions: bool = False,
     ) -> None:
         self.corpus, self._template, self._schemas = corpus, template, schemas
-        self._start, self._max_tokens = start, max_tokens
+        self._start, self._max_tokens, self._open_questions = start, max_tokens, open_questions
         self.train, self.held_out = (np.flatnonzero(corpus.rows["split"] == split) for split in (TRAIN, EVAL))
 
     def prompt(self, row: int, stream: Any = None) -> Prompt | LeftOut:
@@ -157,6 +163,8 @@ class Prompts:
         messages = self.corpus.messages(row)
         if self._start == "first" and len(opening := Conversation(messages).prompt) < len(messages):
             return self._prompt_of(row, opening)
+        if self._start == "last" and self._open_questions and messages and messages[-1]["role"] == "user":
+            return self._prompt_of(row, messages)
         return self.before_answer(row, 0 if self._start == "first" else -1)
 
     def count_answers(self, row: int, max_tokens: int | None = None) -> int:

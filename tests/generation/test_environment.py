@@ -272,6 +272,14 @@ def test_prompts_and_episodes_without_tools(corpus):
         environment.require_working(environment.rows)
 
 
+def test_an_expected_answer_belongs_to_the_last_question(corpus):
+    with Environment(EpisodeSettings(expected="goal"), "evaluate", ChatTemplate.of_corpus(corpus), 9000) as environment:
+        prompts, tokenizer = environment.prompts(corpus), environment.tokenizer
+        for row, asked in ((1, ROWS[1]["messages"]), (4, ROWS[4]["messages"][:-1])):
+            text = tokenizer.apply_chat_template(asked, tokenize=False, add_generation_prompt=True)
+            assert tokenizer.decode(prompts.prompt(row).tokens) == text
+
+
 def test_an_answer_that_was_cut_is_wrong_whatever_the_check_says(corpus):
     with environment_of(corpus, max_new_tokens=20, check=f"{OWN}:is_polite") as environment:
         assert [play(environment, text)[0].success for text in ("Hello", "stupid " * 20)] == [1, 0]

@@ -80,6 +80,8 @@ class RollOuts(Success):
     def key(self, setup: ArmSetup, reads: list[Any]) -> Any:
         own = self.model_dump(mode="json", include={"prompts", "samples", "temperature"}, exclude_defaults=True)
         own |= self.model_dump(include={"max_new_tokens"}, exclude_unset=True)
+        if (episodes := self.episodes_of(setup.arm)).expected or episodes.check:
+            own["judging"] = 2  # 0.1.0 judged some answers otherwise, and one table must not mix the two
         return [reads, setup.arm.settings.keyed(), own | ({"beside_success": True} if self.is_asked_for else {})]
 
     def run(self, model: Model, mesh: "Mesh") -> Scores:
