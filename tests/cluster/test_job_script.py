@@ -250,9 +250,9 @@ def test_the_ranks_of_one_node_meet_on_loopback_whatever_ports_are_taken(tmp_pat
 import os
 from kdhpc.launch.rank import adopt_step
 adopt_step()
-from kdhpc.model.mesh import join_ranks
-with join_ranks() as ranks:
-    print(os.environ["MASTER_ADDR"], ranks.gather(ranks.rank), flush=True)
+from kdhpc.model.mesh import join_mesh
+with join_mesh() as mesh:
+    print(os.environ["MASTER_ADDR"], mesh.gather(mesh.rank), flush=True)
 os._exit(0)
 """
     job = Job(tmp_path, code, cpu_ranks=2, sbatch={"hold": True, "nodelist": "127.0.0.2"})
