@@ -228,7 +228,7 @@ class Environment(OneTurn):
         if verdict is not None:
             episode.check_failed = verdict.outcome != DONE
             # A check may accept the empty answer of an episode that was cut. A state may be right all the same.
-            is_cut = episode.counts()["truncated"] and not self._server.state_checks
+            is_cut = episode.is_truncated and not self._server.state_checks
             episode.success = 0.0 if episode.check_failed or is_cut else verdict.value
         if self._server.has_state:
             self._close(episode)

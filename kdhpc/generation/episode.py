@@ -75,6 +75,10 @@ class Episode:
         """Names the noise with which the next token is sampled."""
         return self.seed + len(self)
 
+    @property
+    def is_truncated(self) -> bool:
+        return self.finish_reason not in (ANSWERED, CALLED)
+
     def append_context(self, tokens: Sequence[int]) -> None:
         """Appends tokens that were not sampled, after which a turn begins."""
         self.tokens += tokens
@@ -95,7 +99,7 @@ class Episode:
             "episodes": 1,
             "turns": self.turns,
             "sampled_tokens": self.kinds.count(PROSE),
-            "truncated": int(self.finish_reason not in (ANSWERED, CALLED)),
+            "truncated": int(self.is_truncated),
             "calls": self.calls.total(),
             "valid_calls": self.calls.total() - sum(self.calls[outcome] for outcome in INVALID),
             **{outcome: self.calls[outcome] for outcome in FAILURES},

@@ -147,7 +147,7 @@ class HarnessModel(TemplateLM):
             tokens = episode.tokens[episode.turn_start :]
             text = self.tokenizer.decode(tokens, skip_special_tokens=True)
             text = postprocess_generated_text(text, list(episode.prompt.stop_strings), None)
-            return Answer(text, len(tokens), bool(episode.counts()["truncated"]))
+            return Answer(text, len(tokens), episode.is_truncated)
 
         return list(map(answer, episodes))
 
